@@ -1,0 +1,40 @@
+"""Multi-turn reinforcement learning for language-model agents.
+
+The names below and `agentrl.advantages.estimate` are public. All other modules are private.
+"""
+
+from agentrl import advantages
+from agentrl.env.contract import Env
+from agentrl.env.registry import register
+from agentrl.episode import Action, Ending, Episode, Message, Observation, ToolCall, Turn
+from agentrl.errors import InputError, RunError
+from agentrl.rollout.agent import Agent, Reply
+from agentrl.rollout.prompts import Prompt
+from agentrl.rollout.reasoning import strip_reasoning
+from agentrl.run.commands import evaluate, sft, train
+from agentrl.run.episode_files import read_episodes
+from agentrl.textfiles import read_text
+
+__all__ = [
+    "Action",
+    "Agent",
+    "Ending",
+    "Env",
+    "Episode",
+    "InputError",
+    "Message",
+    "Observation",
+    "Prompt",
+    "Reply",
+    "RunError",
+    "ToolCall",
+    "Turn",
+    "advantages",
+    "evaluate",
+    "read_episodes",
+    "read_text",
+    "register",
+    "sft",
+    "strip_reasoning",
+    "train",
+]

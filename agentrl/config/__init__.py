@@ -1,0 +1,1 @@
+"""The typed recipe, and how it is read."""

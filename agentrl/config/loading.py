@@ -1,0 +1,138 @@
+"""From a YAML file, what it extends and the overrides, to a checked `Recipe`."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import ValidationError
+
+from agentrl.config.problems import explain
+from agentrl.config.schema import Recipe
+from agentrl.errors import InputError, suggest
+from agentrl.textfiles import read_text
+
+RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
+
+_KEYS_THAT_NAME_FILES = (
+    "model.path",
+    "model.chat_template",
+    "env.id",
+    "agent.id",
+    "tasks.train",
+    "tasks.eval",
+    "sft.chats",
+)
+
+
+def load_recipe(source: RecipeSource, overrides: Mapping[str, Any] | None = None) -> Recipe:
+    """`source` is a file, a shipped name or a mapping. An override's key may be dotted."""
+    if isinstance(source, Mapping):
+        with _reported_at("The recipe"):
+            tree = _with_parent(OmegaConf.create(_plain(source)), Path(), ())
+    else:
+        tree = _read(_find(os.fspath(source), Path()), ())
+    for key, value in (overrides or {}).items():
+        with _reported_at(key):
+            OmegaConf.update(tree, key, _plain(value), merge=True)
+    with _reported_at("The recipe"):
+        resolved = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
+    try:
+        return Recipe.model_validate(resolved)
+    except ValidationError as error:
+        raise InputError(explain(error)) from error
+
+
+def parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:
+    """Command-line `key=value` pairs, with each value read as YAML."""
+    overrides = {}
+    for argument in arguments:
+        key, equals, text = argument.partition("=")
+        if not equals or not key:
+            raise InputError(
+                f"'{argument}' is not an override. Write key=value, as in run.steps=5."
+            )
+        with _reported_at(argument):
+            parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
+        overrides[key] = parsed["value"]
+    return overrides
+
+
+def shipped_recipes() -> dict[str, Path]:
+    root = Path(str(files("agentrl_recipes")))
+    return {f"{path.parent.name}/{path.stem}": path for path in sorted(root.glob("*/*.yaml"))}
+
+
+def _find(name: str, folder: Path) -> Path:
+    path = folder / Path(name).expanduser()
+    if path.is_file():
+        return path
+    shipped = shipped_recipes()
+    if name in shipped:
+        return shipped[name]
+    raise InputError(
+        f"No recipe file or shipped recipe is called '{name}'. {suggest(name, shipped)}"
+    )
+
+
+def _read(path: Path, children: tuple[Path, ...]) -> DictConfig:
+    if path.resolve() in children:
+        raise InputError(f"{path} extends itself, directly or through another recipe.")
+    text = read_text(path)
+    with _reported_at(str(path)):
+        if not isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
+            raise InputError(f"{path}: a recipe holds sections, such as `model:` and `env:`.")
+        tree = OmegaConf.create(text)
+        assert isinstance(tree, DictConfig)
+        _look_beside(tree, path.parent)
+        return _with_parent(tree, path.parent, (*children, path.resolve()))
+
+
+def _with_parent(tree: DictConfig, folder: Path, children: tuple[Path, ...]) -> DictConfig:
+    parent = tree.pop("extends", None)
+    if parent is None:
+        return tree
+    merged = OmegaConf.merge(_read(_find(str(parent), folder), children), tree)
+    assert isinstance(merged, DictConfig)
+    return merged
+
+
+def _look_beside(tree: DictConfig, folder: Path) -> None:
+    """A file that is not in the working directory may lie beside the recipe that names it."""
+    written: Any = OmegaConf.to_container(tree)
+    for key in _KEYS_THAT_NAME_FILES:
+        section, name = key.split(".")
+        value = written[section].get(name) if isinstance(written.get(section), dict) else None
+        if not isinstance(value, str) or (name == "id" and ".py:" not in value):
+            continue
+        file = value.rpartition(":")[0] if name == "id" else value
+        if not Path(file).exists() and (folder / file).exists():
+            tree[section][name] = str(folder.resolve() / value)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+@contextmanager
+def _reported_at(place: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{place}{line}: {error.problem}.") from error
+    except (yaml.YAMLError, OmegaConfBaseException, TypeError, ValueError) as error:
+        key = getattr(error, "full_key", None)
+        at = f", at {key}" if key else ""
+        raise InputError(f"{place}{at}: {str(error).splitlines()[0]}") from error

@@ -1,0 +1,56 @@
+"""Saying what is wrong with a recipe, in the recipe's own terms."""
+
+from collections.abc import Iterator
+from difflib import get_close_matches
+from typing import get_args
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from agentrl.config.schema import Recipe, Section
+from agentrl.errors import suggest
+
+
+def recipe_keys(section: type[Section] = Recipe, prefix: str = "") -> Iterator[str]:
+    """Every dotted key, sections included."""
+    for name, field in section.model_fields.items():
+        yield prefix + name
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, Section):
+                yield from recipe_keys(kind, f"{prefix}{name}.")
+
+
+def explain(error: ValidationError, prefix: str = "") -> str:
+    """A line for each problem, starting with its key."""
+    return "\n".join(_explain_one(problem, prefix) for problem in error.errors())
+
+
+def _explain_one(problem: ErrorDetails, prefix: str) -> str:
+    key = prefix + ".".join(str(part) for part in problem["loc"])
+    if problem["type"] == "extra_forbidden":
+        return f"{key}: unknown key. {_suggest_key(key)}"
+    if problem["type"] == "missing":
+        return f"{'model.path' if key == 'model' else key}: required, but not set."
+    if problem["type"] == "model_type":
+        keys = ", ".join(_keys_inside(key))
+        return f"{key}: a section, not a value such as {problem['input']!r}. It holds {keys}."
+    message = problem["msg"].removeprefix("Value error, ")
+    got = "" if isinstance(problem["input"], dict) else f" (got {problem['input']!r})"
+    return f"{key}: {message}{got}."
+
+
+def _keys_inside(section: str) -> list[str]:
+    return [key for key in recipe_keys() if key.rpartition(".")[0] == section]
+
+
+def _suggest_key(key: str) -> str:
+    section, _, name = key.rpartition(".")
+    misplaced = [known for known in recipe_keys() if known.rpartition(".")[2] == name]
+    if misplaced:
+        return f"Did you mean {' or '.join(map(repr, misplaced))}?"
+    siblings = {known.rpartition(".")[2]: known for known in _keys_inside(section)}
+    if close := get_close_matches(name, siblings, n=1):
+        return suggest(siblings[close[0]], siblings.values())
+    if f"{section}.options" in siblings.values():
+        return f"Did you mean '{section}.options.{name}'?"
+    return f"Choose from: {', '.join(siblings.values())}."

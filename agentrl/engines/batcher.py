@@ -1,0 +1,168 @@
+"""Continuous batching on the trainer's model: each step prefills and decodes in one pass."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from agentrl.engines.protocol import EngineCounters, Request, Sampling
+from agentrl.engines.sampling import distribution, draw
+from agentrl.engines.token_trie import Node, TokenTrie
+from agentrl.episode import FinishReason
+from agentrl.model.attention import Layout, Segment
+from agentrl.model.decoder import Decoder
+from agentrl.model.files import head_size
+
+# These two bound the memory of a step: its activations and its logits.
+_TOKENS_PER_STEP = 1024
+_MAX_RUNNING = 128
+
+Decode = Callable[[Sequence[int]], str]
+
+
+class Generation:
+    """A request on its way through the batcher."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.ids = list(request.prompt_ids)
+        self.logprobs: list[float] = []
+        self.finish_reason: FinishReason | None = None
+        self.abandoned = False
+        self.rng = np.random.default_rng(request.seed)
+        self.path: list[Node] = []
+        # The last sampled token is never an input, so it takes no slot.
+        self.slots = np.empty(len(self.ids) + request.max_tokens - 1, dtype=np.int64)
+
+    @property
+    def sampled(self) -> list[int]:
+        return self.ids[len(self.request.prompt_ids) :]
+
+
+def cache_bytes_per_token(model: Decoder) -> int:
+    config = model.config
+    keys_and_values = 2 * config.num_hidden_layers * config.num_key_value_heads * head_size(config)
+    return int(keys_and_values * model.compute_dtype.itemsize + config.hidden_size * 4)
+
+
+class Batcher:
+    def __init__(self, model: Decoder, decode: Decode, cache_tokens: int) -> None:
+        self._model = model
+        self._decode = decode
+        config = model.config
+        shape = (config.num_hidden_layers, cache_tokens, config.num_key_value_heads)
+        self._keys = torch.empty(*shape, head_size(config), dtype=model.compute_dtype)
+        self._values = torch.empty_like(self._keys)
+        # With its last hidden state cached too, a known prompt needs no forward pass at all.
+        self._hidden = torch.empty(cache_tokens, config.hidden_size)
+        self._trie = TokenTrie(cache_tokens)
+        self._counters = EngineCounters()
+        self.waiting: deque[Generation] = deque()
+        self.running: list[Generation] = []
+
+    def clear(self) -> None:
+        """Forget all sequences and everything cached."""
+        self._counters.evicted_tokens += self._trie.evicted
+        self._trie = TokenTrie(self._trie.capacity)
+        self.waiting.clear()
+        self.running.clear()
+
+    def take_counters(self) -> EngineCounters:
+        counters, self._counters = self._counters, EngineCounters()
+        evicted, self._trie.evicted = self._trie.evicted, 0
+        return replace(counters, evicted_tokens=counters.evicted_tokens + evicted)
+
+    @torch.no_grad()
+    def step(self) -> list[Generation]:
+        """Advance the running generations by a token. Returns those that are over."""
+        self._forward(self._schedule())
+        by_sampling: dict[Sampling, list[Generation]] = {}
+        for generation in self.running:
+            if len(generation.path) == len(generation.ids):
+                by_sampling.setdefault(generation.request.sampling, []).append(generation)
+        for sampling, generations in by_sampling.items():
+            self._sample(generations, sampling)
+        over = [g for g in self.running if g.finish_reason or g.abandoned]
+        for generation in over:
+            self._trie.release(generation.path)
+            self.running.remove(generation)
+        return over
+
+    def _schedule(self) -> list[tuple[Generation, int]]:
+        """Who computes how many tokens in this step. Tokens that the trie has are not computed."""
+        work, budget, place = [], _TOKENS_PER_STEP, 0
+        while place < len(self.running) or (budget and self._admit_next()):
+            generation = self.running[place]
+            place += 1
+            known = len(generation.path)
+            added = self._trie.extend(generation.path, generation.ids, budget)
+            reached = len(generation.path)
+            generation.slots[known:reached] = [node.slot for node in generation.path[known:]]
+            if added:
+                work.append((generation, added))
+                budget -= added
+                if not generation.logprobs:
+                    self._counters.prefilled_tokens += added
+        return work
+
+    def _admit_next(self) -> bool:
+        """Admit only what is sure to fit to its last token, so nothing is ever pre-empted."""
+        if not self.waiting or len(self.running) == _MAX_RUNNING:
+            return False
+        generation = self.waiting[0]
+        promised = sum(len(other.slots) - len(other.path) for other in self.running)
+        needed = len(generation.slots) - self._trie.held_prefix(generation.ids)
+        if self._trie.held + promised + needed > self._trie.capacity:
+            return False
+        self.running.append(self.waiting.popleft())
+        self._counters.prompt_tokens += len(generation.ids)
+        return True
+
+    def _forward(self, work: list[tuple[Generation, int]]) -> None:
+        if not work:
+            return
+        segments = [Segment(count, g.slots[: len(g.path)]) for g, count in work]
+        tokens = np.array([node.token for g, count in work for node in g.path[-count:]])
+        slots = torch.from_numpy(np.concatenate([path[-count:] for count, path in segments]))
+
+        def store(layer: int, k_TNH: Tensor, v_TNH: Tensor) -> tuple[Tensor, Tensor]:
+            return (
+                self._keys[layer].index_copy_(0, slots, k_TNH.to(self._keys.dtype)),
+                self._values[layer].index_copy_(0, slots, v_TNH.to(self._values.dtype)),
+            )
+
+        self._hidden[slots] = self._model.hidden(tokens, Layout.of(segments), store).float()
+
+    def _sample(self, generations: list[Generation], sampling: Sampling) -> None:
+        slots_U, row_B = torch.tensor([g.path[-1].slot for g in generations]).unique(
+            return_inverse=True
+        )
+        logits_UV = self._model.logits(self._hidden[slots_U])
+        normalizer_B = logits_UV.logsumexp(1)[row_B]
+        if not normalizer_B.isfinite().all():
+            raise FloatingPointError("the model's logits are not finite")
+        probs_BV = distribution(logits_UV[row_B], sampling, [g.ids for g in generations])
+        tokens_B = draw(probs_BV, [g.rng.random() for g in generations])
+        logprobs_B = logits_UV[row_B, tokens_B] - normalizer_B
+        for g, token, logprob in zip(
+            generations, tokens_B.tolist(), logprobs_B.tolist(), strict=True
+        ):
+            g.ids.append(token)
+            g.logprobs.append(logprob)
+            if token in sampling.stop_ids or self._spells_stop_string(g):
+                g.finish_reason = "stop"
+            elif len(g.logprobs) == g.request.max_tokens:
+                g.finish_reason = "length"
+        self._counters.sampled_tokens += len(generations)
+
+    def _spells_stop_string(self, generation: Generation) -> bool:
+        stops = generation.request.sampling.stop_strings
+        if not stops:
+            return False
+        # A token spells at least a byte; a few more cover decoders that trim their first token.
+        reach = max(len(stop.encode()) for stop in stops) + 4
+        tail = self._decode(generation.ids[-min(reach, len(generation.logprobs)) :])
+        return any(stop in tail for stop in stops)

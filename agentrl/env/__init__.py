@@ -1,0 +1,1 @@
+"""The environment contract, the registry and tasks."""

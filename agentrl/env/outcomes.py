@@ -1,0 +1,118 @@
+"""Checking what an environment returns, before anything relies on it."""
+
+import json
+import math
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from agentrl.episode import Message, Observation
+
+
+class ContractError(ValueError):
+    """An environment or a file gave something that the contract does not allow."""
+
+    def __init__(self, rule: str, value: object) -> None:
+        super().__init__(f"{rule}, got {reprlib.repr(value)}")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The checked result of `reset` or `step`."""
+
+    observation: Observation
+    reward: float
+    terminated: bool
+    truncated: bool
+    success: bool | None
+    state: str | None
+    rewards: dict[str, float]
+    metrics: dict[str, float]
+    info: Mapping[str, Any]
+
+
+def reset_outcome(result: object) -> Outcome:
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise ContractError("it must return (observation, info)", result)
+    return step_outcome((result[0], 0.0, False, False, result[1]))
+
+
+def step_outcome(result: object) -> Outcome:
+    if not isinstance(result, tuple | list) or len(result) != 5:
+        rule = "it must return (observation, reward, terminated, truncated, info)"
+        raise ContractError(rule, result)
+    observation, reward, terminated, truncated, info = result
+    if not isinstance(info, Mapping):
+        raise ContractError("info must be a dict", info)
+    success, state = info.get("success"), info.get("state")
+    return Outcome(
+        observation=_observation(observation),
+        reward=_number("the reward", reward),
+        terminated=_flag("terminated", terminated),
+        truncated=_flag("truncated", truncated),
+        success=None if success is None else _flag("info['success']", success),
+        state=None if state is None else _state_key(state),
+        rewards=_named_numbers("rewards", info),
+        metrics=_named_numbers("metrics", info),
+        info=info,
+    )
+
+
+def as_message(value: object) -> Message:
+    fields = vars(value) if isinstance(value, Message) else value
+    if not isinstance(fields, Mapping):
+        raise ContractError("a message must have a role and a content", value)
+    role, content = fields.get("role"), fields.get("content")
+    if role not in ("system", "user", "assistant", "tool"):
+        raise ContractError("a message's role must be system, user, assistant or tool", role)
+    if fields.get("tool_calls"):
+        raise ContractError("a message cannot carry tool_calls", fields["tool_calls"])
+    if not isinstance(content, str):
+        raise ContractError("a message's content must be text", content)
+    call_id = fields.get("tool_call_id")
+    return Message(role, valid_unicode(content), None if call_id is None else str(call_id))
+
+
+def valid_unicode(text: str) -> str:
+    """Lone surrogates can be neither tokenized nor stored."""
+    return text.encode(errors="replace").decode()
+
+
+def _observation(value: object) -> Observation:
+    if isinstance(value, str):
+        return valid_unicode(value)
+    if isinstance(value, list | tuple):
+        return [as_message(item) for item in value]
+    raise ContractError("an observation must be text or a list of messages", value)
+
+
+def _number(name: str, value: object) -> float:
+    if not isinstance(value, Real | np.bool_) or not math.isfinite(value):
+        raise ContractError(f"{name} must be a finite number", value)
+    return float(value)
+
+
+def _flag(name: str, value: object) -> bool:
+    if not isinstance(value, Real | np.bool_) or value not in (0, 1):
+        raise ContractError(f"{name} must be true or false", value)
+    return bool(value)
+
+
+def _named_numbers(key: str, info: Mapping[str, Any]) -> dict[str, float]:
+    values = info.get(key, {})
+    if not isinstance(values, Mapping):
+        raise ContractError(f"info['{key}'] must be a dict of numbers", values)
+    return {str(name): _number(f"info['{key}'][{name!r}]", value) for name, value in values.items()}
+
+
+def _state_key(state: object) -> str:
+    if isinstance(state, str):
+        return valid_unicode(state)
+    try:
+        return json.dumps(state, sort_keys=True, default=lambda array: array.tolist())
+    except (TypeError, AttributeError):
+        raise ContractError("info['state'] must be text or other JSON data", state) from None

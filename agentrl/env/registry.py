@@ -1,0 +1,39 @@
+"""Environments by name, in Gymnasium's registry."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import gymnasium
+
+from agentrl.config.schema import EnvConfig
+from agentrl.errors import InputError
+from agentrl.plugins import check_option_names, load_plugin
+
+EnvClass = TypeVar("EnvClass", bound=type[gymnasium.Env[Any, Any]])
+EnvFactory = Callable[[], Any]
+
+
+def register(name: str) -> Callable[[EnvClass], EnvClass]:
+    """A class decorator that makes `name` usable as `env.id` and in `gymnasium.make`."""
+
+    def decorate(env_class: EnvClass) -> EnvClass:
+        gymnasium.register(name, entry_point=env_class, disable_env_checker=True)
+        return env_class
+
+    return decorate
+
+
+def env_factory(config: EnvConfig) -> EnvFactory:
+    """Builds the bare environment: Gymnasium's wrappers break on async methods."""
+    spec = gymnasium.registry.get(config.id)
+    creator: Any = config.id if spec is None else spec.entry_point
+    if isinstance(creator, str):
+        registered = (name for name, s in gymnasium.registry.items() if callable(s.entry_point))
+        creator = load_plugin("env.id", creator, "agentrl.envs", also_known=registered)
+    if not callable(creator):
+        raise InputError(f"env.id: {config.id} is not an environment class.")
+    check_option_names("env.options", config.id, creator, config.options)
+    options = config.options if spec is None else spec.kwargs | config.options
+    # Copied, so that an environment that edits its options cannot affect another episode.
+    return lambda: creator(**copy.deepcopy(options))

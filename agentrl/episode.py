@@ -1,0 +1,164 @@
+"""The record that all parts share: an episode and its turns."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, Literal, NamedTuple, Self
+
+Split = Literal["train", "eval"]
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    content: str
+    tool_call_id: str | None = None
+    """The call that a `tool` message answers."""
+
+
+Observation = str | Sequence[Message]
+
+
+class Action(str):
+    """What an environment's `step` receives: the reply's text, without its reasoning."""
+
+    tool_calls: tuple[ToolCall, ...]
+
+    def __new__(cls, text: str, tool_calls: Iterable[ToolCall] = ()) -> Self:
+        action = super().__new__(cls, text)
+        action.tool_calls = tuple(tool_calls)
+        return action
+
+
+class Ending(StrEnum):
+    TERMINATED = "terminated"
+    TRUNCATED = "truncated"
+    MAX_TURNS = "max_turns"
+    CONTEXT_FULL = "context_full"
+
+    PROMPT_TOO_LONG = "prompt_too_long"
+    ENV_ERROR = "env_error"
+    ENV_TIMEOUT = "env_timeout"
+    AGENT_ERROR = "agent_error"
+    ENGINE_ERROR = "engine_error"
+
+    @property
+    def failed(self) -> bool:
+        """Whether the system failed, so that the reward says nothing about the model."""
+        return self not in (self.TERMINATED, self.TRUNCATED, self.MAX_TURNS, self.CONTEXT_FULL)
+
+
+class VersionSpan(NamedTuple):
+    """A stretch of sampled tokens, and the version of the weights that sampled it."""
+
+    length: int
+    version: int
+
+
+@dataclass(kw_only=True)
+class Turn:
+    """One reply, and what the environment made of it.
+
+    So that each token is stored once, the context is the first `kept` ids of the previous turn's
+    context and reply, followed by `added_ids`.
+    """
+
+    observation: Observation
+    """What the environment showed before the reply."""
+    state: str | None = None
+    """The environment's key for its state before the reply."""
+    kept: int
+    added_ids: list[int]
+    sampled_ids: list[int]
+    logprobs: list[float]
+    """The engine's, at temperature 1 with nothing truncated. Empty for a written reply."""
+    versions: list[VersionSpan]
+    finish_reason: FinishReason
+    reply: str
+    """The sampled text, reasoning included."""
+    action: Action
+    reward: float = 0.0
+    rewards: dict[str, float] = field(default_factory=dict)
+    """Named parts of the reward."""
+    value: float | None = None
+    advantage: float | None = None
+    previous: Turn | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def context_length(self) -> int:
+        return self.kept + len(self.added_ids)
+
+    @property
+    def opens_row(self) -> bool:
+        """Whether the context is anything but the previous turn's, extended."""
+        previous = self.previous
+        return previous is None or self.kept < previous.context_length + len(previous.sampled_ids)
+
+    @property
+    def context_ids(self) -> list[int]:
+        """Exactly the ids that the engine was given."""
+        pieces, wanted, turn = [self.added_ids], self.kept, self.previous
+        while turn is not None and wanted:
+            if wanted > turn.kept:
+                pieces.append((turn.added_ids + turn.sampled_ids)[: wanted - turn.kept])
+                wanted = turn.kept
+            turn = turn.previous
+        return [token for piece in reversed(pieces) for token in piece]
+
+    @property
+    def policy_version(self) -> int | None:
+        """The oldest weights that sampled this turn; 0 is the starting model."""
+        return min((span.version for span in self.versions), default=None)
+
+
+@dataclass(kw_only=True)
+class Episode:
+    """One play of one task. The environment, its options, the task and the seed replay it."""
+
+    env_id: str | None
+    """None for a chat that was read from a file."""
+    env_options: dict[str, Any] = field(default_factory=dict)
+    task: dict[str, Any] | None = None
+    seed: int
+    split: Split
+    step: int
+    group: int
+    """Shared by the episodes of one task, and unique among a split's tasks in a step."""
+    index: int = 0
+    """Its place in the group."""
+    turns: list[Turn] = field(default_factory=list)
+    final_observation: Observation | None = None
+    ending: Ending = Ending.TERMINATED
+    error: str | None = None
+    success: bool | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def failed(self) -> bool:
+        return self.ending.failed
+
+    @property
+    def reward(self) -> float:
+        return math.fsum(turn.reward for turn in self.turns)
+
+
+Group = list[Episode]
+
+
+class EpisodeError(Exception):
+    """Ends one episode as failed, and no other."""
+
+    def __init__(self, ending: Ending, message: str) -> None:
+        super().__init__(message)
+        self.ending = ending

@@ -1,0 +1,24 @@
+"""The two errors that users are meant to read."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """A recipe, file or argument is wrong. Commands print it and exit with 2."""
+
+
+class RunError(RuntimeError):
+    """A run cannot go on. Commands print it and exit with 1."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that points from a wrong name to the right ones."""
+    choices = sorted(known)
+    if close := get_close_matches(name, choices, n=1):
+        return f"Did you mean '{close[0]}'?"
+    return f"Choose from: {', '.join(choices)}." if choices else "There are none to choose from."
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"

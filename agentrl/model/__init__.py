@@ -1,0 +1,1 @@
+"""TorchTitan models, built from and saved as Hugging Face folders."""

@@ -1,0 +1,1 @@
+"""Playing episodes: agents, chat-to-token rendering and the AgentLoop."""

@@ -1,0 +1,127 @@
+"""What a model's chat template puts around messages and replies.
+
+A reply is rendered as a marker, and its sampled ids later take the marker's place. So they are
+never decoded and encoded again.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from agentrl.episode import Message
+from agentrl.errors import InputError, describe
+from agentrl.rollout.encoder import REPLY_SLOT, ChatEncoder
+from agentrl.rollout.reasoning import CLOSE, OPEN, strip_reasoning
+
+REPLY = Message("assistant", "")
+"""In a chat that is given to `ChatFormat`, this very object stands for a sampled reply."""
+
+_QUESTION = Message("user", "question")
+_REASONING_OPENER = re.compile(rf"(\s|{OPEN}|{CLOSE})*\Z")
+
+
+class ChatFormat:
+    def __init__(self, tokenizer: Any, eos_ids: frozenset[int], options: Mapping[str, Any]) -> None:
+        self._tokenizer = tokenizer
+        self._options = options
+        self._encoder = ChatEncoder(tokenizer)
+        self._marker = self._encoder.reply_marker
+        self._only_appends: dict[tuple[bool, tuple[str, ...]], bool] = {}
+
+        self._prompt = self._render([_QUESTION])
+        before, _ = self._pieces([_QUESTION, REPLY, _QUESTION])
+        # What the generation prompt has and the history lacks, such as R1's "<think>\n".
+        self._opener = self._prompt[len(before) :] if self._prompt.startswith(before) else ""
+        # A base model's end-of-text token is often not the one that ends its template's turns.
+        self._closing = self._pieces([_QUESTION, REPLY], prompt=False)[1]
+        closing_token = self._encoder.continuation(self._closing.lstrip())[:1]
+        self.stop_ids = eos_ids | self._encoder.special_ids.intersection(closing_token)
+        if not self.stop_ids:
+            raise InputError("The model names no token that ends a reply. Set its eos_token.")
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Ids beyond the tokenizer's, which a padded output layer can sample, spell nothing."""
+        return str(self._tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False))
+
+    def encode_text(self, text: str) -> list[int]:
+        return self._encoder.continuation(self._encoder.escape(text))
+
+    def around_replies(self, chat: Sequence[Message], keep_reasoning: bool) -> list[list[int]]:
+        """The ids before the first reply, between replies, and from the last to the next."""
+        joint = self._opener + self._marker if keep_reasoning else self._marker
+        pieces: list[list[int]] = [[]]
+        for token in self._encoder.encode(joint.join(self._pieces(chat))):
+            if token == REPLY_SLOT:
+                pieces.append([])
+            else:
+                pieces[-1].append(token)
+        return pieces
+
+    def after_reply(self, new: Sequence[Message], has_system: bool) -> list[int] | None:
+        """The ids from a reply to the next, at a cost that does not grow with the chat.
+
+        None if the template would also change what came before, or depends on it.
+        """
+        opening = [Message("system", "rules"), _QUESTION] if has_system else [_QUESTION]
+        shape = (has_system, tuple(message.role for message in new))
+        if shape not in self._only_appends:
+            self._only_appends[shape] = self._probe_appending(opening, shape[1])
+        if not self._only_appends[shape]:
+            return None
+        return self._encoder.continuation(self._pieces([*opening, REPLY, *new])[-1])
+
+    def opens_reasoning(self, context: Sequence[int]) -> bool:
+        return OPEN in self._opener and self.decode(context[-16:]).rstrip().endswith(OPEN)
+
+    def written_reply(self, text: str) -> list[int]:
+        """The ids that the model would have to sample to say `text`, with a stop token."""
+        content = self._encoder.escape(text, only_special=True)
+        whole = self._render([_QUESTION, {"role": "assistant", "content": content}], prompt=False)
+        if whole.startswith(self._prompt):
+            spelled = whole[len(self._prompt) :]
+        else:  # the generation prompt opens the reasoning, or rules it out
+            spelled = strip_reasoning(content) + self._closing
+            if self._opener.rstrip().endswith(OPEN):
+                reasoning = content.rpartition(CLOSE)[0].replace(OPEN, "").strip()
+                spelled = f"{reasoning}\n{CLOSE}\n\n{spelled}"
+        ids = self._encoder.continuation(spelled)
+        for place, token in enumerate(ids):
+            if token in self.stop_ids:
+                return ids[: place + 1]
+        return [*self._encoder.continuation(spelled.rstrip()), min(self.stop_ids)]
+
+    def _probe_appending(self, opening: list[Message], roles: tuple[str, ...]) -> bool:
+        chat, expected = list(opening), self._pieces(opening)
+        for turn in range(3):
+            new = [Message(role, f"text {turn}.{i}", "call00000") for i, role in enumerate(roles)]
+            chat += [REPLY, *new]
+            expected.append(self._pieces([*opening, REPLY, *new])[-1])
+            pairs = zip(self._pieces(chat), expected, strict=True)
+            if any(_REASONING_OPENER.sub("", a) != _REASONING_OPENER.sub("", b) for a, b in pairs):
+                return False
+        return True
+
+    def _pieces(self, chat: Sequence[Message], prompt: bool = True) -> list[str]:
+        pieces = self._render(chat, prompt).split(self._marker)
+        if len(pieces) != 1 + sum(message is REPLY for message in chat):
+            raise InputError("The chat template does not show each assistant message once.")
+        return pieces
+
+    def _render(self, chat: Sequence[Message | dict[str, str]], prompt: bool = True) -> str:
+        messages = [m if isinstance(m, dict) else self._for_template(m) for m in chat]
+        try:
+            return str(
+                self._tokenizer.apply_chat_template(
+                    messages, tokenize=False, add_generation_prompt=prompt, **self._options
+                )
+            )
+        except Exception as error:
+            roles = ", ".join(message["role"] for message in messages[:8])
+            raise InputError(f"The chat template fails on [{roles}]. {describe(error)}") from error
+
+    def _for_template(self, message: Message) -> dict[str, str]:
+        content = self._marker if message is REPLY else self._encoder.escape(message.content)
+        fields = {"role": message.role, "content": content}
+        if message.role == "tool" and message.tool_call_id is not None:
+            fields["tool_call_id"] = self._encoder.escape(message.tool_call_id)
+        return fields

@@ -1,0 +1,134 @@
+"""The AgentLoop: each episode is a coroutine of its own, and waits for no other."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from agentrl.config.schema import EnvConfig, RolloutConfig, without_secrets
+from agentrl.env.outcomes import Outcome, as_message, valid_unicode
+from agentrl.env.registry import EnvFactory
+from agentrl.env.running import RunningEnv
+from agentrl.env.tasks import Task
+from agentrl.episode import Action, Ending, Episode, EpisodeError, Group, Turn
+from agentrl.errors import describe
+from agentrl.rollout.agent import AgentFactory
+from agentrl.rollout.chat_format import ChatFormat
+from agentrl.rollout.players import Player
+from agentrl.rollout.transcript import Transcript
+from agentrl.seeds import derive_seed
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class AgentLoop:
+    env_config: EnvConfig
+    make_env: EnvFactory
+    make_agent: AgentFactory
+    chat: ChatFormat
+    player: Player
+    limits: RolloutConfig
+    max_context: int
+    on_episode: Callable[[], None] = lambda: None
+
+    async def play_groups(self, tasks: Sequence[Task], size: int, step: int) -> list[Group]:
+        """`size` episodes of each task, in the tasks' order however they finish."""
+        room = asyncio.Semaphore(self.limits.concurrency)
+
+        async def play(task: Task, index: int) -> Episode:
+            async with room:
+                return await self.play(task, index, step)
+
+        async with asyncio.TaskGroup() as running:
+            groups = [[running.create_task(play(task, i)) for i in range(size)] for task in tasks]
+        return [[episode.result() for episode in group] for group in groups]
+
+    async def play(self, task: Task, index: int, step: int) -> Episode:
+        """Never raises for a failure: the episode's ending and error say what happened."""
+        episode = Episode(
+            env_id=self.env_config.id,
+            env_options=without_secrets(self.env_config.options),
+            task=task.row,
+            seed=task.seed,
+            split=task.split,
+            step=step,
+            group=task.number,
+            index=index,
+        )
+        env = RunningEnv(self.env_config, self.make_env)
+        try:
+            episode.ending = await self._play_turns(episode, env, await env.reset(task))
+        except EpisodeError as error:
+            episode.ending, episode.error = error.ending, valid_unicode(str(error))
+        except Exception as error:  # what is left is the agent, and the messages it made
+            episode.ending, episode.error = Ending.AGENT_ERROR, valid_unicode(describe(error))
+        finally:
+            try:
+                await env.close()
+            except EpisodeError as error:  # the episode is over, and none the worse for it
+                _log.warning("%s", error)
+        self.on_episode()
+        return episode
+
+    async def _play_turns(self, episode: Episode, env: RunningEnv, seen: Outcome) -> Ending:
+        agent = self.make_agent()
+        transcript = Transcript(self.chat, agent.keep_reasoning, self.limits.stop)
+        _note(episode, seen)
+        for number in range(self.limits.max_turns):
+            if number == 0:
+                messages = agent.start(seen.observation, seen.info, episode.task)
+            else:
+                messages = agent.observe(seen.observation, seen.info)
+            transcript.messages += map(as_message, messages)
+            if (rewritten := agent.rewrite(transcript.messages)) is not None:
+                transcript.rewrite(rewritten)
+
+            context = transcript.context()
+            room = min(self.limits.max_turn_tokens, self.max_context - len(context.ids))
+            if room < 1 and number == 0:
+                raise EpisodeError(
+                    Ending.PROMPT_TOO_LONG,
+                    f"The first prompt has {len(context.ids)} tokens, which leaves no room "
+                    f"in rollout.max_context ({self.max_context})",
+                )
+            if room < 1:
+                return Ending.CONTEXT_FULL
+            seed = derive_seed(episode.seed, episode.split, episode.group, episode.index, number)
+            completion = await self.player.reply(context.ids, room, seed, env)
+            reply = transcript.add_reply(context, completion.ids)
+            turn = Turn(
+                observation=seen.observation,
+                state=seen.state,
+                kept=context.kept,
+                added_ids=context.ids[context.kept :],
+                sampled_ids=completion.ids,
+                logprobs=completion.logprobs,
+                versions=completion.versions,
+                finish_reason=completion.finish_reason,
+                reply=reply.text,
+                action=_as_action(agent.act(reply)),
+                previous=episode.turns[-1] if episode.turns else None,
+            )
+            episode.turns.append(turn)
+            episode.final_observation = None
+
+            seen = await env.step(turn.action)
+            turn.reward, turn.rewards = seen.reward, seen.rewards
+            _note(episode, seen)
+            if seen.terminated or seen.truncated:
+                return Ending.TERMINATED if seen.terminated else Ending.TRUNCATED
+        return Ending.MAX_TURNS
+
+
+def _note(episode: Episode, outcome: Outcome) -> None:
+    episode.final_observation = outcome.observation
+    episode.metrics |= outcome.metrics
+    if outcome.success is not None:
+        episode.success = outcome.success
+
+
+def _as_action(value: object) -> Action:
+    if not isinstance(value, str):
+        raise TypeError(f"an agent's act must return an Action, got {value!r}")
+    return value if isinstance(value, Action) else Action(value)

@@ -1,0 +1,91 @@
+"""One episode's chat, as messages and as the ids that the engine sees."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from agentrl.episode import Message
+from agentrl.rollout.agent import Reply
+from agentrl.rollout.chat_format import REPLY, ChatFormat
+from agentrl.rollout.reasoning import OPEN, strip_reasoning
+
+
+class Context(NamedTuple):
+    ids: list[int]
+    kept: int
+    """How many leading ids it shares with the previous context and reply."""
+
+
+class _SampledReply(NamedTuple):
+    message: Message
+    ids: list[int]
+    """What later contexts show of it."""
+
+
+class Transcript:
+    def __init__(self, chat: ChatFormat, keep_reasoning: bool, stop: Sequence[str] = ()) -> None:
+        self.messages: list[Message] = []
+        self._chat = chat
+        self._keep_reasoning = keep_reasoning
+        self._stop_strings = stop
+        self._replies: dict[int, _SampledReply] = {}  # by the id() of the message
+        self._ids: list[int] = []
+        # Where the messages after the last reply start, while the history has only grown.
+        self._unseen: int | None = None
+
+    def rewrite(self, messages: Sequence[Message]) -> None:
+        self.messages, self._unseen = list(messages), None
+
+    def context(self) -> Context:
+        """The ids to sample the next reply from."""
+        if self._keep_reasoning and self._unseen is not None:
+            has_system = self.messages[0].role == "system"
+            suffix = self._chat.after_reply(self.messages[self._unseen :], has_system)
+            if suffix is not None:
+                return Context(self._ids + self._closed(self._ids, suffix), len(self._ids))
+        ids = self._render_all()
+        pairs = enumerate(zip(ids, self._ids, strict=False))
+        kept = next((i for i, (new, old) in pairs if new != old), min(len(ids), len(self._ids)))
+        return Context(ids, kept)
+
+    def add_reply(self, context: Context, sampled: list[int]) -> Reply:
+        stop = sampled[-1:] if sampled[-1] in self._chat.stop_ids else []
+        body = sampled[: len(sampled) - len(stop)]
+        text = self._chat.decode(body)
+        ends = [text.index(string) + len(string) for string in self._stop_strings if string in text]
+        said = text[: min(ends, default=len(text))]
+        opener = OPEN if self._chat.opens_reasoning(context.ids) else ""
+        reply = Reply(said, strip_reasoning(opener + said))
+
+        message, shown = Message("assistant", said), sampled
+        if not self._keep_reasoning:
+            message = Message("assistant", reply.answer)
+            shown = self._ids_of_ending(body, strip_reasoning(opener + text)) + stop
+        self.messages.append(message)
+        self._replies[id(message)] = _SampledReply(message, shown)
+        self._ids, self._unseen = context.ids + sampled, len(self.messages)
+        return reply
+
+    def _render_all(self) -> list[int]:
+        chat = [REPLY if id(message) in self._replies else message for message in self.messages]
+        replies = [self._replies[id(m)].ids for m in self.messages if id(m) in self._replies]
+        ids, *suffixes = self._chat.around_replies(chat, self._keep_reasoning)
+        for reply, suffix in zip(replies, suffixes, strict=True):
+            ids += reply + self._closed(reply, suffix)
+        return ids
+
+    def _closed(self, reply: list[int], suffix: list[int]) -> list[int]:
+        """What follows a reply, less the template's end marker if the model sampled that itself."""
+        if reply and reply[-1] in self._chat.stop_ids and reply[-1] in suffix[:3]:
+            place = suffix.index(reply[-1])
+            if not self._chat.decode(suffix[:place]).strip():
+                return suffix[place + 1 :]
+        return suffix
+
+    def _ids_of_ending(self, ids: list[int], answer: str) -> list[int]:
+        """The last of `ids` that spell `answer`; fresh ids only if no token boundary allows it."""
+        decode = self._chat.decode
+        start = bisect_left(
+            range(len(ids)), True, key=lambda i: len(decode(ids[i:])) <= len(answer)
+        )
+        return ids[start:] if decode(ids[start:]) == answer else self._chat.encode_text(answer)

@@ -1,0 +1,1 @@
+"""Whole runs: training, SFT, evaluation, and what they leave on disk."""

@@ -1,0 +1,119 @@
+"""`train`, `sft` and `evaluate`, from a recipe to a summary. Torch loads once the checks pass."""
+
+import json
+import os
+from collections.abc import Mapping
+from itertools import count
+from pathlib import Path
+from typing import Any, TypedDict
+
+from agentrl.config.loading import RecipeSource, load_recipe, shipped_recipes
+from agentrl.episode import Episode
+from agentrl.errors import InputError
+from agentrl.run import atomic
+from agentrl.run.display import Display
+from agentrl.run.episode_files import episode_file, read_episodes, write_episodes
+from agentrl.run.folder import RunFolder
+from agentrl.run.interrupts import run_interruptibly
+from agentrl.run.plan import Command, Plan, make_plan
+from agentrl.run.statistics import Evaluation, evaluation_of
+
+
+class Summary(TypedDict):
+    """What `summary.json` holds."""
+
+    steps: int
+    before: Evaluation | None
+    after: Evaluation | None
+    model: str
+
+
+def train(recipe: RecipeSource, /, **overrides: Any) -> Summary:
+    """Train by RL, or resume. Override as in `run={"steps": 5}` or `**{"run.steps": 5}`."""
+    return run_interruptibly(_train("train", recipe, overrides))
+
+
+def sft(recipe: RecipeSource, /, **overrides: Any) -> Summary:
+    """Train on the environment's teacher or on `sft.chats`, or resume."""
+    return run_interruptibly(_train("sft", recipe, overrides))
+
+
+def evaluate(recipe: RecipeSource, /, **overrides: Any) -> Evaluation:
+    """Play the evaluation tasks with `model.path`."""
+    return run_interruptibly(_evaluate(recipe, overrides))
+
+
+async def _train(command: Command, source: RecipeSource, overrides: Mapping[str, Any]) -> Summary:
+    plan, display = await _plan(command, source, overrides), Display()
+    folder = RunFolder(plan.directory)
+    with folder.locked(), display.live():
+        start = folder.resume_point(plan.recipe, command)
+        plan.tasks.taken, step = start.tasks_taken, start.step
+        if step > plan.steps:
+            raise InputError(
+                f"{folder.path} is at step {step}, past this run's {plan.steps} steps."
+            )
+        at_end = step == plan.steps or plan.tasks.exhausted
+        if at_end and folder.summary.exists() and folder.model.exists():
+            display.say(f"{folder.path} is finished. Raise run.steps or run.epochs to go on.")
+        else:
+            from agentrl.run.training import run_training
+
+            display.say(
+                f"Resuming {folder.path} after step {step}" if step else f"In {folder.path}"
+            )
+            step = await run_training(plan, folder, start, display)
+        before, after = _evaluated(folder, 0), _evaluated(folder, step)
+        summary = Summary(
+            steps=step,
+            before=evaluation_of(before) if before else None,
+            after=evaluation_of(after) if after else None,
+            model=str(folder.model),
+        )
+        atomic.write_text(folder.summary, json.dumps(summary, indent=2) + "\n")
+    if after:
+        display.sample(after[0])
+    display.evaluations({"before": summary["before"], "after": summary["after"]})
+    display.say(f"The trained model is in {folder.model}")
+    return summary
+
+
+async def _evaluate(source: RecipeSource, overrides: Mapping[str, Any]) -> Evaluation:
+    plan, display = await _plan("eval", source, overrides), Display()
+    with display.live():
+        from agentrl.model.compute import ComputeThread
+        from agentrl.run.workbench import Workbench
+
+        with ComputeThread() as compute:
+            bench = await compute.run(Workbench, plan, compute, display)
+            episodes = await bench.evaluate(step=0)
+    result = evaluation_of(episodes)
+    display.sample(episodes[0])
+    display.evaluations({"eval": result})
+    folder = RunFolder(_new_numbered_folder(plan.directory / "evals"))
+    folder.begin(plan.recipe, "eval", step=0)
+    write_episodes(episode_file(folder.episodes, 0, "eval"), episodes)
+    atomic.write_text(folder.summary, json.dumps(result, indent=2) + "\n")
+    display.say(f"The episodes are in {folder.path}")
+    return result
+
+
+async def _plan(command: Command, source: RecipeSource, overrides: Mapping[str, Any]) -> Plan:
+    name = "run" if isinstance(source, Mapping) else os.fspath(source)
+    name = name.replace("/", "-") if name in shipped_recipes() else Path(name).stem
+    return await make_plan(command, load_recipe(source, overrides), name)
+
+
+def _evaluated(folder: RunFolder, step: int) -> list[Episode]:
+    file = episode_file(folder.episodes, step, "eval")
+    return read_episodes(file) if file.exists() else []
+
+
+def _new_numbered_folder(parent: Path) -> Path:
+    for number in count(1):
+        try:
+            (parent / str(number)).mkdir(parents=True)
+        except FileExistsError:
+            continue
+        break
+    return parent / str(number)

@@ -1,0 +1,136 @@
+"""The run folder: who may write in it, and going back to its last checkpoint."""
+
+import json
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from agentrl.config.loading import load_recipe
+from agentrl.config.schema import Recipe
+from agentrl.errors import InputError
+from agentrl.run import atomic
+from agentrl.run.checkpoints import Checkpoints, Progress
+from agentrl.run.episode_files import episode_files
+
+FORMAT = 1
+_log = logging.getLogger(__name__)
+
+# A run's length, its housekeeping, and what changes only speed or memory.
+_MAY_CHANGE = (
+    "run.dir",
+    "run.steps",
+    "run.epochs",
+    "run.save_every",
+    "run.keep_checkpoints",
+    "env.timeout",
+    "rollout.concurrency",
+    "rollout.max_refills",
+    "engine.cache_tokens",
+    "trainer.micro_batch_tokens",
+    "trainer.share_prefixes",
+    "trainer.activation_checkpointing",
+)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.recipe = path / "recipe.yaml"
+        self.metrics = path / "metrics.jsonl"
+        self.tensorboard = path / "tensorboard"
+        self.episodes = path / "episodes"
+        self.model = path / "model"
+        self.summary = path / "summary.json"
+        self.checkpoints = Checkpoints(path / "checkpoints")
+        self._marker = path / "run.json"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        lock = FileLock(self.path / ".lock")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise InputError(f"Another run is using {self.path}. Choose another run.dir.") from None
+        except OSError as error:
+            raise InputError(f"run.dir: cannot write in {self.path}: {error.strerror}.") from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def resume_point(self, recipe: Recipe, command: str) -> Progress:
+        """Where this recipe goes on in this folder. It changes nothing."""
+        if not self._marker.exists():
+            self._refuse_foreign_files()
+            return Progress()
+        progress = self.checkpoints.latest()
+        if progress is None and not (self.metrics.exists() and self.metrics.stat().st_size):
+            return Progress()  # no step was ever trained, so a corrected recipe may start over
+        self._refuse_another_run(recipe, command)
+        if progress is None and self.summary.exists():
+            raise InputError(
+                f"{self.path} holds a finished run without its checkpoints, so it cannot go on. "
+                "Choose another run.dir."
+            )
+        if progress is None:
+            _log.warning("%s stopped before its first checkpoint: starting at step 1.", self.path)
+        return progress or Progress()
+
+    def begin(self, recipe: Recipe, command: str, step: int) -> None:
+        """Record the recipe, and drop what was written after `step`, since it is played again."""
+        atomic.write_text(self._marker, json.dumps({"format": FORMAT, "command": command}) + "\n")
+        text = yaml.safe_dump(recipe.storable(), sort_keys=False, allow_unicode=True)
+        atomic.write_text(self.recipe, text.replace("${", r"\${"))
+        for folder in (self.path, self.episodes, self.checkpoints.folder):
+            atomic.remove_leftovers(folder)
+        self.summary.unlink(missing_ok=True)
+        for file_step, file in episode_files(self.episodes):
+            if file_step > step or step == 0:
+                file.unlink()
+        if self.metrics.exists():
+            lines = self.metrics.read_text().splitlines(keepends=True)
+            atomic.write_text(self.metrics, "".join(lines[:step]))
+
+    def _refuse_foreign_files(self) -> None:
+        ours = (self.recipe, self.metrics, self.summary, self.episodes, self.model)
+        for path in (*ours, self.checkpoints.folder):
+            if path.exists():
+                raise InputError(
+                    f"run.dir: {self.path} is not a run folder, and a run would overwrite "
+                    f"{path.name} in it. Choose another."
+                )
+
+    def _refuse_another_run(self, recipe: Recipe, command: str) -> None:
+        marker = json.loads(self._marker.read_bytes())
+        if marker["format"] > FORMAT:
+            raise InputError(f"{self.path} has run format {marker['format']}. Upgrade AgentRL.")
+        if marker["command"] != command:
+            raise InputError(
+                f"{self.path} holds a run of `agentrl {marker['command']}`. Choose another run.dir."
+            )
+        stored = load_recipe(yaml.safe_load(self.recipe.read_bytes()))
+        old, new = dict(_flat(stored.storable())), dict(_flat(recipe.storable()))
+        differences = [
+            f"  {key}: {old.get(key)!r} there, {new.get(key)!r} here"
+            for key in old | new
+            if old.get(key) != new.get(key) and key not in _MAY_CHANGE
+        ]
+        if differences:
+            heading = (
+                f"{self.path} holds a run of another recipe. Choose another run.dir, or match:"
+            )
+            raise InputError("\n".join([heading, *differences]))
+
+
+def _flat(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value

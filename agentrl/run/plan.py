@@ -1,0 +1,122 @@
+"""All that can be checked and read before a model loads, so that mistakes show at once."""
+
+import asyncio
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from pydantic import ValidationError
+
+from agentrl.advantages.credit import Estimator, load_estimator
+from agentrl.config.problems import explain
+from agentrl.config.schema import Recipe
+from agentrl.env.contract import has_teacher
+from agentrl.env.registry import EnvFactory, env_factory
+from agentrl.env.tasks import Task, TaskRow, TaskStream, evaluation_tasks, read_tasks
+from agentrl.episode import Message
+from agentrl.errors import InputError, describe
+from agentrl.rollout.agent import AgentFactory, agent_factory
+from agentrl.rollout.written_chats import read_chats
+
+Command = Literal["train", "sft", "eval"]
+T = TypeVar("T")
+
+_DEFAULT_STEPS = 100
+_DEFAULT_EVAL_EPISODES = 64
+
+
+@dataclass(frozen=True)
+class Plan:
+    command: Command
+    recipe: Recipe
+    directory: Path
+    make_env: EnvFactory | None
+    make_agent: AgentFactory
+    estimator: Estimator
+    chats: dict[int, list[Message]] | None
+    tasks: TaskStream
+    eval_tasks: list[Task]
+    steps: int
+
+
+async def make_plan(command: Command, recipe: Recipe, name: str) -> Plan:
+    chats_file = recipe.sft.chats if command == "sft" else None
+    chats = None if chats_file is None else read_chats(chats_file)
+    make_env = await _checked_env(recipe, needs_teacher=command == "sft" and chats is None)
+    if make_env is None and chats is None:
+        raise InputError("env.id: required, but not set.")
+    make_agent = agent_factory(recipe.agent)
+    _construct("agent", make_agent)
+
+    task_rows = read_tasks(recipe.tasks.train)
+    rows = task_rows if chats is None else [{"line": line} for line in chats]
+    tasks = TaskStream(rows, recipe.run.seed, recipe.run.epochs)
+    eval_tasks = [] if make_env is None else _eval_tasks(recipe, task_rows)
+    _refuse_contradictions(command, recipe, tasks, eval_tasks)
+    per_step = recipe.sft.batch_size if command == "sft" else recipe.rollout.tasks_per_step
+    steps = math.ceil(tasks.limit / per_step) if tasks.limit else recipe.run.steps
+    default_directory = f"runs/{name}-sft" if command == "sft" else f"runs/{name}"
+    return Plan(
+        command=command,
+        recipe=recipe,
+        directory=Path(recipe.run.dir or default_directory).expanduser(),
+        make_env=make_env,
+        make_agent=make_agent,
+        estimator=load_estimator(recipe.advantage.estimator, recipe.advantage.estimator_options()),
+        chats=chats,
+        tasks=tasks,
+        eval_tasks=eval_tasks,
+        steps=steps or _DEFAULT_STEPS,
+    )
+
+
+async def _checked_env(recipe: Recipe, needs_teacher: bool) -> EnvFactory | None:
+    if recipe.env is None:
+        return None
+    make_env = env_factory(recipe.env)
+    env: Any = _construct("env", make_env)
+    if hasattr(env, "close") and inspect.isawaitable(closing := env.close()):
+        await asyncio.wait_for(closing, recipe.env.timeout)
+    if not (hasattr(env, "reset") and hasattr(env, "step")):
+        raise InputError(f"env.id: {recipe.env.id} is not an environment: it needs reset and step.")
+    if needs_teacher and not has_teacher(env):
+        raise InputError(
+            f"{recipe.env.id} has no teacher. Give it a `demonstrate` method, or set sft.chats."
+        )
+    return make_env
+
+
+def _construct(section: str, factory: Callable[[], T]) -> T:
+    try:
+        return factory()
+    except ValidationError as error:
+        raise InputError(explain(error, prefix=f"{section}.options.")) from error
+    except Exception as error:
+        cause = error if isinstance(error, InputError) else describe(error)
+        raise InputError(f"{section}.options: {cause}") from error
+
+
+def _eval_tasks(recipe: Recipe, training_rows: list[TaskRow] | None) -> list[Task]:
+    rows, count = read_tasks(recipe.tasks.eval), recipe.eval.episodes
+    if count is None:
+        count = len(rows) if rows else _DEFAULT_EVAL_EPISODES
+    return evaluation_tasks(rows or training_rows, recipe.run.seed, count)
+
+
+def _refuse_contradictions(
+    command: Command, recipe: Recipe, tasks: TaskStream, eval_tasks: list[Task]
+) -> None:
+    if command == "eval" and not eval_tasks:
+        raise InputError("eval.episodes: 0 leaves nothing to evaluate.")
+    if command != "eval" and recipe.run.epochs and tasks.limit is None:
+        raise InputError(
+            "run.epochs needs a file in tasks.train: seeds never run out. Set run.steps."
+        )
+    if command == "train" and recipe.rollout.group_size == 1:
+        raise InputError(
+            f"rollout.group_size: {recipe.advantage.estimator} compares a task's episodes, "
+            "so a group of 1 has no advantage. Use 2 or more."
+        )

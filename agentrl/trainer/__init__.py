@@ -1,0 +1,1 @@
+"""Turning scored episodes into weight updates."""

@@ -1,0 +1,5 @@
+"""Wordle."""
+
+from .env import Wordle
+
+__all__ = ["Wordle"]

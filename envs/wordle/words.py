@@ -1,0 +1,65 @@
+"""Word lists, and which words are kept for evaluation."""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from hashlib import blake2b
+from pathlib import Path
+
+from agentrl import InputError, read_text
+
+_SHIPPED = Path(__file__).with_name("words.txt")
+_LARGE_LIST = 100
+_HELD_OUT_SHARE = 0.1
+
+Words = tuple[str, ...]
+
+
+def is_word(text: str) -> bool:
+    return re.fullmatch(r"[A-Za-z]{5}", text) is not None
+
+
+def load_words(source: Sequence[str] | str | int | None) -> Words:
+    """A list, a file of one word a line, so many of the shipped words, or all of them."""
+    if source is None or isinstance(source, str):
+        return _read_words(_SHIPPED if source is None else source)
+    if isinstance(source, int):
+        shipped = _read_words(_SHIPPED)
+        if not 1 <= source <= len(shipped):
+            raise InputError(f"words must be from 1 to {len(shipped)}, got {source}.")
+        return tuple(sorted(_shuffled(shipped, b"pick")[:source]))
+    return _checked({f"words[{i}]": word for i, word in enumerate(source)}, "words")
+
+
+@lru_cache(maxsize=16)
+def secrets(words: Words, split: str) -> Words:
+    """A large list keeps a tenth for evaluation. A short one is played whole in both splits."""
+    if len(words) < _LARGE_LIST:
+        return words
+    shuffled, held_out = _shuffled(words, b"split"), round(len(words) * _HELD_OUT_SHARE)
+    return shuffled[:held_out] if split == "eval" else shuffled[held_out:]
+
+
+@lru_cache(maxsize=16)
+def _shuffled(words: Words, purpose: bytes) -> Words:
+    """By hash, so that the order depends on neither the run's seed nor the list's order."""
+    return tuple(sorted(words, key=lambda word: blake2b(word.encode(), salt=purpose).digest()))
+
+
+def _read_words(path: str | Path) -> Words:
+    return _parse_words(read_text(path), str(path))
+
+
+@lru_cache(maxsize=16)
+def _parse_words(text: str, path: str) -> Words:
+    lines = enumerate(text.split("\n"), start=1)
+    return _checked({f"{path}, line {n}": line.strip() for n, line in lines if line.strip()}, path)
+
+
+def _checked(words_by_place: dict[str, str], source: str) -> Words:
+    for place, word in words_by_place.items():
+        if not is_word(word):
+            raise InputError(f"{place}: {word[:40]!r} is not one word of five letters, a to z.")
+    if not words_by_place:
+        raise InputError(f"{source} holds no words.")
+    return tuple(dict.fromkeys(word.lower() for word in words_by_place.values()))

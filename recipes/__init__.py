@@ -1,0 +1,1 @@
+"""The recipes that ship with AgentRL, a folder per task."""
