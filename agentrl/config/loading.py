@@ -13,12 +13,17 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from agentrl.config.problems import explain
-from agentrl.config.schema import Recipe
+from agentrl.config.schema import Recipe, Section
 from agentrl.errors import InputError, suggest
 from agentrl.textfiles import read_text
 
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
 
+_DEFAULTS = {
+    name: field.default.model_dump(mode="json")
+    for name, field in Recipe.model_fields.items()
+    if isinstance(field.default, Section)
+}
 _KEYS_THAT_NAME_FILES = (
     "model.path",
     "model.chat_template",
@@ -37,6 +42,10 @@ def load_recipe(source: RecipeSource, overrides: Mapping[str, Any] | None = None
             tree = _with_parent(OmegaConf.create(_plain(source)), Path(), ())
     else:
         tree = _read(_find(os.fspath(source), Path()), ())
+    with _reported_at("The recipe"):
+        tree = _merged(
+            _DEFAULTS, tree
+        )  # so that `${...}` can name a key that the recipe leaves out
     for key, value in (overrides or {}).items():
         with _reported_at(key):
             OmegaConf.update(tree, key, _plain(value), merge=True)
@@ -97,7 +106,11 @@ def _with_parent(tree: DictConfig, folder: Path, children: tuple[Path, ...]) -> 
     parent = tree.pop("extends", None)
     if parent is None:
         return tree
-    merged = OmegaConf.merge(_read(_find(str(parent), folder), children), tree)
+    return _merged(_read(_find(str(parent), folder), children), tree)
+
+
+def _merged(below: DictConfig | dict[str, Any], above: DictConfig) -> DictConfig:
+    merged = OmegaConf.merge(below, above)
     assert isinstance(merged, DictConfig)
     return merged
 

@@ -195,7 +195,7 @@ class EvalConfig(Section):
 
 class RunConfig(Section):
     dir: Text | None = None
-    """The run folder. By default under `runs/`, named after the recipe."""
+    """The run folder. By default under `runs/`, named after the recipe and any seed but 0."""
     steps: PositiveInt | None = None
     """The run's length. 100 unless `epochs` is set."""
     epochs: PositiveInt | None = None

@@ -18,7 +18,8 @@ def register(name: str) -> Callable[[EnvClass], EnvClass]:
     """A class decorator that makes `name` usable as `env.id` and in `gymnasium.make`."""
 
     def decorate(env_class: EnvClass) -> EnvClass:
-        gymnasium.register(name, entry_point=env_class, disable_env_checker=True)
+        creator: Any = env_class
+        gymnasium.register(name, entry_point=creator, disable_env_checker=True)
         return env_class
 
     return decorate

@@ -60,7 +60,9 @@ class RunningEnv:
                 return check(result)
         except ContractError as error:
             raise EpisodeError(Ending.ENV_ERROR, f"{where}: {error}") from error
-        except (Exception, SystemExit) as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise asyncio.CancelledError from error  # the run is stopping
             if not deadline.expired():
                 frame = traceback.extract_tb(error.__traceback__)[-1]
                 place = f"{Path(frame.filename).name}, line {frame.lineno}"

@@ -54,7 +54,8 @@ class Layout:
     def positions(self) -> Ints:
         """Each query's position in its sequence."""
         queries, keys = np.diff(self.cu_q), np.diff(self.cu_k)
-        return np.arange(self.cu_q[-1]) + np.repeat(keys - np.array(self.cu_q[1:]), queries)
+        offsets: Ints = np.repeat(keys - np.array(self.cu_q[1:]), queries)
+        return np.arange(self.cu_q[-1]) + offsets
 
     def attend(self, q_TNH: Tensor, k_TNH: Tensor, v_TNH: Tensor, scale: float | None) -> Tensor:
         blocks, gather = self._blocks, self._block_keys

@@ -1,5 +1,6 @@
 """TorchTitan's Qwen3 decoder, configured to be a given Qwen3, Qwen2 or Llama."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -10,6 +11,9 @@ from agentrl.model.attention import AttentionInputs, Ints, KeyValueStore, Layout
 from agentrl.model.files import ModelFiles, head_size
 from agentrl.model.layers import HuggingFaceRoPE, TndAttention
 from agentrl.model.weights import load_weights
+
+# Under bf16, Qwen3's query and key norms get bf16 inputs and keep fp32 weights, as intended.
+warnings.filterwarnings("ignore", "Mismatch dtype between input and weight")
 
 
 class Decoder:

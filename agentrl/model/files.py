@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
-from huggingface_hub.utils import tqdm
+from tqdm import tqdm
 from transformers import AutoConfig, AutoTokenizer
 
 from agentrl.config.schema import ModelConfig
@@ -18,7 +18,7 @@ _MODEL_TYPES = ("qwen3", "qwen2", "llama")
 _STATIC_ROPE_TYPES = ("default", "linear", "yarn", "llama3")
 
 
-class _NoBar(tqdm):
+class _NoBar(tqdm):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs | {"disable": True})
 

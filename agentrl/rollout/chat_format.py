@@ -32,6 +32,8 @@ class ChatFormat:
         before, _ = self._pieces([_QUESTION, REPLY, _QUESTION])
         # What the generation prompt has and the history lacks, such as R1's "<think>\n".
         self._opener = self._prompt[len(before) :] if self._prompt.startswith(before) else ""
+        # And the reverse: Llama 2's space before a reply, which the model samples itself.
+        self._lead = before[len(self._prompt) :] if before.rstrip() == self._prompt else ""
         # A base model's end-of-text token is often not the one that ends its template's turns.
         self._closing = self._pieces([_QUESTION, REPLY], prompt=False)[1]
         closing_token = self._encoder.continuation(self._closing.lstrip())[:1]
@@ -50,7 +52,9 @@ class ChatFormat:
         """The ids before the first reply, between replies, and from the last to the next."""
         joint = self._opener + self._marker if keep_reasoning else self._marker
         pieces: list[list[int]] = [[]]
-        for token in self._encoder.encode(joint.join(self._pieces(chat))):
+        *earlier, last = self._pieces(chat)
+        text = joint.join([*(piece.removesuffix(self._lead) for piece in earlier), last])
+        for token in self._encoder.encode(text):
             if token == REPLY_SLOT:
                 pieces.append([])
             else:

@@ -81,7 +81,7 @@ class AgentLoop:
             else:
                 messages = agent.observe(seen.observation, seen.info)
             transcript.messages += map(as_message, messages)
-            if (rewritten := agent.rewrite(transcript.messages)) is not None:
+            if (rewritten := agent.rewrite(tuple(transcript.messages))) is not None:
                 transcript.rewrite(rewritten)
 
             context = transcript.context()

@@ -1,4 +1,4 @@
-"""The part of a step that must happen whole: update, record, save. It runs on the compute thread."""
+"""The part of a step that must happen whole, on the compute thread: update, record, save."""
 
 import logging
 import time

@@ -58,11 +58,12 @@ async def make_plan(command: Command, recipe: Recipe, name: str) -> Plan:
     _refuse_contradictions(command, recipe, tasks, eval_tasks)
     per_step = recipe.sft.batch_size if command == "sft" else recipe.rollout.tasks_per_step
     steps = math.ceil(tasks.limit / per_step) if tasks.limit else recipe.run.steps
-    default_directory = f"runs/{name}-sft" if command == "sft" else f"runs/{name}"
+    name += "-sft" if command == "sft" else ""
+    name += f"-seed{recipe.run.seed}" if recipe.run.seed else ""
     return Plan(
         command=command,
         recipe=recipe,
-        directory=Path(recipe.run.dir or default_directory).expanduser(),
+        directory=Path(recipe.run.dir or f"runs/{name}").expanduser(),
         make_env=make_env,
         make_agent=make_agent,
         estimator=load_estimator(recipe.advantage.estimator, recipe.advantage.estimator_options()),

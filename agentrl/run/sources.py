@@ -88,8 +88,8 @@ async def _fill(
     episodes = [episode for group in played for episode in group]
     causes = failure_causes(episodes)
     flat = sum(not episode.failed for episode in episodes)
-    # The few tasks that end the last epoch may all be flat, and that is no reason to fail.
-    if not usable and not (flat and stream.exhausted and step > 1):
+    # The few tasks that end the last epoch may all be unusable, and that is no reason to fail.
+    if not usable and not (stream.exhausted and step > 1):
         hint = f"  {flat} dropped: their groups had no advantage (advantage.drop_flat_groups)"
         lines = [f"Step {step} has nothing to train on after {len(episodes)} episodes:", causes]
         raise RunError("\n".join(filter(None, [*lines, hint if flat else ""])))

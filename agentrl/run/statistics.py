@@ -42,13 +42,13 @@ def step_metrics(episodes: Sequence[Episode]) -> Metrics:
         for name, value in turn.rewards.items():
             parts[f"rewards/{name}"] += value / len(played)
     return {
-        "reward": fmean(episode.reward for episode in played),
+        "reward": _mean([episode.reward for episode in played]),
         "success": _success(played, among=len(played)),
         "episodes": len(episodes),
         "failed": len(episodes) - len(played),
-        "turns": len(turns) / len(played),
-        "reply_tokens": fmean(len(turn.sampled_ids) for turn in turns),
-        "replies_cut": fmean(turn.finish_reason == "length" for turn in turns),
+        "turns": _mean([len(episode.turns) for episode in played]),
+        "reply_tokens": _mean([len(turn.sampled_ids) for turn in turns]),
+        "replies_cut": _mean([turn.finish_reason == "length" for turn in turns]),
         **parts,
         **{f"endings/{ending}": count for ending, count in _endings(episodes).items()},
         **{f"env/{name}": value for name, value in _environment_metrics(played).items()},
@@ -60,6 +60,10 @@ def failure_causes(episodes: Sequence[Episode]) -> str:
     failed = [episode for episode in episodes if episode.failed]
     example = {episode.ending.value: episode.error for episode in reversed(failed)}
     return "\n".join(f"  {n} {cause}: {example[cause]}" for cause, n in _endings(failed).items())
+
+
+def _mean(values: Sequence[float]) -> float | None:
+    return fmean(values) if values else None
 
 
 def _success(played: Sequence[Episode], among: int) -> float | None:

@@ -7,15 +7,16 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import save
 
 from agentrl.config.schema import TrainerConfig
 
 
 def learning_rate(config: TrainerConfig, step: int, steps: int) -> float:
-    """The rate of a step, counted from 1. The cosine would reach its floor one step after the run."""
+    """The rate of a step, counted from 1. The cosine reaches its floor just after the run."""
     warmup = math.ceil(round(config.warmup * steps, 9))
     if step <= warmup:
         return config.lr * step / warmup
@@ -30,9 +31,11 @@ class Optimizer:
         matrices = [weight for weight in weights.values() if weight.ndim > 1]
         vectors = [weight for weight in weights.values() if weight.ndim == 1]
         self._adam = torch.optim.AdamW(
-            [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}],
+            [
+                {"params": matrices, "weight_decay": config.weight_decay},
+                {"params": vectors, "weight_decay": 0.0},
+            ],
             betas=config.betas,
-            weight_decay=config.weight_decay,
             fused=True,
         )
         # Made now, not at the first step, so that every checkpoint holds the same tensors.
@@ -44,7 +47,7 @@ class Optimizer:
             }
 
     def step(self, lr: float) -> float:
-        """Apply and clear the gradient, unless it is not finite. Returns its norm before clipping."""
+        """Apply the gradient if it is finite, and clear it. Returns its norm before clipping."""
         weights = list(self._weights.values())
         norm = torch.nn.utils.get_total_norm([w.grad for w in weights if w.grad is not None])
         if norm.isfinite():
@@ -59,11 +62,11 @@ class Optimizer:
     def save(self, folder: Path) -> None:
         """The weights and AdamW's state, as a PyTorch distributed checkpoint."""
         with _one_process():
-            dcp.save(self._state(), checkpoint_id=folder, no_dist=True)
+            save(self._state(), checkpoint_id=folder, no_dist=True)
 
     def load(self, folder: Path) -> None:
         with _one_process():
-            dcp.load(self._state(), checkpoint_id=folder, no_dist=True)
+            load(self._state(), checkpoint_id=folder, no_dist=True)
 
     def _state(self) -> dict[str, Tensor]:
         return {

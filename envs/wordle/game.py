@@ -11,7 +11,7 @@ class Foul(StrEnum):
 
 
 def mark(guess: str, secret: str) -> str:
-    """G, Y or X for each letter. Greens come first, and each of the secret's letters counts once."""
+    """G, Y or X for each letter. Greens come first, and a letter of the secret counts once."""
     unused = [wanted for letter, wanted in zip(guess, secret, strict=True) if letter != wanted]
     marks = ""
     for letter, wanted in zip(guess, secret, strict=True):

@@ -19,9 +19,8 @@ _FIXED_TEXT = [
 
 
 def write_tiny_model(folder: Path, seed: int = 0) -> None:
-    empty = Qwen2Tokenizer(
-        vocab={"<|end|>": 0}, merges=[], eos_token="<|end|>", pad_token=None, unk_token=None
-    )
+    end = "<|end|>"
+    empty = Qwen2Tokenizer(vocab={end: 0}, merges=[], eos_token=end, pad_token=end, unk_token=end)
     roles = ["<|system|>", "<|user|>", "<|assistant|>"]
     tokenizer = empty.train_new_from_iterator(
         _FIXED_TEXT, vocab_size=512, new_special_tokens=roles, show_progress=False

@@ -1,0 +1,94 @@
+"""Environments and agents that tests name as a user would, as `plugins.py:Class`."""
+
+import asyncio
+import os
+import signal
+
+import agentrl
+
+
+class Vowels(agentrl.Env):
+    """Pays for vowels and for length, over two or three turns."""
+
+    def __init__(self, scale=1.0, api_key=None):
+        self.scale = scale
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.left = int(self.np_random.integers(2, 4))
+        return f"Say vowels. {options['task'] or seed % 100}", {}
+
+    def step(self, action):
+        self.left -= 1
+        vowels = sum(letter in "aeiou" for letter in action.lower())
+        reward = self.scale * (vowels + len(action) / 100)
+        return f"Got {vowels}.", reward, self.left == 0, False, {"success": vowels > 0}
+
+    def demonstrate(self, skill, rng):
+        return "aeio" if rng.random() < skill else "xyz"
+
+
+class AsyncVowels(Vowels):
+    async def reset(self, *, seed=None, options=None):
+        return super().reset(seed=seed, options=options)
+
+    async def step(self, action):
+        for _ in action:
+            await asyncio.sleep(0)
+        return super().step(action)
+
+    async def close(self):
+        await asyncio.sleep(0)
+
+
+class Signalled(Vowels):
+    """Sends its own process $SIGNAL on reaching the training task $AT_TASK."""
+
+    seen = set()  # noqa: RUF012
+
+    def reset(self, *, seed=None, options=None):
+        if options["split"] == "train" and seed not in self.seen:
+            self.seen.add(seed)
+            if str(len(self.seen)) == os.environ.get("AT_TASK"):
+                os.kill(os.getpid(), signal.Signals[os.environ["SIGNAL"]])
+        return super().reset(seed=seed, options=options)
+
+
+class SometimesFlat(Vowels):
+    def reset(self, *, seed=None, options=None):
+        self.scale = seed % 2
+        return super().reset(seed=seed, options=options)
+
+
+class Broken(Vowels):
+    def __init__(self, splits=("train", "eval")):
+        super().__init__()
+        self.splits = splits
+
+    def reset(self, *, seed=None, options=None):
+        if options["split"] in self.splits:
+            raise ConnectionError("the simulator is down")
+        return super().reset(seed=seed, options=options)
+
+
+class AsTold(agentrl.Env):
+    """Does what its task says."""
+
+    def reset(self, *, seed=None, options=None):
+        self.task = options["task"]
+        if self.task.get("fail"):
+            raise RuntimeError("told to fail")
+        return "Go.", {}
+
+    def step(self, action):
+        info = {"success": self.task["win"], "metrics": self.task.get("metrics", {})}
+        return "Done.", float(self.task["win"]), True, False, info
+
+
+class Forgetful(agentrl.Agent):
+    """Blanks all observations but the first and the last."""
+
+    def rewrite(self, history):
+        blank = agentrl.Message("user", "(gone)")
+        middle = [blank if m.role == "user" else m for m in history[1:-1]]
+        return [history[0], *middle, history[-1]] if middle else None

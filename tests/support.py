@@ -1,0 +1,144 @@
+"""Small models, transformers as the oracle, and an AgentLoop with scripted replies."""
+
+import asyncio
+import json
+import shutil
+from pathlib import Path
+
+import torch
+from agentrl_agents.chat import ChatAgent
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from agentrl.config.schema import EnvConfig, ModelConfig, RolloutConfig
+from agentrl.engines.protocol import Completion, Sampling
+from agentrl.env.tasks import Task
+from agentrl.episode import Action, Episode, Turn, VersionSpan
+from agentrl.model.decoder import Decoder
+from agentrl.model.files import open_model
+from agentrl.rollout.chat_format import ChatFormat
+from agentrl.rollout.loop import AgentLoop
+from agentrl.rollout.players import ModelPlayer
+
+PLUGINS = Path(__file__).with_name("plugins.py")
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def write_model(folder, tokenizer_from, model_type="qwen3", shard_size="1GB", **fields):
+    """A random model with no default left in it: norms and biases are random too."""
+    small = {
+        "vocab_size": 400,
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 256,
+        "initializer_range": 0.15,
+        "eos_token_id": 0,
+    }
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **small | fields))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter += 0.2 * torch.randn_like(parameter)
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        shutil.copy(tokenizer_from / name, folder)
+    return folder
+
+
+def load_decoder(folder, max_context=256, **options):
+    return Decoder(open_model(ModelConfig(path=str(folder))), max_context, **options)
+
+
+def load_oracle(folder):
+    return AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
+
+
+def oracle_distributions(oracle, context, sampled, temperature=1.0):
+    logits = oracle(torch.tensor([[*context, *sampled]])).logits[0, len(context) - 1 : -1]
+    return (logits / temperature).log_softmax(-1)
+
+
+def oracle_logprobs(oracle, context, sampled, temperature=1.0):
+    return oracle_distributions(oracle, context, sampled, temperature)[range(len(sampled)), sampled]
+
+
+def assert_relatively_close(actual, expected, name=""):
+    assert (actual - expected).abs().max() <= 1e-4 * expected.abs().max() + 1e-8, name
+
+
+def episode_of(*turns):
+    """From a (context, sampled ids, advantage) for each turn."""
+    episode, seen = Episode(env_id="test", seed=0, split="train", step=1, group=0), []
+    for context, sampled, advantage in turns:
+        kept = 0
+        while kept < min(len(seen), len(context)) and seen[kept] == context[kept]:
+            kept += 1
+        turn = Turn(
+            observation="",
+            kept=kept,
+            added_ids=context[kept:],
+            sampled_ids=sampled,
+            logprobs=[],
+            versions=[],
+            finish_reason="stop",
+            reply="",
+            action=Action(""),
+            advantage=advantage,
+            previous=episode.turns[-1] if episode.turns else None,
+        )
+        episode.turns.append(turn)
+        seen = context + sampled
+    return episode
+
+
+class ScriptedEngine:
+    """Stands in for a model that says just what a test needs. It repeats its last reply."""
+
+    def __init__(self, replies):
+        self.replies, self.requests = replies, []
+
+    async def generate(self, request):
+        reply = self.replies[min(len(self.requests), len(self.replies) - 1)]
+        self.requests.append(request)
+        ids = reply[: request.max_tokens]
+        reason = "stop" if ids == reply else "length"
+        return Completion(ids, [-1.0] * len(ids), reason, [VersionSpan(len(ids), 0)])
+
+
+def chat_format(tokenizer, more_eos=(), **options):
+    return ChatFormat(tokenizer, frozenset([tokenizer.eos_token_id, *more_eos]), options)
+
+
+def agent_loop(chat, engine, make_env, make_agent=ChatAgent, context=4096, timeout=60, **limits):
+    player = ModelPlayer(engine, Sampling(stop_ids=chat.stop_ids))
+    env = EnvConfig(id="test-env", timeout=timeout)
+    return AgentLoop(env, make_env, make_agent, chat, player, RolloutConfig(**limits), context)
+
+
+def play(loop, size=1, row=None):
+    (group,) = asyncio.run(loop.play_groups([Task("train", 0, 7, row)], size, step=1))
+    return group if size > 1 else group[0]
+
+
+def read_metrics(run):
+    return [json.loads(line) for line in (Path(run) / "metrics.jsonl").read_text().splitlines()]
+
+
+def exported_weights(run):
+    return load_file(Path(run) / "model" / "model.safetensors")
+
+
+def same_weights(first, second):
+    first, second = exported_weights(first), exported_weights(second)
+    return all(torch.equal(first[name], second[name]) for name in first)
+
+
+def write_lines(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)

@@ -1,0 +1,44 @@
+"""A quick form of `run.sh tiny`: six words and two guesses, so blind play wins a third."""
+
+import pytest
+
+import agentrl
+from agentrl.advantages import estimators
+
+GAME = {"env.options.words": 6, "env.options.guesses": 2, "eval.episodes": 400}
+CEILING = 2 / 6
+
+
+@pytest.fixture(scope="module")
+def imitator(tiny_model, tmp_path_factory):
+    run = {"dir": tmp_path_factory.mktemp("sft"), "steps": 400}
+    sft = {"batch_size": 32}
+    return agentrl.sft("wordle/tiny-sft", **GAME, model={"path": tiny_model}, sft=sft, run=run)
+
+
+def reinforce(imitator, folder):
+    run = {"dir": folder, "steps": 60}
+    return agentrl.train("wordle/tiny", **GAME, model={"path": imitator["model"]}, run=run)
+
+
+def assert_learned(summary):
+    assert summary["after"]["success"] >= 0.9
+    assert summary["after"]["success"] - summary["before"]["success"] >= 0.2
+
+
+def test_rl_teaches_a_model_to_read_the_feedback(imitator, tmp_path):
+    assert_learned(summary := reinforce(imitator, tmp_path))
+    scrambled = {"model.path": summary["model"], "env.options.scramble_feedback": True}
+    blind = agentrl.evaluate("wordle/tiny", **GAME, **scrambled, run={"dir": tmp_path})
+    assert blind["success"] < CEILING + 0.08
+
+
+def test_the_same_check_fails_with_the_advantages_sign_flipped(imitator, tmp_path, monkeypatch):
+    def flipped(groups):
+        return [[-episode for episode in group] for group in estimators.grpo(groups)]
+
+    monkeypatch.setitem(estimators.ESTIMATORS, "grpo", flipped)
+    summary = reinforce(imitator, tmp_path)
+    with pytest.raises(AssertionError):
+        assert_learned(summary)
+    assert summary["after"]["reward"] < summary["before"]["reward"]
