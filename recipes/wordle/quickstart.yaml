@@ -8,10 +8,13 @@ env:
     words: [apple, house, music, water, light, green]
     guesses: 3
     check_dictionary: true
-    penalty: 0.5
+    penalty: 1.0
+    reward: stepwise
     example_game: true  # without it this model does not find the format, and has nothing to learn from
-rollout: {tasks_per_step: 8, group_size: 4, max_turn_tokens: 12, max_context: 512}
-loss: {entropy: 0.03}  # keeps it from settling on one line of play that repeats a guess
-trainer: {lr: 1.5e-5, micro_batch_tokens: 700}
+rollout: {tasks_per_step: 5, group_size: 6, max_turn_tokens: 12, max_context: 512}
+advantage: {estimator: per_step}
+# A higher rate or a smaller bonus can lock the model into a line of play that repeats a guess.
+loss: {entropy: 0.05}
+trainer: {lr: 1.0e-5, micro_batch_tokens: 768}
 eval: {episodes: 96}
 run: {steps: 8}
