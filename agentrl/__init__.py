@@ -6,6 +6,7 @@ The names below and `agentrl.advantages.estimate` are public. All other modules 
 from agentrl import advantages
 from agentrl.env.contract import Env
 from agentrl.env.registry import register
+from agentrl.env.tools import Toolbox, ToolError, tool
 from agentrl.episode import Action, Ending, Episode, Message, Observation, ToolCall, Turn
 from agentrl.errors import InputError, RunError
 from agentrl.rollout.agent import Agent, Reply
@@ -28,6 +29,8 @@ __all__ = [
     "Reply",
     "RunError",
     "ToolCall",
+    "ToolError",
+    "Toolbox",
     "Turn",
     "advantages",
     "evaluate",
@@ -36,5 +39,6 @@ __all__ = [
     "register",
     "sft",
     "strip_reasoning",
+    "tool",
     "train",
 ]

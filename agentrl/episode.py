@@ -17,6 +17,8 @@ class ToolCall:
     id: str
     name: str
     arguments: dict[str, Any]
+    error: str | None = None
+    """Why the call could not be parsed. Such a call must not run."""
 
 
 @dataclass(frozen=True)

@@ -92,3 +92,34 @@ class Forgetful(agentrl.Agent):
         blank = agentrl.Message("user", "(gone)")
         middle = [blank if m.role == "user" else m for m in history[1:-1]]
         return [history[0], *middle, history[-1]] if middle else None
+
+
+class Adder(agentrl.Env):
+    """Wants the sum of two numbers, and has a tool for it."""
+
+    def __init__(self):
+        self.toolbox, self.ran = agentrl.Toolbox([self.add]), []
+
+    @agentrl.tool
+    def add(self, a: int, b: int = 0) -> int:
+        """Add two numbers. Never write <|im_end|>.
+
+        Args:
+            a: The first.
+        """
+        self.ran.append((a, b))
+        return a + b
+
+    def reset(self, *, seed=None, options=None):
+        return "What is 2 + 3?", {"tools": self.toolbox.schemas}
+
+    async def step(self, action):
+        if action.tool_calls:
+            results = await self.toolbox.run(action.tool_calls)
+            return results, -0.1 * sum(result.failed for result in results), False, False, {}
+        return "Done.", float(action == "5"), True, False, {"success": action == "5"}
+
+    def demonstrate(self, skill, rng):
+        if self.ran:
+            return "5" if rng.random() < skill else "6"
+        return agentrl.Action("", [agentrl.ToolCall("1", "add", {"a": 2, "b": 3})])

@@ -22,14 +22,14 @@ class Env(gymnasium.Env[Any, Any]):
 
     `reset` gets the group's seed, `options["task"]` (the task's row, or None) and
     `options["split"]` (`train` or `eval`). An observation is text or a list of messages. `info` may
-    carry `success`, `state`, `rewards` (named parts) and `metrics`.
+    carry `tools` (from `reset`), `success`, `state`, `rewards` (named parts) and `metrics`.
     """
 
     observation_space: gymnasium.Space[Any] = _Anything()
     action_space: gymnasium.Space[Any] = _Anything()
 
     def demonstrate(self, skill: float, rng: np.random.Generator) -> str:
-        """The teacher hook: the reply that a player of this skill, from 0 to 1, would give now."""
+        """The teacher hook: what a player of this skill, from 0 to 1, would do now."""
         raise NotImplementedError
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from agentrl.episode import Message, Observation
+from agentrl.episode import Action, Message, Observation
 
 
 class ContractError(ValueError):
@@ -38,7 +38,11 @@ class Outcome:
 def reset_outcome(result: object) -> Outcome:
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise ContractError("it must return (observation, info)", result)
-    return step_outcome((result[0], 0.0, False, False, result[1]))
+    outcome = step_outcome((result[0], 0.0, False, False, result[1]))
+    tools = outcome.info.get("tools", ())
+    if not isinstance(tools, list | tuple) or not all(isinstance(t, Mapping) for t in tools):
+        raise ContractError("info['tools'] must be a list of JSON Schemas", tools)
+    return outcome
 
 
 def step_outcome(result: object) -> Outcome:
@@ -75,6 +79,12 @@ def as_message(value: object) -> Message:
         raise ContractError("a message's content must be text", content)
     call_id = fields.get("tool_call_id")
     return Message(role, valid_unicode(content), None if call_id is None else str(call_id))
+
+
+def as_action(value: object) -> Action:
+    if not isinstance(value, str):
+        raise ContractError("an action must be text or an agentrl.Action", value)
+    return Action(valid_unicode(value), getattr(value, "tool_calls", ()))
 
 
 def valid_unicode(text: str) -> str:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from agentrl.config.schema import EnvConfig
-from agentrl.env.outcomes import ContractError, Outcome, reset_outcome, step_outcome
+from agentrl.env.outcomes import ContractError, Outcome, as_action, reset_outcome, step_outcome
 from agentrl.env.registry import EnvFactory
 from agentrl.env.tasks import Task
 from agentrl.episode import Action, Ending, EpisodeError
@@ -39,8 +39,8 @@ class RunningEnv:
     async def step(self, action: Action) -> Outcome:
         return await self._call("step", lambda: self._env.step(action), step_outcome)
 
-    async def demonstrate(self, skill: float, rng: np.random.Generator) -> str:
-        return await self._call("demonstrate", lambda: self._env.demonstrate(skill, rng), _text)
+    async def demonstrate(self, skill: float, rng: np.random.Generator) -> Action:
+        return await self._call("demonstrate", lambda: self._env.demonstrate(skill, rng), as_action)
 
     async def close(self) -> None:
         if hasattr(self._env, "close"):
@@ -69,9 +69,3 @@ class RunningEnv:
                 message = f"{where} raised {describe(error)} ({place})"
                 raise EpisodeError(Ending.ENV_ERROR, message) from error
         raise EpisodeError(Ending.ENV_TIMEOUT, f"{where} took over env.timeout ({limit:g} s)")
-
-
-def _text(value: object) -> str:
-    if not isinstance(value, str):
-        raise ContractError("it must return text", value)
-    return value

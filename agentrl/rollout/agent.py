@@ -24,6 +24,10 @@ class Agent:
 
     keep_reasoning: bool = True
     """Whether earlier replies stay in the context with their reasoning."""
+    tools: Sequence[Mapping[str, Any]] = ()
+    """JSON Schemas for the chat template to present. Set them by the end of `start`."""
+    stop: Sequence[str] = ()
+    """Strings that end a reply, besides those in `rollout.stop`."""
 
     def start(
         self, observation: Observation, info: Mapping[str, Any], task: Mapping[str, Any] | None
@@ -44,6 +48,10 @@ class Agent:
 
     def act(self, reply: Reply) -> Action:
         return Action(reply.answer)
+
+    def spell(self, action: Action) -> str:
+        """The reverse of `act`: the reply that makes a teacher's action."""
+        return str(action)
 
 
 AgentFactory = Callable[[], Agent]

@@ -6,6 +6,7 @@ never decoded and encoded again.
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from agentrl.episode import Message
@@ -16,7 +17,15 @@ from agentrl.rollout.reasoning import CLOSE, OPEN, strip_reasoning
 REPLY = Message("assistant", "")
 """In a chat that is given to `ChatFormat`, this very object stands for a sampled reply."""
 
+Tools = Sequence[Mapping[str, Any]]
+
 _QUESTION = Message("user", "question")
+_A_TOOL = {
+    "name": "tool",
+    "description": "A tool.",
+    "parameters": {"type": "object", "properties": {}},
+}
+_SOME_TOOLS: Tools = [{"type": "function", "function": _A_TOOL}]
 _REASONING_OPENER = re.compile(rf"(\s|{OPEN}|{CLOSE})*\Z")
 
 
@@ -26,7 +35,7 @@ class ChatFormat:
         self._options = options
         self._encoder = ChatEncoder(tokenizer)
         self._marker = self._encoder.reply_marker
-        self._only_appends: dict[tuple[bool, tuple[str, ...]], bool] = {}
+        self._only_appends: dict[tuple[bool, bool, tuple[str, ...]], bool] = {}
 
         self._prompt = self._render([_QUESTION])
         before, _ = self._pieces([_QUESTION, REPLY, _QUESTION])
@@ -48,11 +57,15 @@ class ChatFormat:
     def encode_text(self, text: str) -> list[int]:
         return self._encoder.continuation(self._encoder.escape(text))
 
-    def around_replies(self, chat: Sequence[Message], keep_reasoning: bool) -> list[list[int]]:
+    def around_replies(
+        self, chat: Sequence[Message], keep_reasoning: bool, tools: Tools
+    ) -> list[list[int]]:
         """The ids before the first reply, between replies, and from the last to the next."""
+        if tools and not self._presents_tools:
+            raise InputError("The model's chat template ignores tools. Set agent.id to react.")
         joint = self._opener + self._marker if keep_reasoning else self._marker
         pieces: list[list[int]] = [[]]
-        *earlier, last = self._pieces(chat)
+        *earlier, last = self._pieces(chat, tools)
         text = joint.join([*(piece.removesuffix(self._lead) for piece in earlier), last])
         for token in self._encoder.encode(text):
             if token == REPLY_SLOT:
@@ -61,18 +74,21 @@ class ChatFormat:
                 pieces[-1].append(token)
         return pieces
 
-    def after_reply(self, new: Sequence[Message], has_system: bool) -> list[int] | None:
+    def after_reply(
+        self, new: Sequence[Message], has_system: bool, has_tools: bool
+    ) -> list[int] | None:
         """The ids from a reply to the next, at a cost that does not grow with the chat.
 
         None if the template would also change what came before, or depends on it.
         """
         opening = [Message("system", "rules"), _QUESTION] if has_system else [_QUESTION]
-        shape = (has_system, tuple(message.role for message in new))
+        tools, roles = _SOME_TOOLS if has_tools else (), tuple(message.role for message in new)
+        shape = (has_system, has_tools, roles)
         if shape not in self._only_appends:
-            self._only_appends[shape] = self._probe_appending(opening, shape[1])
+            self._only_appends[shape] = self._probe_appending(opening, roles, tools)
         if not self._only_appends[shape]:
             return None
-        return self._encoder.continuation(self._pieces([*opening, REPLY, *new])[-1])
+        return self._encoder.continuation(self._pieces([*opening, REPLY, *new], tools)[-1])
 
     def opens_reasoning(self, context: Sequence[int]) -> bool:
         return OPEN in self._opener and self.decode(context[-16:]).rstrip().endswith(OPEN)
@@ -94,34 +110,53 @@ class ChatFormat:
                 return ids[: place + 1]
         return [*self._encoder.continuation(spelled.rstrip()), min(self.stop_ids)]
 
-    def _probe_appending(self, opening: list[Message], roles: tuple[str, ...]) -> bool:
-        chat, expected = list(opening), self._pieces(opening)
+    @cached_property
+    def _presents_tools(self) -> bool:
+        return self._render([_QUESTION], _SOME_TOOLS) != self._prompt
+
+    def _probe_appending(
+        self, opening: list[Message], roles: tuple[str, ...], tools: Tools
+    ) -> bool:
+        chat, expected = list(opening), self._pieces(opening, tools)
         for turn in range(3):
             new = [Message(role, f"text {turn}.{i}", "call00000") for i, role in enumerate(roles)]
             chat += [REPLY, *new]
-            expected.append(self._pieces([*opening, REPLY, *new])[-1])
-            pairs = zip(self._pieces(chat), expected, strict=True)
+            expected.append(self._pieces([*opening, REPLY, *new], tools)[-1])
+            pairs = zip(self._pieces(chat, tools), expected, strict=True)
             if any(_REASONING_OPENER.sub("", a) != _REASONING_OPENER.sub("", b) for a, b in pairs):
                 return False
         return True
 
-    def _pieces(self, chat: Sequence[Message], prompt: bool = True) -> list[str]:
-        pieces = self._render(chat, prompt).split(self._marker)
+    def _pieces(self, chat: Sequence[Message], tools: Tools = (), prompt: bool = True) -> list[str]:
+        pieces = self._render(chat, tools, prompt).split(self._marker)
         if len(pieces) != 1 + sum(message is REPLY for message in chat):
             raise InputError("The chat template does not show each assistant message once.")
         return pieces
 
-    def _render(self, chat: Sequence[Message | dict[str, str]], prompt: bool = True) -> str:
+    def _render(
+        self, chat: Sequence[Message | dict[str, str]], tools: Tools = (), prompt: bool = True
+    ) -> str:
         messages = [m if isinstance(m, dict) else self._for_template(m) for m in chat]
         try:
             return str(
                 self._tokenizer.apply_chat_template(
-                    messages, tokenize=False, add_generation_prompt=prompt, **self._options
+                    messages,
+                    tools=self._escaped(tools) or None,
+                    tokenize=False,
+                    add_generation_prompt=prompt,
+                    **self._options,
                 )
             )
         except Exception as error:
             roles = ", ".join(message["role"] for message in messages[:8])
             raise InputError(f"The chat template fails on [{roles}]. {describe(error)}") from error
+
+    def _escaped(self, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {self._escaped(key): self._escaped(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._escaped(item) for item in value]
+        return self._encoder.escape(value) if isinstance(value, str) else value
 
     def _for_template(self, message: Message) -> dict[str, str]:
         content = self._marker if message is REPLY else self._encoder.escape(message.content)

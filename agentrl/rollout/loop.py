@@ -6,15 +6,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from agentrl.config.schema import EnvConfig, RolloutConfig, without_secrets
-from agentrl.env.outcomes import Outcome, as_message, valid_unicode
+from agentrl.env.outcomes import Outcome, as_action, as_message, valid_unicode
 from agentrl.env.registry import EnvFactory
 from agentrl.env.running import RunningEnv
 from agentrl.env.tasks import Task
-from agentrl.episode import Action, Ending, Episode, EpisodeError, Group, Turn
+from agentrl.episode import Ending, Episode, EpisodeError, Group, Turn
 from agentrl.errors import describe
 from agentrl.rollout.agent import AgentFactory
 from agentrl.rollout.chat_format import ChatFormat
-from agentrl.rollout.players import Player
+from agentrl.rollout.players import Cue, Player
 from agentrl.rollout.transcript import Transcript
 from agentrl.seeds import derive_seed
 
@@ -73,12 +73,12 @@ class AgentLoop:
 
     async def _play_turns(self, episode: Episode, env: RunningEnv, seen: Outcome) -> Ending:
         agent = self.make_agent()
-        transcript = Transcript(self.chat, agent.keep_reasoning, self.limits.stop)
         _note(episode, seen)
+        messages = agent.start(seen.observation, seen.info, episode.task)
+        stop = (*self.limits.stop, *agent.stop)
+        transcript = Transcript(self.chat, agent.keep_reasoning, stop, agent.tools)
         for number in range(self.limits.max_turns):
-            if number == 0:
-                messages = agent.start(seen.observation, seen.info, episode.task)
-            else:
+            if number:
                 messages = agent.observe(seen.observation, seen.info)
             transcript.messages += map(as_message, messages)
             if (rewritten := agent.rewrite(tuple(transcript.messages))) is not None:
@@ -95,7 +95,7 @@ class AgentLoop:
             if room < 1:
                 return Ending.CONTEXT_FULL
             seed = derive_seed(episode.seed, episode.split, episode.group, episode.index, number)
-            completion = await self.player.reply(context.ids, room, seed, env)
+            completion = await self.player.reply(Cue(context.ids, room, seed, stop, env, agent))
             reply = transcript.add_reply(context, completion.ids)
             turn = Turn(
                 observation=seen.observation,
@@ -107,7 +107,7 @@ class AgentLoop:
                 versions=completion.versions,
                 finish_reason=completion.finish_reason,
                 reply=reply.text,
-                action=_as_action(agent.act(reply)),
+                action=as_action(agent.act(reply)),
                 previous=episode.turns[-1] if episode.turns else None,
             )
             episode.turns.append(turn)
@@ -126,9 +126,3 @@ def _note(episode: Episode, outcome: Outcome) -> None:
     episode.metrics |= outcome.metrics
     if outcome.success is not None:
         episode.success = outcome.success
-
-
-def _as_action(value: object) -> Action:
-    if not isinstance(value, str):
-        raise TypeError(f"an agent's act must return an Action, got {value!r}")
-    return value if isinstance(value, Action) else Action(value)

@@ -1,7 +1,7 @@
 """Who writes the replies: the model, or an environment's teacher."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
@@ -10,13 +10,24 @@ from agentrl.engines.protocol import Completion, Engine, Request, Sampling
 from agentrl.env.running import RunningEnv
 from agentrl.episode import Ending, EpisodeError
 from agentrl.errors import describe
+from agentrl.rollout.agent import Agent
 from agentrl.rollout.chat_format import ChatFormat
 
 
+@dataclass(frozen=True)
+class Cue:
+    """A turn to be played."""
+
+    context: Sequence[int]
+    max_tokens: int
+    seed: int
+    stop: tuple[str, ...]
+    env: RunningEnv
+    agent: Agent
+
+
 class Player(Protocol):
-    async def reply(
-        self, context: Sequence[int], max_tokens: int, seed: int, env: RunningEnv
-    ) -> Completion: ...
+    async def reply(self, cue: Cue) -> Completion: ...
 
 
 @dataclass(frozen=True)
@@ -24,11 +35,12 @@ class ModelPlayer:
     engine: Engine
     sampling: Sampling
 
-    async def reply(
-        self, context: Sequence[int], max_tokens: int, seed: int, env: RunningEnv
-    ) -> Completion:
+    async def reply(self, cue: Cue) -> Completion:
+        sampling = replace(self.sampling, stop_strings=cue.stop)
         try:
-            return await self.engine.generate(Request(context, max_tokens, seed, self.sampling))
+            return await self.engine.generate(
+                Request(cue.context, cue.max_tokens, cue.seed, sampling)
+            )
         except Exception as error:
             raise EpisodeError(Ending.ENGINE_ERROR, f"The engine: {describe(error)}") from error
 
@@ -38,15 +50,13 @@ class TeacherPlayer:
     chat: ChatFormat
     skill: float
 
-    async def reply(
-        self, context: Sequence[int], max_tokens: int, seed: int, env: RunningEnv
-    ) -> Completion:
-        text = await env.demonstrate(self.skill, np.random.default_rng(seed))
-        ids = self.chat.written_reply(text)
-        if len(ids) > max_tokens:  # a cut reply would teach the model to stop halfway
+    async def reply(self, cue: Cue) -> Completion:
+        action = await cue.env.demonstrate(self.skill, np.random.default_rng(cue.seed))
+        ids = self.chat.written_reply(cue.agent.spell(action))
+        if len(ids) > cue.max_tokens:  # a cut reply would teach the model to stop halfway
             raise EpisodeError(
                 Ending.AGENT_ERROR,
                 f"The teacher's reply has {len(ids)} tokens, but rollout.max_turn_tokens and "
-                f"rollout.max_context leave room for {max_tokens}",
+                f"rollout.max_context leave room for {cue.max_tokens}",
             )
         return Completion(ids, [], "stop", [])

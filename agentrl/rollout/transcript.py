@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from agentrl.episode import Message
 from agentrl.rollout.agent import Reply
-from agentrl.rollout.chat_format import REPLY, ChatFormat
+from agentrl.rollout.chat_format import REPLY, ChatFormat, Tools
 from agentrl.rollout.reasoning import OPEN, strip_reasoning
 
 
@@ -23,11 +23,14 @@ class _SampledReply(NamedTuple):
 
 
 class Transcript:
-    def __init__(self, chat: ChatFormat, keep_reasoning: bool, stop: Sequence[str] = ()) -> None:
+    def __init__(
+        self, chat: ChatFormat, keep_reasoning: bool, stop: Sequence[str] = (), tools: Tools = ()
+    ) -> None:
         self.messages: list[Message] = []
         self._chat = chat
         self._keep_reasoning = keep_reasoning
         self._stop_strings = stop
+        self._tools = tools
         self._replies: dict[int, _SampledReply] = {}  # by the id() of the message
         self._ids: list[int] = []
         # Where the messages after the last reply start, while the history has only grown.
@@ -40,7 +43,8 @@ class Transcript:
         """The ids to sample the next reply from."""
         if self._keep_reasoning and self._unseen is not None:
             has_system = self.messages[0].role == "system"
-            suffix = self._chat.after_reply(self.messages[self._unseen :], has_system)
+            new = self.messages[self._unseen :]
+            suffix = self._chat.after_reply(new, has_system, has_tools=bool(self._tools))
             if suffix is not None:
                 return Context(self._ids + self._closed(self._ids, suffix), len(self._ids))
         ids = self._render_all()
@@ -69,7 +73,7 @@ class Transcript:
     def _render_all(self) -> list[int]:
         chat = [REPLY if id(message) in self._replies else message for message in self.messages]
         replies = [self._replies[id(m)].ids for m in self.messages if id(m) in self._replies]
-        ids, *suffixes = self._chat.around_replies(chat, self._keep_reasoning)
+        ids, *suffixes = self._chat.around_replies(chat, self._keep_reasoning, self._tools)
         for reply, suffix in zip(replies, suffixes, strict=True):
             ids += reply + self._closed(reply, suffix)
         return ids

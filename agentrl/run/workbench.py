@@ -53,7 +53,6 @@ class Workbench:
             min_p=rollout.min_p,
             repetition_penalty=rollout.repetition_penalty,
             stop_ids=self.chat.stop_ids,
-            stop_strings=tuple(rollout.stop),
         )
 
     def make_trainer(self) -> Trainer:

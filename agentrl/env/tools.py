@@ -1,0 +1,138 @@
+"""Typed Python functions as tools that a model can call."""
+
+import copy
+import inspect
+import json
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Annotated, Any, Self, get_type_hints
+
+import docstring_parser
+from pydantic import ConfigDict, Field, ValidationError, create_model
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import to_json
+
+from agentrl.episode import Message, ToolCall
+from agentrl.errors import InputError, suggest
+
+_MAX_ERROR_CHARACTERS = 400
+
+
+class ToolError(Exception):
+    """Raise it in a tool for the model's mistake: the model sees the message, and plays on.
+
+    Any other exception is a failure of the system, and ends the episode as failed.
+    """
+
+
+@dataclass(frozen=True)
+class ToolResult(Message):
+    failed: bool = False
+
+
+class _WithoutTitles(GenerateJsonSchema):
+    """Titles only repeat the names, and every token of a schema is in every prompt."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+class Tool:
+    """What `tool` makes of a function. It can still be called as the function was."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.name = function.__name__
+        self._function = function
+        docs = docstring_parser.parse(inspect.getdoc(function) or "")
+        if not docs.description:
+            raise InputError(f"The tool {self.name} needs a docstring: the model reads it.")
+        described = {parameter.arg_name: parameter.description for parameter in docs.params}
+        types = get_type_hints(function, include_extras=True)
+        fields: dict[str, Any] = {}
+        for name, parameter in inspect.signature(function).parameters.items():
+            if name == "self":
+                continue
+            by_name = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+            if name not in types or not by_name:
+                raise InputError(f"The tool {self.name} needs a named, typed parameter for {name}.")
+            # Aliased, so that a parameter may be called `json` or `schema` as pydantic's own are.
+            about = Field(alias=name)
+            if described.get(name):
+                about = Field(alias=name, description=described[name])
+            default = ... if parameter.default is parameter.empty else parameter.default
+            fields[f"argument_{name}"] = (Annotated[types[name], about], default)
+        strict = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+        self._arguments = create_model(self.name, __config__=strict, **fields)
+        parameters = self._arguments.model_json_schema(schema_generator=_WithoutTitles)
+        del parameters["title"]
+        about_tool = {"name": self.name, "description": docs.description.strip()}
+        self.schema = {"type": "function", "function": about_tool | {"parameters": parameters}}
+
+    def __get__(self, instance: object, owner: type | None = None) -> Self:
+        bound = copy.copy(self)
+        bound._function = self._function.__get__(instance, owner)
+        return bound
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+    def _checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        try:
+            # As JSON, in which strict types still take a date as text and a tuple as a list.
+            checked = self._arguments.model_validate_json(json.dumps(arguments))
+        except ValidationError as error:
+            problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+            raise ToolError(f"Bad arguments for {self.name}. {'; '.join(problems)}") from None
+        return {name.removeprefix("argument_"): value for name, value in checked}
+
+
+def tool(function: Callable[..., Any]) -> Tool:
+    """Make a tool of a function or method, sync or async, from its types and its docstring."""
+    return Tool(function)
+
+
+class Toolbox:
+    """An environment's tools: their schemas for `info["tools"]`, and running calls to them."""
+
+    def __init__(self, tools: Iterable[Tool], max_result_characters: int = 8000) -> None:
+        self._tools: dict[str, Tool] = {}
+        self._max_characters = max_result_characters
+        for each in tools:
+            if not isinstance(each, Tool):
+                raise InputError(f"{each!r} is not a tool. Decorate it with @agentrl.tool.")
+            if self._tools.setdefault(each.name, each) is not each:
+                raise InputError(f"Two tools are called {each.name}.")
+
+    @property
+    def schemas(self) -> list[dict[str, Any]]:
+        return [each.schema for each in self._tools.values()]
+
+    async def run(self, calls: Iterable[ToolCall]) -> list[ToolResult]:
+        """A result for each call. They run in order, since one may rely on the one before."""
+        results = []
+        for call in calls:
+            try:
+                text, failed = _cut(await self._run_one(call), self._max_characters), False
+            except ToolError as error:
+                text, failed = _cut(f"Error: {error}", _MAX_ERROR_CHARACTERS), True
+            results.append(ToolResult("tool", text, call.id, failed))
+        return results
+
+    async def _run_one(self, call: ToolCall) -> str:
+        if call.error is not None:
+            raise ToolError(call.error)
+        if call.name not in self._tools:
+            name = re.sub(r"\s+", " ", call.name[:64])
+            raise ToolError(f"There is no tool '{name}'. {suggest(name, self._tools)}")
+        chosen = self._tools[call.name]
+        result = chosen(**chosen._checked(call.arguments))
+        if inspect.isawaitable(result):
+            result = await result
+        return result if isinstance(result, str) else to_json(result, fallback=str).decode()
+
+
+def _cut(text: str, limit: int) -> str:
+    if len(text) <= limit:
+        return text
+    return f"{text[:limit]}\n[cut: {len(text) - limit} more characters]"
