@@ -7,6 +7,7 @@ from agentrl import advantages
 from agentrl.env.contract import Env
 from agentrl.env.registry import register
 from agentrl.env.tools import Toolbox, ToolError, tool
+from agentrl.env.workers import WorkerError, WorkerPool
 from agentrl.episode import Action, Ending, Episode, Message, Observation, ToolCall, Turn
 from agentrl.errors import InputError, RunError
 from agentrl.rollout.agent import Agent, Reply
@@ -32,6 +33,8 @@ __all__ = [
     "ToolError",
     "Toolbox",
     "Turn",
+    "WorkerError",
+    "WorkerPool",
     "advantages",
     "evaluate",
     "read_episodes",

@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from agentrl.config.schema import EnvConfig, ModelConfig, RolloutConfig
 from agentrl.engines.protocol import Completion, Sampling
+from agentrl.env.hosts import make_host
 from agentrl.env.tasks import Task
 from agentrl.episode import Action, Episode, Turn, VersionSpan
 from agentrl.model.decoder import Decoder
@@ -118,7 +119,9 @@ def chat_format(tokenizer, more_eos=(), **options):
 def agent_loop(chat, engine, make_env, make_agent=ChatAgent, context=4096, timeout=60, **limits):
     player = ModelPlayer(engine, Sampling(stop_ids=chat.stop_ids))
     env = EnvConfig(id="test-env", timeout=timeout)
-    return AgentLoop(env, make_env, make_agent, chat, player, RolloutConfig(**limits), context)
+    return AgentLoop(
+        env, make_host(env, make_env), make_agent, chat, player, RolloutConfig(**limits), context
+    )
 
 
 def play(loop, size=1, row=None):

@@ -55,6 +55,23 @@ class EnvConfig(Section):
     """Arguments of the environment's constructor."""
     timeout: PositiveFloat = 60
     """Seconds that one call of the environment may take."""
+    runs_in: Literal["loop", "thread", "process"] = "loop"
+    """`thread` suits calls that block, and `process` those that compute or may never return."""
+    workers: PositiveInt = 16
+    """With `runs_in: process`: the most processes, and so the most episodes in play."""
+    python: Text | None = None
+    """With `runs_in: process`: another Python to run the environment in."""
+
+    @model_validator(mode="after")
+    def _only_for_processes(self) -> Self:
+        changed = (
+            self.python is not None or self.workers != type(self).model_fields["workers"].default
+        )
+        if changed and self.runs_in != "process":
+            raise ValueError("python and workers need runs_in: process")
+        if self.python is not None and ":" not in self.id:
+            raise ValueError("with python set, write id as file.py:Class or module:Class")
+        return self
 
 
 class AgentConfig(Section):

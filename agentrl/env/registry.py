@@ -1,7 +1,9 @@
 """Environments by name, in Gymnasium's registry."""
 
 import copy
+import sys
 from collections.abc import Callable
+from importlib.metadata import entry_points
 from typing import Any, TypeVar
 
 import gymnasium
@@ -38,3 +40,23 @@ def env_factory(config: EnvConfig) -> EnvFactory:
     options = config.options if spec is None else spec.kwargs | config.options
     # Copied, so that an environment that edits its options cannot affect another episode.
     return lambda: creator(**copy.deepcopy(options))
+
+
+def env_target(config: EnvConfig) -> tuple[str, dict[str, Any]]:
+    """What a worker process must import, as `module:Class` or `file.py:Class`, and its options."""
+    if ":" in config.id:
+        return config.id, config.options
+    spec = gymnasium.registry.get(config.id)
+    if spec is None:
+        return entry_points(group="agentrl.envs")[config.id].value, config.options
+    creator: Any = spec.entry_point
+    if not isinstance(creator, str):
+        module = sys.modules[creator.__module__]
+        importable = module.__name__ != "__main__" and not module.__name__.startswith("_agentrl")
+        source = module.__name__ if importable else getattr(module, "__file__", None)
+        if source is None or "." in creator.__qualname__:
+            raise InputError(
+                f"env.runs_in: a process needs {config.id} at the top level of a file."
+            )
+        creator = f"{source}:{creator.__qualname__}"
+    return creator, spec.kwargs | config.options

@@ -1,71 +1,53 @@
-"""One environment instance in play, with a deadline on each call and typed failures."""
+"""One environment instance in play: checked results, and typed failures."""
 
-import asyncio
 import copy
-import inspect
-import time
-import traceback
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
-
 from agentrl.config.schema import EnvConfig
+from agentrl.env.hosts import Seat
 from agentrl.env.outcomes import ContractError, Outcome, as_action, reset_outcome, step_outcome
-from agentrl.env.registry import EnvFactory
 from agentrl.env.tasks import Task
+from agentrl.env.workers import WorkerError
 from agentrl.episode import Action, Ending, EpisodeError
-from agentrl.errors import describe
 
 T = TypeVar("T")
 
 
 class RunningEnv:
-    """Calls run in the event loop, so only an async one can be cut off at its deadline."""
-
-    def __init__(self, config: EnvConfig, factory: EnvFactory) -> None:
+    def __init__(self, config: EnvConfig, seat: Seat) -> None:
         self._config = config
-        self._factory = factory
-        self._env: Any = None
+        self._seat = seat
+        self._built = False
 
     async def reset(self, task: Task) -> Outcome:
-        self._env = await self._call("__init__", self._factory, lambda env: env)
+        await self._call("__init__", None, _ignore)
+        self._built = True
         options = {"task": copy.deepcopy(task.row), "split": task.split}
-        return await self._call(
-            "reset", lambda: self._env.reset(seed=task.seed, options=options), reset_outcome
-        )
+        return await self._call("reset", {"seed": task.seed, "options": options}, reset_outcome)
 
     async def step(self, action: Action) -> Outcome:
-        return await self._call("step", lambda: self._env.step(action), step_outcome)
+        return await self._call("step", action, step_outcome)
 
-    async def demonstrate(self, skill: float, rng: np.random.Generator) -> Action:
-        return await self._call("demonstrate", lambda: self._env.demonstrate(skill, rng), as_action)
+    async def demonstrate(self, skill: float, seed: int) -> Action:
+        return await self._call("demonstrate", {"skill": skill, "seed": seed}, as_action)
 
     async def close(self) -> None:
-        if hasattr(self._env, "close"):
-            await self._call("close", self._env.close, lambda _: None)
+        if self._built:
+            await self._call("close", None, _ignore)
 
-    async def _call(self, method: str, call: Callable[[], Any], check: Callable[[Any], T]) -> T:
-        where, limit = f"{self._config.id}.{method}", self._config.timeout
-        started = time.monotonic()
-        deadline = asyncio.timeout(limit)
+    async def _call(self, method: str, argument: Any, check: Callable[[Any], T]) -> T:
+        where = f"{self._config.id}.{method}"
         try:
-            result = call()
-            late = time.monotonic() - started > limit
-            if inspect.isawaitable(result):
-                async with deadline:
-                    result = await result
-            if not late:
-                return check(result)
+            return check(await self._seat.call(method, argument))
         except ContractError as error:
             raise EpisodeError(Ending.ENV_ERROR, f"{where}: {error}") from error
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
-            if (task := asyncio.current_task()) and task.cancelling():
-                raise asyncio.CancelledError from error  # the run is stopping
-            if not deadline.expired():
-                frame = traceback.extract_tb(error.__traceback__)[-1]
-                place = f"{Path(frame.filename).name}, line {frame.lineno}"
-                message = f"{where} raised {describe(error)} ({place})"
-                raise EpisodeError(Ending.ENV_ERROR, message) from error
-        raise EpisodeError(Ending.ENV_TIMEOUT, f"{where} took over env.timeout ({limit:g} s)")
+        except WorkerError as error:
+            raise EpisodeError(Ending.ENV_ERROR, f"{where} {error}") from error
+        except TimeoutError:
+            message = f"{where} took over env.timeout ({self._config.timeout:g} s)"
+            raise EpisodeError(Ending.ENV_TIMEOUT, message) from None
+
+
+def _ignore(result: object) -> None:
+    pass

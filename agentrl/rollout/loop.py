@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from agentrl.config.schema import EnvConfig, RolloutConfig, without_secrets
+from agentrl.env.hosts import Host
 from agentrl.env.outcomes import Outcome, as_action, as_message, valid_unicode
-from agentrl.env.registry import EnvFactory
 from agentrl.env.running import RunningEnv
 from agentrl.env.tasks import Task
 from agentrl.episode import Ending, Episode, EpisodeError, Group, Turn
@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class AgentLoop:
     env_config: EnvConfig
-    make_env: EnvFactory
+    host: Host
     make_agent: AgentFactory
     chat: ChatFormat
     player: Player
@@ -56,7 +56,12 @@ class AgentLoop:
             group=task.number,
             index=index,
         )
-        env = RunningEnv(self.env_config, self.make_env)
+        async with self.host.seat() as seat:
+            await self._play_in(RunningEnv(self.env_config, seat), episode, task)
+        self.on_episode()
+        return episode
+
+    async def _play_in(self, env: RunningEnv, episode: Episode, task: Task) -> None:
         try:
             episode.ending = await self._play_turns(episode, env, await env.reset(task))
         except EpisodeError as error:
@@ -68,8 +73,6 @@ class AgentLoop:
                 await env.close()
             except EpisodeError as error:  # the episode is over, and none the worse for it
                 _log.warning("%s", error)
-        self.on_episode()
-        return episode
 
     async def _play_turns(self, episode: Episode, env: RunningEnv, seen: Outcome) -> Ending:
         agent = self.make_agent()

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-import numpy as np
-
 from agentrl.engines.protocol import Completion, Engine, Request, Sampling
 from agentrl.env.running import RunningEnv
 from agentrl.episode import Ending, EpisodeError
@@ -51,7 +49,7 @@ class TeacherPlayer:
     skill: float
 
     async def reply(self, cue: Cue) -> Completion:
-        action = await cue.env.demonstrate(self.skill, np.random.default_rng(cue.seed))
+        action = await cue.env.demonstrate(self.skill, cue.seed)
         ids = self.chat.written_reply(cue.agent.spell(action))
         if len(ids) > cue.max_tokens:  # a cut reply would teach the model to stop halfway
             raise EpisodeError(

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
+from contextlib import closing
 from itertools import count
 from pathlib import Path
 from typing import Any, TypedDict
@@ -46,7 +47,7 @@ def evaluate(recipe: RecipeSource, /, **overrides: Any) -> Evaluation:
 async def _train(command: Command, source: RecipeSource, overrides: Mapping[str, Any]) -> Summary:
     plan, display = await _plan(command, source, overrides), Display()
     folder = RunFolder(plan.directory)
-    with folder.locked(), display.live():
+    with closing(plan), folder.locked(), display.live():
         start = folder.resume_point(plan.recipe, command)
         plan.tasks.taken, step = start.tasks_taken, start.step
         if step > plan.steps:
@@ -80,7 +81,7 @@ async def _train(command: Command, source: RecipeSource, overrides: Mapping[str,
 
 async def _evaluate(source: RecipeSource, overrides: Mapping[str, Any]) -> Evaluation:
     plan, display = await _plan("eval", source, overrides), Display()
-    with display.live():
+    with closing(plan), display.live():
         from agentrl.model.compute import ComputeThread
         from agentrl.run.workbench import Workbench
 

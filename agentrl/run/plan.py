@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import math
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,8 @@ from agentrl.advantages.credit import Estimator, load_estimator
 from agentrl.config.problems import explain
 from agentrl.config.schema import Recipe
 from agentrl.env.contract import has_teacher
-from agentrl.env.registry import EnvFactory, env_factory
+from agentrl.env.hosts import Host, make_host
+from agentrl.env.registry import env_factory
 from agentrl.env.tasks import Task, TaskRow, TaskStream, evaluation_tasks, read_tasks
 from agentrl.episode import Message
 from agentrl.errors import InputError, describe
@@ -33,7 +35,7 @@ class Plan:
     command: Command
     recipe: Recipe
     directory: Path
-    make_env: EnvFactory | None
+    host: Host | None
     make_agent: AgentFactory
     estimator: Estimator
     chats: dict[int, list[Message]] | None
@@ -41,12 +43,17 @@ class Plan:
     eval_tasks: list[Task]
     steps: int
 
+    def close(self) -> None:
+        """End the environment's processes, if it has any."""
+        if self.host is not None:
+            self.host.close()
+
 
 async def make_plan(command: Command, recipe: Recipe, name: str) -> Plan:
     chats_file = recipe.sft.chats if command == "sft" else None
     chats = None if chats_file is None else read_chats(chats_file)
-    make_env = await _checked_env(recipe, needs_teacher=command == "sft" and chats is None)
-    if make_env is None and chats is None:
+    host = await _checked_env(recipe, needs_teacher=command == "sft" and chats is None)
+    if host is None and chats is None:
         raise InputError("env.id: required, but not set.")
     make_agent = agent_factory(recipe.agent)
     _construct("agent", make_agent)
@@ -54,7 +61,7 @@ async def make_plan(command: Command, recipe: Recipe, name: str) -> Plan:
     task_rows = read_tasks(recipe.tasks.train)
     rows = task_rows if chats is None else [{"line": line} for line in chats]
     tasks = TaskStream(rows, recipe.run.seed, recipe.run.epochs)
-    eval_tasks = [] if make_env is None else _eval_tasks(recipe, task_rows)
+    eval_tasks = [] if host is None else _eval_tasks(recipe, task_rows)
     _refuse_contradictions(command, recipe, tasks, eval_tasks)
     per_step = recipe.sft.batch_size if command == "sft" else recipe.rollout.tasks_per_step
     steps = math.ceil(tasks.limit / per_step) if tasks.limit else recipe.run.steps
@@ -64,7 +71,7 @@ async def make_plan(command: Command, recipe: Recipe, name: str) -> Plan:
         command=command,
         recipe=recipe,
         directory=Path(recipe.run.dir or f"runs/{name}").expanduser(),
-        make_env=make_env,
+        host=host,
         make_agent=make_agent,
         estimator=load_estimator(recipe.advantage.estimator, recipe.advantage.estimator_options()),
         chats=chats,
@@ -74,9 +81,13 @@ async def make_plan(command: Command, recipe: Recipe, name: str) -> Plan:
     )
 
 
-async def _checked_env(recipe: Recipe, needs_teacher: bool) -> EnvFactory | None:
+async def _checked_env(recipe: Recipe, needs_teacher: bool) -> Host | None:
     if recipe.env is None:
         return None
+    if recipe.env.python is not None:  # only that Python can import it
+        if shutil.which(Path(recipe.env.python).expanduser()) is None:
+            raise InputError(f"env.python: there is no program {recipe.env.python}.")
+        return make_host(recipe.env, None)
     make_env = env_factory(recipe.env)
     env: Any = _construct("env", make_env)
     if hasattr(env, "close") and inspect.isawaitable(closing := env.close()):
@@ -87,7 +98,7 @@ async def _checked_env(recipe: Recipe, needs_teacher: bool) -> EnvFactory | None
         raise InputError(
             f"{recipe.env.id} has no teacher. Give it a `demonstrate` method, or set sft.chats."
         )
-    return make_env
+    return make_host(recipe.env, make_env)
 
 
 def _construct(section: str, factory: Callable[[], T]) -> T:

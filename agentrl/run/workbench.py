@@ -66,10 +66,10 @@ class Workbench:
 
     def agent_loop(self, player: Player) -> AgentLoop:
         plan, recipe = self.plan, self.plan.recipe
-        assert recipe.env is not None and plan.make_env is not None
+        assert recipe.env is not None and plan.host is not None
         return AgentLoop(
             recipe.env,
-            plan.make_env,
+            plan.host,
             plan.make_agent,
             self.chat,
             player,

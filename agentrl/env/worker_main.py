@@ -1,0 +1,119 @@
+"""A worker process: a JSON line in, a JSON line out.
+
+It may run in another Python, so it imports nothing but the standard library.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import ctypes
+import dataclasses
+import importlib.util
+import inspect
+import json
+import os
+import signal
+import sys
+import traceback
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+_PR_SET_PDEATHSIG = 1
+
+
+def invoke(env: Any, method: str, argument: Any) -> Any:
+    """Call a method of the Env contract. The result may still have to be awaited."""
+    if method == "reset":
+        return env.reset(**argument)
+    if method == "step":
+        return env.step(argument)
+    if method == "demonstrate":
+        from numpy.random import default_rng
+
+        return env.demonstrate(argument["skill"], default_rng(argument["seed"]))
+    return env.close() if hasattr(env, "close") else None
+
+
+def raised(error: BaseException) -> str:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    place = f"{Path(frame.filename).name}, line {frame.lineno}"
+    return f"raised {type(error).__name__}: {error} ({place})"
+
+
+class _Action(str):
+    tool_calls: tuple[SimpleNamespace, ...]
+
+
+class _Server:
+    """Holds one function or class, and one instance of the class at a time."""
+
+    def __init__(self) -> None:
+        self._target: Any = None
+        self._env: Any = None
+        self._loop = asyncio.new_event_loop()
+
+    def handle(self, method: str, argument: Any) -> Any:
+        if method == "load":
+            sys.path += argument["path"]
+            self._target = _load(argument["target"])
+            return None
+        if method == "__init__":
+            self._env = self._target(**argument)
+            return None
+        if method == "step":
+            calls = tuple(SimpleNamespace(**call) for call in argument["tool_calls"])
+            argument = _Action(argument["text"])
+            argument.tool_calls = calls
+        result = (
+            self._target(*argument) if method == "call" else invoke(self._env, method, argument)
+        )
+        if inspect.isawaitable(result):
+            result = self._loop.run_until_complete(result)
+        if method == "demonstrate":
+            return {"text": result, "tool_calls": getattr(result, "tool_calls", ())}
+        return result
+
+
+def _load(target: str) -> Any:
+    source, _, name = target.rpartition(":")
+    if not source.endswith(".py"):
+        return getattr(importlib.import_module(source), name)
+    path = Path(source).expanduser().resolve(strict=True)
+    sys.path.append(str(path.parent))
+    spec = importlib.util.spec_from_file_location(f"_worker_{path.stem}", path)
+    assert spec is not None and spec.loader is not None
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return getattr(module, name)
+
+
+def _plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace):
+        return vars(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"a {type(value).__name__} cannot leave a worker process: return JSON data")
+
+
+def _serve() -> None:
+    if sys.platform == "linux":  # die with the parent, even in the middle of a computation
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    # What the hosted code reads or prints must not touch the protocol.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    server = _Server()
+    for line in requests:
+        try:
+            reply = json.dumps({"result": server.handle(*json.loads(line))}, default=_plain)
+        except BaseException as error:
+            reply = json.dumps({"error": raised(error)})
+        replies.write(reply.encode() + b"\n")
+        replies.flush()
+
+
+if __name__ == "__main__":
+    # This file's neighbours must not shadow the hosted code's modules.
+    sys.path[:] = [entry for entry in sys.path if Path(entry) != Path(__file__).resolve().parent]
+    _serve()

@@ -1,0 +1,151 @@
+"""Processes that are killed when a call overruns, for code that cannot be trusted to return."""
+
+import asyncio
+import atexit
+import json
+import os
+import selectors
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+_MAIN = Path(__file__).with_name("worker_main.py")
+_START_SECONDS = 300
+
+
+class WorkerError(RuntimeError):
+    """The code in a worker raised, or its process died."""
+
+
+class Worker:
+    """One process, started when it is first needed and again after it is killed. Calls block."""
+
+    def __init__(self, target: str, python: str | None) -> None:
+        self._target, self._python = target, python
+        self._process: subprocess.Popen[bytes] | None = None
+        self._retired = False
+
+    @property
+    def running(self) -> bool:
+        return self._process is not None and self._process.poll() is None
+
+    def start(self) -> None:
+        """On Linux the process ends with the calling thread, so call from one that lasts."""
+        if self.running:
+            return
+        self._discard()
+        try:
+            self._process = subprocess.Popen(
+                [Path(self._python or sys.executable).expanduser(), _MAIN],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                start_new_session=True,  # so that its children die with it, and Ctrl-C spares it
+            )
+        except OSError as error:
+            raise WorkerError(f"could not start {self._python}: {error.strerror}") from error
+        if self._retired:
+            self.kill()
+        path = [] if self._python else sys.path
+        try:
+            self.request("load", {"target": self._target, "path": path}, _START_SECONDS)
+        except WorkerError:
+            self._discard()
+            raise
+
+    def request(self, method: str, argument: Any, timeout: float) -> Any:
+        """Raises TimeoutError, having killed the process, or WorkerError."""
+        process = self._process
+        if process is None or process.stdin is None:
+            raise WorkerError("lost its process")
+        message = json.dumps([method, argument]).encode() + b"\n"
+        try:
+            process.stdin.write(message)
+            process.stdin.flush()
+            reply = json.loads(_read_line(process, timeout))
+        except TimeoutError:
+            self._discard()
+            raise
+        except (BrokenPipeError, EOFError):
+            self._discard()
+            raise WorkerError(f"lost its process (exit status {process.returncode})") from None
+        if "error" in reply:
+            raise WorkerError(reply["error"])
+        return reply["result"]
+
+    def kill(self) -> None:
+        """For good, from any thread. A call under way raises WorkerError."""
+        self._retired = True
+        _kill(self._process)
+
+    def _discard(self) -> None:
+        process, self._process = self._process, None
+        _kill(process)
+        if process is not None:
+            with suppress(BrokenPipeError), process:  # closes the pipes
+                pass
+
+
+def _kill(process: subprocess.Popen[bytes] | None) -> None:
+    if process is not None and process.returncode is None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def _read_line(process: subprocess.Popen[bytes], timeout: float) -> bytes:
+    assert process.stdout is not None
+    deadline, line = time.monotonic() + timeout, bytearray()
+    with selectors.DefaultSelector() as selector:
+        selector.register(process.stdout, selectors.EVENT_READ)
+        while not line.endswith(b"\n"):
+            if not selector.select(deadline - time.monotonic()):
+                raise TimeoutError(f"no answer in {timeout:g} s")
+            if not (chunk := os.read(process.stdout.fileno(), 2**20)):
+                raise EOFError
+            line += chunk
+    return bytes(line)
+
+
+class WorkerPool:
+    """Runs `module:function` or `file.py:function` on JSON data, from any thread or event loop.
+
+    A call that takes over `timeout` seconds, not counting its wait in the queue, raises
+    TimeoutError, and its worker is replaced. If the function raises, the call raises WorkerError.
+    """
+
+    def __init__(
+        self, function: str, *, size: int = 2, timeout: float = 60, python: str | None = None
+    ) -> None:
+        self._function, self._timeout = function, timeout
+        self._workers = [Worker(function, python) for _ in range(size)]
+        self._unclaimed = list(self._workers)
+        self._own = threading.local()
+        self._threads = ThreadPoolExecutor(size, thread_name_prefix="agentrl-worker")
+        atexit.register(self.close)
+
+    async def call(self, *arguments: Any) -> Any:
+        return await asyncio.wrap_future(self._threads.submit(self._run, arguments))
+
+    def call_blocking(self, *arguments: Any) -> Any:
+        return self._threads.submit(self._run, arguments).result()
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        for worker in self._workers:
+            worker.kill()
+        self._threads.shutdown(cancel_futures=True)
+
+    def _run(self, arguments: tuple[Any, ...]) -> Any:
+        if not hasattr(self._own, "worker"):
+            self._own.worker = self._unclaimed.pop()
+        try:
+            self._own.worker.start()
+            return self._own.worker.request("call", arguments, self._timeout)
+        except WorkerError as error:
+            raise WorkerError(f"{self._function} {error}") from None
