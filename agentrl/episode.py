@@ -132,6 +132,8 @@ class Episode:
     """None for a chat that was read from a file."""
     env_options: dict[str, Any] = field(default_factory=dict)
     task: dict[str, Any] | None = None
+    source: str | None = None
+    """The task's `data_source`, or else its file's name."""
     seed: int
     split: Split
     step: int

@@ -41,6 +41,6 @@ def recipe(tiny_model, tmp_path):
         "env": {"id": f"{Path(__file__).with_name('plugins.py')}:Vowels"},
         "rollout": {"tasks_per_step": 2, "group_size": 4, "max_turns": 3, "max_turn_tokens": 5},
         "trainer": {"lr": 1e-3},
-        "eval": {"episodes": 4},
+        "eval": {"tasks": 4},
         "run": {"dir": str(tmp_path / "run"), "steps": 2},
     }

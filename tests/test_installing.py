@@ -51,7 +51,7 @@ def installed(request, tmp_path_factory):
 
 
 def test_the_quickstart_and_the_readmes_environment_train(installed, tmp_path):
-    brief = ["run.steps=1", "eval.episodes=2", "rollout.tasks_per_step=1"]
+    brief = ["run.steps=1", "eval.tasks=2", "rollout.tasks_per_step=1"]
     run(installed / "agentrl", "train", "wordle/quickstart", *brief, cwd=tmp_path)
     (folder,) = (tmp_path / "runs").iterdir()
     assert read_metrics(folder)[0]["logprob_gap_max"] < 1e-3

@@ -5,7 +5,7 @@ import pytest
 import agentrl
 from agentrl.advantages import estimators
 
-GAME = {"env.options.words": 6, "env.options.guesses": 2, "eval.episodes": 400}
+GAME = {"env.options.words": 6, "env.options.guesses": 2, "eval.tasks": 400}
 CEILING = 2 / 6
 
 

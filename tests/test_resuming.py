@@ -22,6 +22,7 @@ def long_recipe(recipe, tmp_path):
     """Two epochs of three steps, with a schedule, a reference model and Adam's state to restore."""
     recipe["tasks"] = {"train": write_lines(tmp_path / "t.jsonl", [{"n": n} for n in range(6)])}
     recipe["env"]["id"] = f"{PLUGINS}:Signalled"
+    recipe["eval"]["every"] = 2
     recipe["loss"] = {"kl": 0.1}
     recipe["trainer"] |= {"warmup": 0.3, "final_lr_ratio": 0.1}
     recipe["run"] |= {"steps": None, "epochs": 2, "save_every": 2}
@@ -75,7 +76,16 @@ def test_a_polite_signal_saves_the_last_whole_step(name, long_recipe, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "target", ["000000-eval", "000003-train", "000004.partial", ".model", "000006-eval", "summary"]
+    "target",
+    [
+        "000000-eval",
+        "000003-train",
+        "000004.partial",
+        ".model",
+        "000002-eval",
+        "000006-eval",
+        "summary",
+    ],
 )
 def test_a_full_disk_at_any_write_loses_nothing(target, long_recipe, tmp_path, monkeypatch):
     long_recipe["run"]["keep_checkpoints"] = 1

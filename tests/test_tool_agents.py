@@ -175,7 +175,7 @@ def test_a_model_learns_to_call_a_tool_from_the_teacher_and_then_by_rl(recipe, t
     recipe |= {
         "env": {"id": f"{PLUGINS}:Adder"},
         "agent": {"id": "react"},
-        "eval": {"episodes": 32},
+        "eval": {"tasks": 32},
     }
     recipe["rollout"] |= {"max_turn_tokens": 60, "group_size": 16, "tasks_per_step": 1}
     config = shutil.copytree(recipe["model"]["path"], tmp_path / "model") / "config.json"

@@ -22,6 +22,8 @@ from transformers import AutoTokenizer
 
 import agentrl
 from agentrl import InputError, RunError
+from agentrl.config.schema import TasksConfig
+from agentrl.env.task_files import read_tasks
 from agentrl.env.tasks import TaskStream
 
 
@@ -92,7 +94,7 @@ def test_counters_show_that_no_token_is_prefilled_or_trained_twice(agent, recipe
 @pytest.mark.parametrize("temperature", [0.6, 1.0, 1.5])
 @pytest.mark.parametrize("filters", [{}, {"top_k": 20, "top_p": 0.8}])
 def test_the_gap_is_small_and_the_first_ratio_is_1(recipe, tmp_path, temperature, filters):
-    agentrl.train(recipe, rollout={"temperature": temperature, **filters}, eval={"episodes": 0})
+    agentrl.train(recipe, rollout={"temperature": temperature, **filters}, eval={"tasks": 0})
     for line in read_metrics(tmp_path / "run"):
         assert line["logprob_gap_max"] < 1e-4 and line["ratio"] == 1 and line["grad_norm"] > 0
 
@@ -205,7 +207,17 @@ def test_a_step_without_signal_skips_its_rows_and_still_measures_the_gap(
 
 def test_a_run_finishes_even_if_its_last_task_fails(recipe, tmp_path):
     rows = [{"win": True}, {"win": True}]
-    last = TaskStream([{"n": 0}, {"n": 1}], seed=0, epochs=1).take(2)[1].row["n"]
+    last = (
+        TaskStream(
+            read_tasks(
+                TasksConfig(train=write_lines(tmp_path / "n.jsonl", [{"n": 0}, {"n": 1}])), "train"
+            ),
+            seed=0,
+            epochs=1,
+        )
+        .take(2)[1]
+        .row["n"]
+    )
     rows[last] = {"fail": True}
     recipe["env"]["id"] = f"{PLUGINS}:AsTold"
     recipe["tasks"] = {"train": write_lines(tmp_path / "tasks.jsonl", rows)}
@@ -256,7 +268,7 @@ def test_evaluation_keeps_failures_in_its_denominator(recipe, tmp_path):
         recipe,
         env={"id": f"{PLUGINS}:AsTold"},
         tasks={"eval": write_lines(tmp_path / "eval.jsonl", rows)},
-        eval={"episodes": None, "temperature": 0},
+        eval={"tasks": None, "temperature": 0},
     )
     assert (result["episodes"], result["success"], result["failed"]) == (10, 0.4, 2)
     assert (result["endings"], result["metrics"]) == (

@@ -83,7 +83,7 @@ def test_an_episode_is_the_same_wherever_its_environment_runs(env, agent, recipe
     episodes = []
     for place in ("loop", "thread", "process"):
         agentrl.sft(
-            recipe, env={"runs_in": place}, run={"dir": tmp_path / place}, **{"eval.episodes": 0}
+            recipe, env={"runs_in": place}, run={"dir": tmp_path / place}, **{"eval.tasks": 0}
         )
         episodes.append(agentrl.read_episodes(tmp_path / place))
     assert episodes[0] == episodes[1] == episodes[2]

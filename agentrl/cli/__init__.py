@@ -1,6 +1,7 @@
 """The `agentrl` command."""
 
 import sys
+from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
@@ -40,6 +41,18 @@ def sft(recipe: RecipeName, overrides: Overrides = None) -> None:
 def evaluate(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Play the evaluation tasks. For a trained model, add model.path=RUN/model."""
     commands.evaluate(recipe, **parse_overrides(overrides or []))
+
+
+@app.command()
+def tasks(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    parquet: Annotated[
+        Path | None, typer.Option(help="Write this file, and print nothing.")
+    ] = None,
+) -> None:
+    """Print the training tasks as read, a JSON line each."""
+    commands.show_tasks(recipe, parse_overrides(overrides or []), parquet)
 
 
 def main() -> None:

@@ -82,10 +82,14 @@ class AgentConfig(Section):
 
 
 class TasksConfig(Section):
-    train: Text | None = None
-    """A JSON Lines file with a task on each line. Without one, tasks are seeds."""
-    eval: Text | None = None
-    """The same for evaluation. Without one, evaluation takes the first training tasks."""
+    train: Text | Annotated[list[Text], Field(min_length=1)] | None = None
+    """A file, folder, glob or Hugging Face data set, or a list of them. Else tasks are seeds."""
+    eval: Text | Annotated[list[Text], Field(min_length=1)] | None = None
+    """The same for evaluation. Without it, evaluation takes the first training tasks."""
+    columns: dict[Text, Text] = {}
+    """Columns to add from others, such as `{prompt: text, answer: meta.gold}`."""
+    drop_duplicates: bool = False
+    """Keep only the first of the rows that have the same prompt and answer."""
 
 
 class RolloutConfig(Section):
@@ -204,10 +208,28 @@ class SftConfig(Section):
 
 
 class EvalConfig(Section):
-    episodes: NonNegativeInt | None = None
-    """By default one for each row of `tasks.eval`, or else 64. With 0, training skips it."""
+    tasks: NonNegativeInt | None = None
+    """The most tasks. By default all of `tasks.eval`, or else 64. With 0, training skips it."""
+    samples: PositiveInt = 1
+    """Episodes of each task: the k of avg@k and pass@k."""
+    every: PositiveInt | None = None
+    """Steps between evaluations, besides those before and after training."""
     temperature: NonNegativeFloat | None = None
     """By default `rollout.temperature`. 0 is greedy."""
+    top_k: PositiveInt | None = None
+    """By default `rollout.top_k`."""
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    """By default `rollout.top_p`."""
+    min_p: Share | None = None
+    """By default `rollout.min_p`."""
+    repetition_penalty: PositiveFloat | None = None
+    """By default `rollout.repetition_penalty`."""
+    max_turn_tokens: PositiveInt | None = None
+    """By default `rollout.max_turn_tokens`."""
+
+    def applied_to(self, rollout: RolloutConfig) -> RolloutConfig:
+        own = self.model_dump(exclude={"tasks", "samples", "every"}, exclude_none=True)
+        return rollout.model_copy(update=own)
 
 
 class RunConfig(Section):

@@ -80,7 +80,7 @@ class _LoopSeat:
 
 
 class _ThreadSeat:
-    """A thread cannot be killed. One that overruns is left behind, and does not hold up the exit."""
+    """A thread cannot be killed. One that overruns is left behind, as a daemon."""
 
     def __init__(self, factory: EnvFactory, timeout: float) -> None:
         self._timeout = timeout

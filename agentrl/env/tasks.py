@@ -1,18 +1,14 @@
 """Which task comes when. The n-th task depends on n and the run's seed alone."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from agentrl.env.task_files import TaskRow, TaskTable
 from agentrl.episode import Split
 from agentrl.seeds import derive_seed
-from agentrl.textfiles import read_json_lines
-
-TaskRow = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -21,16 +17,13 @@ class Task:
     number: int
     seed: int
     row: TaskRow | None
-
-
-def read_tasks(path: str | None) -> list[TaskRow] | None:
-    return None if path is None else [row for _, row in read_json_lines(path)]
+    source: str | None = None
 
 
 class TaskStream:
     """Training tasks: the rows in a new order each epoch, or just seeds."""
 
-    def __init__(self, rows: Sequence[TaskRow] | None, seed: int, epochs: int | None) -> None:
+    def __init__(self, rows: TaskTable | None, seed: int, epochs: int | None) -> None:
         self._rows = rows
         self._seed = seed
         self.limit = len(rows) * epochs if rows and epochs else None
@@ -44,23 +37,29 @@ class TaskStream:
         """The next tasks; fewer when the last epoch ends."""
         stop = self.taken + count if self.limit is None else min(self.taken + count, self.limit)
         numbers, self.taken = range(self.taken, stop), stop
-        return [_task("train", number, self._seed, self._row(number)) for number in numbers]
+        return [
+            _task("train", number, self._seed, self._rows, self._index(number))
+            for number in numbers
+        ]
 
-    def _row(self, number: int) -> TaskRow | None:
+    def _index(self, number: int) -> int:
         if self._rows is None:
-            return None
+            return number
         epoch, place = divmod(number, len(self._rows))
-        return self._rows[int(_order(len(self._rows), self._seed, epoch)[place])]
+        return int(_order(len(self._rows), self._seed, epoch)[place])
 
 
-def evaluation_tasks(rows: Sequence[TaskRow] | None, seed: int, count: int) -> list[Task]:
+def evaluation_tasks(rows: TaskTable | None, seed: int, count: int) -> list[Task]:
     """The same tasks on every call, so that two evaluations compare like with like."""
-    return [_task("eval", n, seed, rows[n % len(rows)] if rows else None) for n in range(count)]
+    count = count if rows is None else min(count, len(rows))
+    return [_task("eval", number, seed, rows, number) for number in range(count)]
 
 
-def _task(split: Split, number: int, run_seed: int, row: TaskRow | None) -> Task:
-    # 31 bits, which every random number generator accepts.
-    return Task(split, number, derive_seed(run_seed, split, number, bits=31), row)
+def _task(split: Split, number: int, run_seed: int, rows: TaskTable | None, index: int) -> Task:
+    seed = derive_seed(run_seed, split, number, bits=31)  # which every generator accepts
+    if rows is None:
+        return Task(split, number, seed, None)
+    return Task(split, number, seed, rows[index], rows.sources[index])
 
 
 @lru_cache(maxsize=2)

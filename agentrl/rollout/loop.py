@@ -50,6 +50,7 @@ class AgentLoop:
             env_id=self.env_config.id,
             env_options=without_secrets(self.env_config.options),
             task=task.row,
+            source=task.source,
             seed=task.seed,
             split=task.split,
             step=step,

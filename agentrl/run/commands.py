@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from agentrl.config.loading import RecipeSource, load_recipe, shipped_recipes
+from agentrl.env.outcomes import valid_unicode
+from agentrl.env.task_files import read_tasks, write_tasks
 from agentrl.episode import Episode
 from agentrl.errors import InputError
 from agentrl.run import atomic
@@ -42,6 +44,20 @@ def sft(recipe: RecipeSource, /, **overrides: Any) -> Summary:
 def evaluate(recipe: RecipeSource, /, **overrides: Any) -> Evaluation:
     """Play the evaluation tasks with `model.path`."""
     return run_interruptibly(_evaluate(recipe, overrides))
+
+
+def show_tasks(source: RecipeSource, overrides: Mapping[str, Any], parquet: Path | None) -> None:
+    table = read_tasks(load_recipe(source, overrides).tasks, "train")
+    if table is None:
+        raise InputError("tasks.train is not set, so this recipe's tasks are seeds.")
+    if parquet is None:
+        for row in table:
+            print(valid_unicode(json.dumps(row, ensure_ascii=False)))
+    elif parquet.is_dir():
+        raise InputError(f"--parquet: {parquet} is a folder. Name a file.")
+    else:
+        with atomic.replacing(parquet) as partial:
+            write_tasks(table, partial)
 
 
 async def _train(command: Command, source: RecipeSource, overrides: Mapping[str, Any]) -> Summary:

@@ -17,7 +17,7 @@ from rich.progress import (
 from rich.text import Text
 
 from agentrl.episode import Episode, Observation
-from agentrl.run.statistics import Evaluation, Metrics
+from agentrl.run.statistics import Evaluation, Metrics, Scores
 
 _SHOWN = {
     "reward": ".3f",
@@ -87,10 +87,10 @@ class Display(logging.Handler):
     def evaluations(self, results: Mapping[str, Evaluation | None]) -> None:
         for name, result in results.items():
             if result is not None:
-                success = "" if result["success"] is None else f"success {result['success']:.2f}  "
-                failed = f", {result['failed']} failed" if result["failed"] else ""
-                counts = f"({result['episodes']} episodes{failed})"
-                self.say(f"{name:<7}{success}reward {result['reward']:.3f}  {counts}", "bold")
+                self.say(f"{name:<6} {_score_line(result)}", "bold")
+                for source, scores in result["sources"].items():
+                    if len(result["sources"]) > 1:
+                        self.say(f"  {source}: {_score_line(scores)}")
 
     def sample(self, episode: Episode) -> None:
         self.say(f"\nThe first episode: reward {episode.reward:.3f}, {episode.ending}", "bold")
@@ -106,3 +106,13 @@ class Display(logging.Handler):
             text = f"{text[: _SAMPLE_CHARACTERS // 2]} [...] {text[-_SAMPLE_CHARACTERS // 2 :]}"
         for number, line in enumerate(text.splitlines()):
             self.say(f"{'' if number else name:>7} | {line}", style)
+
+
+def _score_line(scores: Scores) -> str:
+    parts, samples = [], scores["episodes"] // scores["tasks"]
+    if interval := scores["success_interval"]:
+        parts.append(f"success {scores['success']:.2f} ({interval[0]:.2f} to {interval[1]:.2f})")
+        if samples > 1:
+            parts.append(f"pass@{samples} {scores['pass_at_k']:.2f}")
+    endings = ", ".join(f"{count} {ending}" for ending, count in scores["endings"].items())
+    return "  ".join([*parts, f"reward {scores['reward']:.3f}", f"({endings})"])

@@ -46,6 +46,7 @@ _SCHEMA = pa.schema(
         "env_id": pa.string(),
         "env_options": pa.string(),
         "task": pa.string(),
+        "source": pa.string(),
         "seed": pa.int64(),
         "ending": pa.string(),
         "error": pa.string(),

@@ -27,6 +27,7 @@ _MAY_CHANGE = (
     "run.epochs",
     "run.save_every",
     "run.keep_checkpoints",
+    "eval.every",
     "env.timeout",
     "env.runs_in",
     "env.workers",

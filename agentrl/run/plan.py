@@ -17,7 +17,8 @@ from agentrl.config.schema import Recipe
 from agentrl.env.contract import has_teacher
 from agentrl.env.hosts import Host, make_host
 from agentrl.env.registry import env_factory
-from agentrl.env.tasks import Task, TaskRow, TaskStream, evaluation_tasks, read_tasks
+from agentrl.env.task_files import TaskTable, read_tasks
+from agentrl.env.tasks import Task, TaskStream, evaluation_tasks
 from agentrl.episode import Message
 from agentrl.errors import InputError, describe
 from agentrl.rollout.agent import AgentFactory, agent_factory
@@ -27,7 +28,7 @@ Command = Literal["train", "sft", "eval"]
 T = TypeVar("T")
 
 _DEFAULT_STEPS = 100
-_DEFAULT_EVAL_EPISODES = 64
+_DEFAULT_EVAL_TASKS = 64
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Plan:
     make_agent: AgentFactory
     estimator: Estimator
     chats: dict[int, list[Message]] | None
+    task_rows: TaskTable | None
     tasks: TaskStream
     eval_tasks: list[Task]
     steps: int
@@ -58,8 +60,12 @@ async def make_plan(command: Command, recipe: Recipe, name: str) -> Plan:
     make_agent = agent_factory(recipe.agent)
     _construct("agent", make_agent)
 
-    task_rows = read_tasks(recipe.tasks.train)
-    rows = task_rows if chats is None else [{"line": line} for line in chats]
+    needs_training_rows = command != "eval" or recipe.tasks.eval is None
+    rows = task_rows = read_tasks(recipe.tasks, "train") if needs_training_rows else None
+    if chats_file is not None and chats is not None:
+        rows = TaskTable()
+        for line in chats:
+            rows.append({"line": line}, Path(chats_file).name)
     tasks = TaskStream(rows, recipe.run.seed, recipe.run.epochs)
     eval_tasks = [] if host is None else _eval_tasks(recipe, task_rows)
     _refuse_contradictions(command, recipe, tasks, eval_tasks)
@@ -75,6 +81,7 @@ async def make_plan(command: Command, recipe: Recipe, name: str) -> Plan:
         make_agent=make_agent,
         estimator=load_estimator(recipe.advantage.estimator, recipe.advantage.estimator_options()),
         chats=chats,
+        task_rows=task_rows,
         tasks=tasks,
         eval_tasks=eval_tasks,
         steps=steps or _DEFAULT_STEPS,
@@ -111,10 +118,10 @@ def _construct(section: str, factory: Callable[[], T]) -> T:
         raise InputError(f"{section}.options: {cause}") from error
 
 
-def _eval_tasks(recipe: Recipe, training_rows: list[TaskRow] | None) -> list[Task]:
-    rows, count = read_tasks(recipe.tasks.eval), recipe.eval.episodes
+def _eval_tasks(recipe: Recipe, training_rows: TaskTable | None) -> list[Task]:
+    rows, count = read_tasks(recipe.tasks, "eval"), recipe.eval.tasks
     if count is None:
-        count = len(rows) if rows else _DEFAULT_EVAL_EPISODES
+        count = len(rows) if rows else _DEFAULT_EVAL_TASKS
     return evaluation_tasks(rows or training_rows, recipe.run.seed, count)
 
 
@@ -122,7 +129,7 @@ def _refuse_contradictions(
     command: Command, recipe: Recipe, tasks: TaskStream, eval_tasks: list[Task]
 ) -> None:
     if command == "eval" and not eval_tasks:
-        raise InputError("eval.episodes: 0 leaves nothing to evaluate.")
+        raise InputError("eval.tasks: 0 leaves nothing to evaluate.")
     if command != "eval" and recipe.run.epochs and tasks.limit is None:
         raise InputError(
             "run.epochs needs a file in tasks.train: seeds never run out. Set run.steps."

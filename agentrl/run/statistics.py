@@ -1,5 +1,6 @@
 """Numbers about a set of episodes."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from statistics import fmean
@@ -10,22 +11,56 @@ from agentrl.episode import Episode
 Metrics = dict[str, float | None]
 
 
-class Evaluation(TypedDict):
+_Z_95 = 1.959964
+
+
+class Scores(TypedDict):
     episodes: int
+    tasks: int
     success: float | None
-    """None if the environment never reports it."""
+    """avg@k. None if the environment never reports success."""
+    success_interval: list[float] | None
+    pass_at_k: float | None
     reward: float
     failed: int
     endings: dict[str, int]
     metrics: dict[str, float]
 
 
+class Evaluation(Scores):
+    sources: dict[str, Scores]
+
+
 def evaluation_of(episodes: Sequence[Episode]) -> Evaluation:
+    by_source = defaultdict(list)
+    for episode in episodes:
+        if episode.source is not None:
+            by_source[episode.source].append(episode)
+    return {**_scores(episodes), "sources": {name: _scores(of) for name, of in by_source.items()}}
+
+
+def _wilson_interval(share: float, tasks: int) -> list[float]:
+    """At 95%. A task's episodes are not independent, so each task counts once."""
+    z2 = _Z_95**2 / tasks
+    half = math.sqrt(z2 * share * (1 - share) + z2**2 / 4)
+    return [
+        max(0.0, (share + z2 / 2 - half) / (1 + z2)),
+        min(1.0, (share + z2 / 2 + half) / (1 + z2)),
+    ]
+
+
+def _scores(episodes: Sequence[Episode]) -> Scores:
     """A failed episode adds nothing, but stays in the denominator."""
     played = [episode for episode in episodes if not episode.failed]
-    return Evaluation(
+    tasks = len({episode.group for episode in episodes})
+    solved = len({episode.group for episode in played if episode.success})
+    success = _success(played, among=len(episodes))
+    return Scores(
         episodes=len(episodes),
-        success=_success(played, among=len(episodes)),
+        tasks=tasks,
+        success=success,
+        success_interval=None if success is None else _wilson_interval(success, tasks),
+        pass_at_k=None if success is None else solved / tasks,
         reward=sum(episode.reward for episode in played) / len(episodes),
         failed=len(episodes) - len(played),
         endings=_endings(episodes),

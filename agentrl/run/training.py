@@ -25,26 +25,35 @@ async def run_training(plan: Plan, folder: RunFolder, start: Progress, display: 
         folder.begin(plan.recipe, plan.command, start.step)
 
         with closing(MetricsLog(folder, start.step)) as log:
-            if start.step == 0:
-                await _evaluate(bench, folder, log, 0)
-            await bench.engine.publish(start.policy_version)
+
+            async def publish(last: bool = False) -> None:
+                """Hand the weights to the engine, and evaluate them if that is due."""
+                step, every = learner.progress.step, plan.recipe.eval.every
+                await bench.engine.publish(learner.progress.policy_version)
+                if last or step == 0 or (every and step % every == 0):
+                    await _evaluate(bench, folder, log, step)
+                    # Again, so that the next step finds the cache as it would after resuming.
+                    await bench.engine.publish(learner.progress.policy_version)
+
+            await publish()
             try:
                 while learner.progress.step < plan.steps and not plan.tasks.exhausted:
                     started = time.monotonic()
                     batch = await next_batch(learner.progress.step + 1)
                     await compute.run(learner.learn, batch, started, log)
-                    await bench.engine.publish(learner.progress.policy_version)
+                    await publish()
             finally:  # also after a signal or a failure; it queues behind an update under way
                 compute.submit(learner.save).result()
             await compute.run(learner.export)
-            await _evaluate(bench, folder, log, learner.progress.step)
+            await publish(last=True)
     return learner.progress.step
 
 
 async def _evaluate(bench: Workbench, folder: RunFolder, log: MetricsLog, step: int) -> None:
-    if bench.plan.eval_tasks:
+    file = episode_file(folder.episodes, step, "eval")
+    if bench.plan.eval_tasks and not file.exists():
         episodes = await bench.evaluate(step)
-        write_episodes(episode_file(folder.episodes, step, "eval"), episodes)
+        write_episodes(file, episodes)
         log.evaluation(step, result := evaluation_of(episodes))
-        if step == 0:
-            bench.display.evaluations({"before": result})
+        if step < bench.plan.steps:
+            bench.display.evaluations({"eval" if step else "before": result})

@@ -1,11 +1,12 @@
 """The model and all that stands on it, put together as a recipe says."""
 
-from dataclasses import replace
+import logging
 
-from agentrl.config.schema import Recipe
+from agentrl.config.schema import Recipe, RolloutConfig
 from agentrl.engines.batcher import cache_bytes_per_token
 from agentrl.engines.embedded import EmbeddedEngine
 from agentrl.engines.protocol import Engine, Sampling
+from agentrl.env.outcomes import valid_unicode
 from agentrl.episode import Episode
 from agentrl.errors import InputError, RunError
 from agentrl.model.compute import ComputeThread
@@ -18,6 +19,8 @@ from agentrl.run.display import Display
 from agentrl.run.plan import Plan
 from agentrl.run.statistics import failure_causes
 from agentrl.trainer.trainer import Trainer
+
+_log = logging.getLogger(__name__)
 
 _DEFAULT_CONTEXT = 4096
 _DEFAULT_CACHE_BYTES = 2**30
@@ -45,15 +48,7 @@ class Workbench:
             self.max_context,
             recipe.engine.cache_tokens or default_cache,
         )
-        rollout = recipe.rollout
-        self.sampling = Sampling(
-            temperature=rollout.temperature,
-            top_k=rollout.top_k,
-            top_p=rollout.top_p,
-            min_p=rollout.min_p,
-            repetition_penalty=rollout.repetition_penalty,
-            stop_ids=self.chat.stop_ids,
-        )
+        self._count_long_prompts()
 
     def make_trainer(self) -> Trainer:
         recipe = self.plan.recipe
@@ -61,10 +56,19 @@ class Workbench:
             return Trainer(self.model, recipe.trainer, loss=None)
         reference = self._load_model(checkpointing=False) if recipe.loss.kl else None
         return Trainer(
-            self.model, recipe.trainer, recipe.loss, self.sampling.temperature, reference
+            self.model, recipe.trainer, recipe.loss, recipe.rollout.temperature, reference
         )
 
-    def agent_loop(self, player: Player) -> AgentLoop:
+    def agent_loop(self, rollout: RolloutConfig, player: Player | None = None) -> AgentLoop:
+        """Unless another player is given, the model plays."""
+        sampling = Sampling(
+            temperature=rollout.temperature,
+            top_k=rollout.top_k,
+            top_p=rollout.top_p,
+            min_p=rollout.min_p,
+            repetition_penalty=rollout.repetition_penalty,
+            stop_ids=self.chat.stop_ids,
+        )
         plan, recipe = self.plan, self.plan.recipe
         assert recipe.env is not None and plan.host is not None
         return AgentLoop(
@@ -72,28 +76,47 @@ class Workbench:
             plan.host,
             plan.make_agent,
             self.chat,
-            player,
-            recipe.rollout,
+            player or ModelPlayer(self.engine, sampling),
+            rollout,
             self.max_context,
             self.display.advance,
         )
 
     async def evaluate(self, step: int) -> list[Episode]:
-        sampling, temperature = self.sampling, self.plan.recipe.eval.temperature
-        if temperature is not None:
-            sampling = replace(sampling, temperature=temperature)
-        self.display.phase("Evaluating", len(self.plan.eval_tasks))
-        loop = self.agent_loop(ModelPlayer(self.engine, sampling))
-        episodes = [group[0] for group in await loop.play_groups(self.plan.eval_tasks, 1, step)]
+        tasks, config = self.plan.eval_tasks, self.plan.recipe.eval
+        self.display.phase("Evaluating", len(tasks) * config.samples)
+        loop = self.agent_loop(config.applied_to(self.plan.recipe.rollout))
+        groups = await loop.play_groups(tasks, config.samples, step)
+        episodes = [episode for group in groups for episode in group]
         if all(episode.failed for episode in episodes):
             raise RunError(f"Every evaluation episode failed:\n{failure_causes(episodes)}")
         if causes := failure_causes(episodes):
             self.display.say(f"Some evaluation episodes failed:\n{causes}", "yellow")
         return episodes
 
+    def _count_long_prompts(self) -> None:
+        """By the `prompt` column alone, so the environment and the agent may still add to them."""
+        rows = self.plan.task_rows.distinct() if self.plan.task_rows else ()
+        texts = (_prompt_text(row.get("prompt")) for row in rows)
+        # A token is at least a byte, so most prompts need no tokenizing.
+        suspects = (text for text in texts if len(text.encode()) >= self.max_context)
+        if count := sum(len(self.chat.encode_text(text)) >= self.max_context for text in suspects):
+            _log.warning(
+                "%d distinct tasks have a prompt that fills rollout.max_context (%d). "
+                "Their episodes will fail as prompt_too_long.",
+                count,
+                self.max_context,
+            )
+
     def _load_model(self, checkpointing: bool) -> Decoder:
         bf16 = self.plan.recipe.trainer.precision == "bf16"
         return Decoder(self.files, self.max_context, bf16, checkpointing)
+
+
+def _prompt_text(prompt: object) -> str:
+    if isinstance(prompt, list):
+        prompt = "".join(str(m.get("content", "")) for m in prompt if isinstance(m, dict))
+    return valid_unicode(prompt) if isinstance(prompt, str) else ""
 
 
 def _max_context(recipe: Recipe, files: ModelFiles) -> int:

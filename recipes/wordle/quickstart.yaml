@@ -16,5 +16,5 @@ advantage: {estimator: per_step}
 # A higher rate or a smaller bonus can lock the model into a line of play that repeats a guess.
 loss: {entropy: 0.05}
 trainer: {lr: 1.0e-5, micro_batch_tokens: 768}
-eval: {episodes: 96}
+eval: {tasks: 96}
 run: {steps: 8}

@@ -7,5 +7,5 @@ env:
   options: {words: 12, guesses: 3, format: bare, prompt: Wordle, check_dictionary: true, penalty: 0.3}
 rollout: {tasks_per_step: 16, group_size: 8, max_turn_tokens: 6, max_context: 128}
 trainer: {lr: 5.0e-4, warmup: 0.05, final_lr_ratio: 0.1, micro_batch_tokens: 4096}
-eval: {episodes: 512}
+eval: {tasks: 512}
 run: {dir: runs/wordle-tiny/rl, steps: 250, save_every: 50}
