@@ -36,10 +36,14 @@ class Action(str):
     """What an environment's `step` receives: the reply's text, without its reasoning."""
 
     tool_calls: tuple[ToolCall, ...]
+    reply: str
+    """All that the model wrote, reasoning included, for rewards that judge the form."""
+    reply_tokens: int
 
     def __new__(cls, text: str, tool_calls: Iterable[ToolCall] = ()) -> Self:
         action = super().__new__(cls, text)
         action.tool_calls = tuple(tool_calls)
+        action.reply, action.reply_tokens = str(text), 0  # until a turn takes it
         return action
 
 
@@ -96,6 +100,9 @@ class Turn:
     value: float | None = None
     advantage: float | None = None
     previous: Turn | None = field(default=None, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        self.action.reply, self.action.reply_tokens = self.reply, len(self.sampled_ids)
 
     @property
     def context_length(self) -> int:

@@ -5,7 +5,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 from pathlib import Path
 
 import pytest
-from agentrl_recipes.wordle.tiny_model import write_tiny_model
+from agentrl_recipes.tiny_model import write_tiny_model
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -22,7 +22,7 @@ settings.load_profile("seeded")
 def tiny_model(tmp_path_factory):
     """A random Qwen3 with a byte-level tokenizer and a chat template."""
     folder = tmp_path_factory.mktemp("tiny") / "model"
-    write_tiny_model(folder)
+    write_tiny_model("wordle", folder)
     return folder
 
 

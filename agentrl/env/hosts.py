@@ -162,10 +162,8 @@ class _ProcessSeat:
             self._worker.start()
             argument = self._options
         elif method == "step":
-            argument = {
-                "text": argument,
-                "tool_calls": [vars(call) for call in argument.tool_calls],
-            }
+            calls = [vars(call) for call in argument.tool_calls]
+            argument = vars(argument) | {"text": argument, "tool_calls": calls}
         elif method == "close" and not self._worker.running:
             return None
         result = self._worker.request(method, argument, self._timeout)

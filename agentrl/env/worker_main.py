@@ -42,7 +42,7 @@ def raised(error: BaseException) -> str:
 
 
 class _Action(str):
-    tool_calls: tuple[SimpleNamespace, ...]
+    """Has the attributes of agentrl.Action."""
 
 
 class _Server:
@@ -63,8 +63,8 @@ class _Server:
             return None
         if method == "step":
             calls = tuple(SimpleNamespace(**call) for call in argument["tool_calls"])
-            argument = _Action(argument["text"])
-            argument.tool_calls = calls
+            fields, argument = argument, _Action(argument.pop("text"))
+            vars(argument).update(fields, tool_calls=calls)
         result = (
             self._target(*argument) if method == "call" else invoke(self._env, method, argument)
         )

@@ -1,0 +1,85 @@
+"""Math as an environment: one answer, a calculator, or another try."""
+
+from pathlib import Path
+from random import Random
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import PositiveInt, validate_call
+
+from agentrl import Action, Env, InputError, Prompt, Toolbox, ToolCall, register
+
+from .calculator import calculator
+from .grading import easyr1_scores, grade_async
+from .problems import Problem, generate
+
+_PROMPT = "{{ problem }}\nPut your final answer in \\boxed{}."
+
+
+@register("math")
+class Math(Env):
+    @validate_call
+    def __init__(
+        self,
+        *,
+        level: Literal[1, 2, 3, 4] = 1,
+        tries: PositiveInt = 1,
+        use_calculator: bool = False,
+        prompt: str = _PROMPT,
+        reward_function: str | None = None,
+    ) -> None:
+        if reward_function is not None:
+            file, _, name = reward_function.rpartition(":")
+            if not Path(file).expanduser().is_file():
+                raise InputError(
+                    f"reward_function must be file.py:function, got {reward_function}."
+                )
+            reward_function = f"{Path(file).expanduser().resolve()}:{name}"
+        self._level, self._tries = level, tries
+        self._toolbox = Toolbox([calculator] if use_calculator else [])
+        self._prompt = Prompt(prompt)
+        self._reward_function = reward_function
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        task, split = (options or {}).get("task"), (options or {}).get("split", "train")
+        self._problem: Problem | None = None
+        if task is None:
+            self._problem = generate(self._level, Random(self.np_random.bytes(8)), split)
+            task = {"prompt": self._problem.question, "answer": self._problem.answer}
+        if not task.get("prompt") or not isinstance(task.get("answer"), str | int | float):
+            raise ValueError(f"a task needs a `prompt` and an `answer`; this has {', '.join(task)}")
+        self._gold, self._tried, self._calculated = str(task["answer"]), 0, False
+        prompt = task["prompt"]  # messages bring their own instructions
+        opening = self._prompt.render(problem=prompt) if isinstance(prompt, str) else prompt
+        return opening, {"tools": self._toolbox.schemas}
+
+    async def step(  # type: ignore[override]
+        self, action: str
+    ) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        action = action if isinstance(action, Action) else Action(action)
+        if action.tool_calls:
+            self._calculated = True
+            return await self._toolbox.run(action.tool_calls), 0.0, False, False, {"success": False}
+        self._tried += 1
+        right = await grade_async(action, self._gold)
+        if not right and self._tried < self._tries:
+            return "That is not right. Try again.", 0.0, False, False, {"success": False}
+        parts = {"overall": float(right)}
+        if self._reward_function is not None:
+            parts = await easyr1_scores(self._reward_function, action, self._gold)
+        reward, verdict = parts.pop("overall"), "Right." if right else "Wrong."
+        return verdict, reward, True, False, {"success": right, "rewards": parts}
+
+    def demonstrate(self, skill: float, rng: np.random.Generator) -> Action:
+        """Uses the calculator if there is one, then answers rightly with probability `skill`."""
+        if self._problem is None:
+            raise ValueError("the teacher knows generated problems only: use sft.chats")
+        if self._toolbox.schemas and not self._calculated:
+            return Action(
+                "", [ToolCall("", "calculator", {"expression": self._problem.expression})]
+            )
+        slip = 0 if rng.random() < skill else int(rng.choice([-10, -2, -1, 1, 2, 10]))
+        return Action(f"\\boxed{{{self._problem.answer + slip}}}")

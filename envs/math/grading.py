@@ -1,0 +1,43 @@
+"""Grading in processes, which every instance of the environment shares."""
+
+import math
+import os
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+
+from agentrl import Action, WorkerPool
+
+_SECONDS = 20
+_IN_WORKER = Path(__file__).with_name("in_worker.py")
+
+
+@cache
+def _pool(function: str) -> WorkerPool:
+    size = min(8, os.cpu_count() or 1)
+    return WorkerPool(f"{_IN_WORKER}:{function}", size=size, timeout=_SECONDS)
+
+
+def grade(response: str, gold: str | float) -> bool:
+    """Whether the response's final answer equals `gold`. It works in any thread.
+
+    Where there is no verdict it raises: TimeoutError, or agentrl.WorkerError.
+    """
+    return bool(_pool("is_right").call_blocking(response, str(gold)))
+
+
+async def grade_async(response: str, gold: str) -> bool:
+    return bool(await _pool("is_right").call(response, gold))
+
+
+async def easyr1_scores(target: str, action: Action, gold: str) -> dict[str, float]:
+    sample = {
+        "response": action.reply,
+        "response_length": action.reply_tokens,
+        "ground_truth": gold,
+    }
+    scores = await _pool("easyr1_reward").call(target, sample)
+    overall = scores.get("overall") if isinstance(scores, Mapping) else None
+    if not isinstance(overall, int | float) or not math.isfinite(overall):
+        raise ValueError(f"{target} must give a dict with a finite `overall`, got {scores!r}")
+    return {name: value for name, value in scores.items() if value is not None}

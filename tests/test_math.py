@@ -1,0 +1,165 @@
+import asyncio
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from agentrl_envs.math import Math, grade
+from agentrl_envs.math.calculator import calculator
+from hypothesis import given
+from hypothesis import strategies as st
+from support import write_lines
+
+import agentrl
+from agentrl import Action, ToolError
+from agentrl.config.schema import TasksConfig
+from agentrl.env.task_files import read_tasks
+
+
+def step(env, action):
+    return asyncio.run(env.step(action))
+
+
+def grade_all(pairs):
+    with ThreadPoolExecutor(4) as threads:
+        return list(threads.map(lambda pair: grade(*pair), pairs))
+
+
+@pytest.mark.parametrize(
+    ("response", "gold", "right"),
+    [
+        (r"\boxed{x-y=0}", "x+y=0", False),
+        (r"\boxed{x+y=0}", "x+y=0", True),
+        ("Answer: 35", "3.5", False),
+        ("Answer: -5", "5", False),
+        ("Answer: 25", "025", True),
+        (r"\boxed{025}", 25, True),
+        ("Answer: Oslo or Bergen", "Oslo", False),
+        ("Answer: Oslo", "Oslo", True),
+        ("Answer: 17 or 18", "18", False),
+        ("3 + 4 = 7\n#### 1,018", "1018", True),
+        ("**Answer:** $\\frac{1}{2}$.\nI checked it 3 times.", "0.5", True),
+        ("Answer: 18 eggs", "18", True),
+        ("Answer: $18", "18", True),
+        ("Answer: 3\nNo, wait: \\boxed{4}", "4", True),
+        ("\\boxed{3}\nAnswer: 4", "4", True),
+        ("", "4", False),
+    ],
+)
+def test_verdicts(response, gold, right):
+    assert grade(response, gold) is right
+
+
+def test_a_coroutine_gets_the_same_verdict_and_a_bad_gold_is_an_error():
+    async def inside_a_loop():
+        return grade(r"\boxed{0.5}", r"\frac12")
+
+    assert asyncio.run(inside_a_loop())
+    with pytest.raises(agentrl.WorkerError, match="gold answer"):
+        grade("4", "")
+
+
+def test_the_grader_agrees_with_public_labels(real_data):
+    files = sorted((real_data / "grader").glob("*.jsonl"))
+    rows = [json.loads(line) for file in files for line in file.read_text().splitlines()]
+    verdicts = grade_all((row["response"], row["gold"]) for row in rows)
+    agreed = sum(verdict == row["match"] for verdict, row in zip(verdicts, rows, strict=True))
+    assert len(rows) == 1833 and agreed >= 0.99 * len(rows)
+
+
+@pytest.mark.parametrize("form", ["So it is $\\boxed{%s}$.", "Answer: %s"])
+def test_every_real_gold_matches_itself(real_data, form):
+    tasks = read_tasks(TasksConfig(train=str(real_data / "math")), "train")
+    golds = sorted({task["answer"] for task in tasks})
+    verdicts = grade_all((form % gold, gold) for gold in golds)
+    assert [gold for gold, right in zip(golds, verdicts, strict=True) if not right] == []
+
+
+@pytest.mark.parametrize("level", [1, 2, 3, 4])
+def test_the_calculators_result_for_the_teachers_call_is_the_right_answer(level):
+    for seed in range(20):
+        env = Math(level=level, use_calculator=True)
+        assert env.reset(seed=seed)[1]["tools"]
+        (result,), _, over, _, _ = step(env, env.demonstrate(0.0, np.random.default_rng(seed)))
+        assert not over and step(env, f"\\boxed{{{result.content}}}")[1:3] == (1.0, True)
+
+
+def test_no_evaluation_problem_is_trained_on():
+    env = Math()
+    train, held_out = (
+        {env.reset(seed=seed, options={"split": split})[0] for seed in range(2000)}
+        for split in ("train", "eval")
+    )
+    assert len(held_out) > 200 and not train & held_out
+
+
+def test_another_try_follows_a_wrong_answer():
+    env, task = Math(tries=2), {"task": {"prompt": "Two and two?", "answer": 4}}
+    assert env.reset(options=task)[0].startswith("Two and two?\nPut your final answer")
+    assert step(env, "Answer: 5")[:3] == ("That is not right. Try again.", 0, False)
+    assert step(env, "Answer: 4")[1:3] == (1, True)
+    env.reset(options=task)
+    assert [step(env, "Answer: 5")[1:3] for _ in range(2)] == [(0, False), (0, True)]
+
+
+@pytest.mark.parametrize(
+    ("expression", "result"),
+    [("0.1 + 0.2", "3/10"), (" -2^3 * (7 // 2) % 5", "1"), ("2**-2", "1/4")],
+)
+def test_the_calculator_is_exact(expression, result):
+    assert calculator(expression) == result
+
+
+@pytest.mark.parametrize(
+    "expression",
+    ["9^9^9^9", "1/0", "0^-1", "2^0.5", "abs(1)", "'a' * 3", "True", "1e999", "1+" * 500, "\0"],
+)
+def test_the_calculator_refuses_all_else(expression):
+    with pytest.raises(ToolError):
+        calculator(expression)
+
+
+@given(st.text("0123456789+-*/%^().e ", max_size=30))
+def test_no_expression_makes_the_calculator_fail(expression):
+    call = agentrl.ToolCall("", "calculator", {"expression": expression})
+    assert asyncio.run(agentrl.Toolbox([calculator]).run([call]))[0].content
+
+
+REWARD_FILE = """
+REWARD_TYPE = "{kind}"
+
+def one(sample):
+    thought = float(sample["response"].startswith("<think>"))
+    gold = float(sample["ground_truth"])
+    return {{"overall": gold + sample["response_length"], "format": thought}}
+
+def many(samples):
+    return [one(sample) for sample in samples]
+
+def broken(sample):
+    return {{"overall": None}}
+"""
+
+
+@pytest.mark.parametrize(("kind", "function"), [("batch", "many"), ("sequential", "one")])
+def test_an_easyr1_reward_file_sees_the_whole_reply(kind, function, recipe, tmp_path):
+    (file := tmp_path / "reward.py").write_text(REWARD_FILE.format(kind=kind))
+    env = Math(reward_function=f"{file}:{function}")
+    env.reset(options={"task": {"prompt": "Q", "answer": "100"}})
+    action = Action("Answer: 100")
+    action.reply, action.reply_tokens = "<think>Hmm.</think>Answer: 100", 9
+    assert step(env, action)[1:] == (109, True, False, {"success": True, "rewards": {"format": 1}})
+
+    recipe["tasks"] = {
+        "eval": write_lines(tmp_path / "t.jsonl", [{"problem": "Q", "answer": "100"}])
+    }
+    recipe["env"] = {"id": "math", "options": {"reward_function": f"{file}:{function}"}}
+    assert agentrl.evaluate(recipe)["reward"] == 100 + 5
+
+
+def test_a_reward_function_that_gives_no_number_fails_the_episode(recipe, tmp_path):
+    (file := tmp_path / "reward.py").write_text(REWARD_FILE.format(kind="sequential"))
+    with pytest.raises(agentrl.RunError, match="finite `overall`"):
+        agentrl.evaluate(
+            recipe, env={"id": "math", "options": {"reward_function": f"{file}:broken"}}
+        )
