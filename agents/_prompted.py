@@ -7,6 +7,8 @@ from pydantic import validate_call
 
 from agentrl import Agent, Message, Observation, Prompt
 
+_VARIABLES = ("observation", "info", "task")
+
 
 class PromptedAgent(Agent):
     @validate_call
@@ -18,8 +20,8 @@ class PromptedAgent(Agent):
         keep_reasoning: bool = True,
     ) -> None:
         """The prompts are jinja2 templates that see `observation`, `info` and `task`."""
-        self._system_prompt = None if system_prompt is None else Prompt(system_prompt)
-        self._user_prompt = None if user_prompt is None else Prompt(user_prompt)
+        self._system_prompt = None if system_prompt is None else Prompt(system_prompt, _VARIABLES)
+        self._user_prompt = None if user_prompt is None else Prompt(user_prompt, _VARIABLES)
         self.keep_reasoning = keep_reasoning
         self._task: Mapping[str, Any] | None = None
 

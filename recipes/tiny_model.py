@@ -5,12 +5,12 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from transformers import AutoModelForCausalLM, Qwen2Tokenizer, Qwen3Config, set_seed
-
-from agentrl import Reply
 from agentrl_agents.react import ReactAgent
 from agentrl_envs.math import Math
 from agentrl_envs.search import Search
+from transformers import AutoModelForCausalLM, Qwen2Tokenizer, Qwen3Config, set_seed
+
+from agentrl import Reply
 
 _TEMPLATE = (
     "{% for message in messages %}<|{{ message.role }}|>{{ message.content }}<|end|>{% endfor %}"

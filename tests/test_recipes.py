@@ -40,6 +40,12 @@ def test_a_recipe_saved_on_windows(encoding, tmp_path):
     assert load_recipe(file).agent.options == {"system_prompt": "你好"}
 
 
+def test_null_clears_inherited_options():
+    overrides = parse_overrides(["env.options=null", "env.options.guesses=2", "agent.options=null"])
+    recipe = load_recipe("wordle/quickstart", overrides)
+    assert (recipe.env.options, recipe.agent.options) == ({"guesses": 2}, {})
+
+
 def test_files_are_found_beside_the_recipe(tmp_path):
     for name in ("my_env.py", "tasks.jsonl"):
         (tmp_path / name).touch()
@@ -70,6 +76,8 @@ def test_files_are_found_beside_the_recipe(tmp_path):
         ("env=null", "env.id: required"),
         ("agent.id=chatt", "Did you mean 'chat'"),
         ("agent.options.keep_reasonin=false", "Did you mean 'keep_reasoning'"),
+        ("agent.options.system_prompt='{{ tsk }}'", "Did you mean 'task'"),
+        ("agent.options.system_prompt=prompts/system.j2", "Cannot read prompts/system.j2"),
         ("advantage.gamma=0.9", "advantage.gamma: grpo has no such option"),
         ("trainer=3", "trainer: a section"),
         ("trainer.lr=fast", "trainer.lr: Input should be a valid number"),

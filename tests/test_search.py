@@ -67,6 +67,7 @@ def total(steps):
 
 @pytest.mark.parametrize("people", [4, 30, 150])
 def test_every_kinds_answer_equals_an_sql_querys(people):
+    asked = set()
     for seed in range(10):
         world, database = make_world(bytes([seed]), people), sqlite3.connect(":memory:")
         for app, records in world.items():
@@ -78,11 +79,14 @@ def test_every_kinds_answer_equals_an_sql_querys(people):
                 f"insert into {app} values ({marks})", [[*r.values()] for r in records]
             )
         for name, kind in KINDS.items():
-            question = ask(world, kind, Random(seed))
+            if (question := ask(world, kind, Random(seed))) is None:  # a small world may lack one
+                continue
+            asked.add(name)
             assert database.execute(SQL[name], {"s": question.subject}).fetchall() in (
                 [(question.answer,)],
                 [(int(question.answer) if question.answer.isdigit() else question.answer,)],
             ), name
+    assert asked == set(KINDS)
 
 
 @pytest.mark.parametrize("reward", ["outcome", "stepwise"])

@@ -6,13 +6,13 @@ from functools import partial
 import pytest
 from agentrl_agents.chat import ChatAgent
 from plugins import Forgetful
-from support import SMOLLM, ScriptedEngine, agent_loop, chat_format, play
+from support import SMOLLM, ScriptedEngine, agent_loop, chat_format, play, write_lines
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import agentrl
 from agentrl import Ending, Message
-from agentrl.rollout.written_chats import written_turns
+from agentrl.rollout.written_chats import read_chats, written_turns
 from agentrl.trainer.rows import mini_batch
 
 OPENING = [Message("system", "Be brief."), Message("user", "\nGuess a word.")]
@@ -25,6 +25,16 @@ INST = (
 NUMBERED = (
     "{% for m in messages %}<|{{ m.role }}|>{% if m.role == 'user' %}{{ loop.index }}. {% endif %}"
     "{{ m.content }}<|end|>{% endfor %}{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+SYSTEM_SWITCH = (
+    "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}"
+    "{% if m.role == 'user' and 'brief' in messages[0].content %} Briefly.{% endif %}<|end|>"
+    "{% endfor %}{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+EMPTIED_REASONING = (
+    "{% for m in messages %}<|{{ m.role }}|>{% if m.role == 'assistant' %}<think></think>"
+    "{% endif %}{{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|><think>\n{% endif %}"
 )
 MOVING_SYSTEM = (
     "{% for m in messages[1:] %}<|{{ m.role }}|>{% if loop.last %}{{ messages[0].content }}"
@@ -69,10 +79,9 @@ def template(request, tiny_model):
         tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
     elif name == "inst":
         tokenizer = sentencepiece_like()
-    elif name in ("tiny", "numbered", "moving_system"):
+    elif name == "tiny" or name in CUSTOM:
         tokenizer = AutoTokenizer.from_pretrained(tiny_model)
-        custom = {"numbered": NUMBERED, "moving_system": MOVING_SYSTEM}
-        tokenizer.chat_template = custom.get(name, tokenizer.chat_template)
+        tokenizer.chat_template = CUSTOM.get(name, tokenizer.chat_template)
     else:
         data = request.getfixturevalue("real_data")
         tokenizer = AutoTokenizer.from_pretrained(data / "qwen3_tokenizer")
@@ -90,6 +99,12 @@ def template(request, tiny_model):
     return tokenizer, options, chat_format(tokenizer, **options)
 
 
+CUSTOM = {
+    "numbered": NUMBERED,
+    "moving_system": MOVING_SYSTEM,
+    "system_switch": SYSTEM_SWITCH,
+    "emptied_reasoning": EMPTIED_REASONING,
+}
 R1_ENDS = {"bos": "begin", "eos": "end"}
 REASONING = ["qwen3", "qwen3_no_thinking", "r1"]
 ALL = ["tiny", "smollm", "inst", "numbered", "qwen2_5", *REASONING]
@@ -147,7 +162,7 @@ def test_a_word_spelled_a_letter_a_token_stays_so(template):
     assert row.ids[row.targets].tolist() == spelled * 3
 
 
-@on("tiny", "smollm", "inst", "numbered", "qwen2_5", "qwen3")
+@on("tiny", "smollm", "inst", "numbered", "system_switch", "qwen2_5", "qwen3")
 @pytest.mark.parametrize("opening", [OPENING, "Guess."])
 @pytest.mark.parametrize("keep", [True, False])
 def test_turn_by_turn_equals_a_render_of_the_whole_chat(template, opening, keep):
@@ -266,7 +281,7 @@ def test_what_is_said_inside_reasoning_is_no_action(template, reply, action):
     assert (turn.action, turn.reply) == (action, reply)
 
 
-@on("r1")
+@on("r1", "emptied_reasoning")
 def test_reasoning_that_the_prompt_opens_and_the_reply_never_closes_is_no_action(template):
     assert run(template, [said(template[0], "maybe crane")], ["Go."]).turns[0].action == ""
 
@@ -310,7 +325,15 @@ def test_a_written_chat_is_trained_as_the_template_spells_it(template):
     assert turn.context_ids == whole_chat(template, [OPENING], [])
 
 
-@on("r1")
+@on("r1", "emptied_reasoning")
 def test_a_written_reply_continues_the_reasoning_that_the_prompt_opens(template):
     ids = template[2].written_reply("<think>\nHmm.\n</think>\n\ncrane")
     assert ids == said(template[0], "Hmm.\n</think>\n\ncrane")
+
+
+@on("qwen3")
+def test_a_chat_files_reasoning_content_is_trained(template, tmp_path):
+    reply = {"role": "assistant", "content": "crane", "reasoning_content": "Hmm."}
+    file = write_lines(tmp_path / "c.jsonl", [{"messages": [vars(OPENING[1]), reply]}])
+    (turn,) = written_turns(read_chats(file)[1], template[2], keep_reasoning=True)
+    assert turn.sampled_ids == said(template[0], "<think>\nHmm.\n</think>\n\ncrane")

@@ -186,9 +186,9 @@ def test_a_model_learns_to_call_a_tool_from_the_teacher_and_then_by_rl(recipe, t
     taught = agentrl.sft(
         recipe, sft={"skill": 0.5, "batch_size": 8}, trainer={"lr": 4e-3}, run={"steps": 200}
     )
-    rl = {"dir": tmp_path / "rl", "steps": 12}
-    summary = agentrl.train(recipe, model={"path": taught["model"]}, trainer={"lr": 1e-4}, run=rl)
-    assert summary["after"]["success"] > summary["before"]["success"] > 0
+    rl = {"dir": tmp_path / "rl", "steps": 30}
+    summary = agentrl.train(recipe, model={"path": taught["model"]}, trainer={"lr": 5e-4}, run=rl)
+    assert summary["after"]["success"] > summary["before"]["success"] + 0.2
     assert max(line["logprob_gap_max"] for line in read_metrics(tmp_path / "rl")) < 1e-3
     calls = [t.action.tool_calls for ep in agentrl.read_episodes(tmp_path / "rl") for t in ep.turns]
     assert (ToolCall("call00001", "add", {"a": 2, "b": 3}),) in calls

@@ -104,6 +104,11 @@ def test_rows_without_advantage_are_trained_when_another_term_touches_them(loss,
     assert (counters.rows, counters.skipped_rows) == (2, 0)
 
 
+def test_by_default_even_a_long_prompt_is_shared(tiny_model):
+    trainer = Trainer(load_decoder(tiny_model, max_context=2048), TrainerConfig(), LossConfig())
+    assert trainer.update([group_of([7] * 1100)], 1e-3).counters.forward_tokens == 1100 + 3 * 2
+
+
 def test_the_planner_cuts_between_groups_and_keeps_its_caps():
     groups = [group_of([i] * 20) for i in range(7)]  # 26 tokens each when shared
     rows = mini_batch(groups, True).rows

@@ -196,13 +196,14 @@ def test_a_bad_task_file_is_named_by_line(text, message, recipe, tmp_path):
 
 
 def test_a_step_without_signal_skips_its_rows_and_still_measures_the_gap(
-    recipe, tiny_model, tmp_path
+    recipe, tiny_model, tmp_path, capsys
 ):
     agentrl.train(recipe, env={"options": {"scale": 0}})
     for line in read_metrics(tmp_path / "run"):
         assert (line["trainer/skipped_rows"], line["trainer/forward_tokens"]) == (8, 0)
         assert line["grad_norm"] == 0 and line["logprob_gap"] < 1e-4
     assert same_weights(tmp_path / "run", tiny_model.parent)
+    assert "The model is unchanged" in capsys.readouterr().out
 
 
 def test_a_run_finishes_even_if_its_last_task_fails(recipe, tmp_path):
@@ -224,6 +225,18 @@ def test_a_run_finishes_even_if_its_last_task_fails(recipe, tmp_path):
     agentrl.train(recipe, rollout={"tasks_per_step": 1}, run={"steps": None, "epochs": 1})
     metrics = read_metrics(tmp_path / "run")
     assert [(line["reward"], line["failed"]) for line in metrics] == [(1, 0), (None, 4)]
+
+
+def test_a_run_whose_later_tasks_all_fail_does_not_finish(recipe, tmp_path):
+    config = TasksConfig(train=write_lines(tmp_path / "t.jsonl", [{"n": n} for n in range(4)]))
+    first = TaskStream(read_tasks(config, "train"), seed=0, epochs=1).take(1)[0].row["n"]
+    rows = [{"n": n, "win": True, "fail": n != first} for n in range(4)]
+    recipe |= {
+        "env": {"id": f"{PLUGINS}:AsTold"},
+        "tasks": {"train": write_lines(tmp_path / "t.jsonl", rows)},
+    }
+    with pytest.raises(RunError, match="12 env_error"):
+        agentrl.train(recipe, rollout={"tasks_per_step": 1}, run={"steps": None, "epochs": 1})
 
 
 def test_flat_groups_are_replaced_and_still_stored(recipe, tmp_path):
@@ -317,6 +330,7 @@ def test_sft_on_chats_trains_the_replies_as_transformers_scores_them(recipe, tin
     ("row", "message"),
     [
         ({"text": "Hi"}, "a chat must be"),
+        ({"messages": [{"role": "assistant", "content": "Hi", "weight": 0}]}, "weight must be 1"),
         ({"messages": [{"role": "user", "content": "Hi"}]}, "an assistant message"),
         (
             {"messages": [{"role": r, "content": "#" * 300} for r in ("user", "assistant")]},
@@ -341,6 +355,8 @@ def test_sft_needs_a_teacher_whose_replies_fit(recipe):
 def test_limits_that_the_model_cannot_meet_are_refused(recipe, tiny_model, tmp_path):
     with pytest.raises(InputError, match="past the model's 512 tokens"):
         agentrl.train(recipe, rollout={"max_context": 513})
+    with pytest.raises(InputError, match="enable_thinking: the chat template has no such"):
+        agentrl.train(recipe, model={"template_options": {"enable_thinking": False}})
     with pytest.raises(InputError, match=r"engine\.cache_tokens"):
         agentrl.train(recipe, engine={"cache_tokens": 100})
     (shutil.copytree(tiny_model, tmp_path / "base") / "chat_template.jinja").unlink()

@@ -1,5 +1,6 @@
 """The `agentrl` command."""
 
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated, NoReturn
@@ -56,6 +57,8 @@ def tasks(
 
 
 def main() -> None:
+    # A run catches the first Ctrl-C to save. The second must not wait for the update under way.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
         app()
     except InputError as error:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     NonNegativeFloat,
@@ -19,6 +20,8 @@ from pydantic import (
 Share = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]
+# null clears what an extended recipe set.
+Options = Annotated[dict[str, Any], BeforeValidator(lambda value: {} if value is None else value)]
 
 
 class Section(BaseModel):
@@ -44,14 +47,14 @@ class ModelConfig(Section):
     """A Hugging Face model's name or folder: Qwen3, Qwen2 or Llama."""
     chat_template: Text | None = None
     """A jinja file to use in place of the tokenizer's chat template."""
-    template_options: dict[str, Any] = {}
+    template_options: Options = {}
     """Variables for the chat template, such as `enable_thinking: false`."""
 
 
 class EnvConfig(Section):
     id: Text
     """A registered name, `module:Class` or `path/to/file.py:Class`."""
-    options: dict[str, Any] = {}
+    options: Options = {}
     """Arguments of the environment's constructor."""
     timeout: PositiveFloat = 60
     """Seconds that one call of the environment may take."""
@@ -77,7 +80,7 @@ class EnvConfig(Section):
 class AgentConfig(Section):
     id: Text = "chat"
     """A registered name, `module:Class` or `path/to/file.py:Class`."""
-    options: dict[str, Any] = {}
+    options: Options = {}
     """Arguments of the agent's constructor."""
 
 
@@ -181,8 +184,8 @@ class TrainerConfig(Section):
     """Groups in each optimizer step. By default all of the training step's."""
     passes: PositiveInt = 1
     """How often each mini-batch is trained on."""
-    micro_batch_tokens: PositiveInt = 1024
-    """Tokens in one forward pass; a longer row goes alone. It changes memory, not the gradient."""
+    micro_batch_tokens: PositiveInt | None = None
+    """Tokens in a forward pass; a longer row goes alone. By default two longest rows, or 1,024."""
     share_prefixes: bool = True
     """Compute a prefix that several rows share once. It changes speed, not the gradient."""
     activation_checkpointing: bool = False

@@ -1,6 +1,7 @@
 """TorchTitan's Qwen3 decoder, configured to be a given Qwen3, Qwen2 or Llama."""
 
 import warnings
+import zlib
 from typing import Any
 
 import torch
@@ -44,6 +45,12 @@ class Decoder:
             name.replace("_checkpoint_wrapped_module.", ""): parameter
             for name, parameter in self.module.named_parameters()
         }
+
+    def checksum(self) -> int:
+        total = 0
+        for weight in self.weights().values():
+            total = zlib.crc32(weight.detach().numpy(), total)
+        return total
 
     def hidden(self, tokens: Ints, layout: Layout, cache: KeyValueStore | None = None) -> Tensor:
         with self._precision():

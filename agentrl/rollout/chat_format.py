@@ -33,6 +33,11 @@ class ChatFormat:
     def __init__(self, tokenizer: Any, eos_ids: frozenset[int], options: Mapping[str, Any]) -> None:
         self._tokenizer = tokenizer
         self._options = options
+        variables = set(re.findall(r"\w+", str(tokenizer.chat_template)))
+        for name in options.keys() - variables:
+            raise InputError(
+                f"model.template_options.{name}: the chat template has no such variable."
+            )
         self._encoder = ChatEncoder(tokenizer)
         self._marker = self._encoder.reply_marker
         self._only_appends: dict[tuple[bool, bool, tuple[str, ...]], bool] = {}
@@ -75,15 +80,15 @@ class ChatFormat:
         return pieces
 
     def after_reply(
-        self, new: Sequence[Message], has_system: bool, has_tools: bool
+        self, new: Sequence[Message], system: Message | None, has_tools: bool
     ) -> list[int] | None:
         """The ids from a reply to the next, at a cost that does not grow with the chat.
 
         None if the template would also change what came before, or depends on it.
         """
-        opening = [Message("system", "rules"), _QUESTION] if has_system else [_QUESTION]
+        opening = [_QUESTION] if system is None else [system, _QUESTION]
         tools, roles = _SOME_TOOLS if has_tools else (), tuple(message.role for message in new)
-        shape = (has_system, has_tools, roles)
+        shape = (system is None, has_tools, roles)
         if shape not in self._only_appends:
             self._only_appends[shape] = self._probe_appending(opening, roles, tools)
         if not self._only_appends[shape]:
@@ -91,7 +96,7 @@ class ChatFormat:
         return self._encoder.continuation(self._pieces([*opening, REPLY, *new], tools)[-1])
 
     def opens_reasoning(self, context: Sequence[int]) -> bool:
-        return OPEN in self._opener and self.decode(context[-16:]).rstrip().endswith(OPEN)
+        return self.decode(context[-16:]).rstrip().endswith(OPEN)
 
     def written_reply(self, text: str) -> list[int]:
         """The ids that the model would have to sample to say `text`, with a stop token."""
@@ -101,7 +106,7 @@ class ChatFormat:
             spelled = whole[len(self._prompt) :]
         else:  # the generation prompt opens the reasoning, or rules it out
             spelled = strip_reasoning(content) + self._closing
-            if self._opener.rstrip().endswith(OPEN):
+            if self._prompt.rstrip().endswith(OPEN):
                 reasoning = content.rpartition(CLOSE)[0].replace(OPEN, "").strip()
                 spelled = f"{reasoning}\n{CLOSE}\n\n{spelled}"
         ids = self._encoder.continuation(spelled)

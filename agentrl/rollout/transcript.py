@@ -42,9 +42,9 @@ class Transcript:
     def context(self) -> Context:
         """The ids to sample the next reply from."""
         if self._keep_reasoning and self._unseen is not None:
-            has_system = self.messages[0].role == "system"
+            system = self.messages[0] if self.messages[0].role == "system" else None
             new = self.messages[self._unseen :]
-            suffix = self._chat.after_reply(new, has_system, has_tools=bool(self._tools))
+            suffix = self._chat.after_reply(new, system, has_tools=bool(self._tools))
             if suffix is not None:
                 return Context(self._ids + self._closed(self._ids, suffix), len(self._ids))
         ids = self._render_all()

@@ -1,11 +1,13 @@
 """Chats from a file, as episodes: SFT sees them in just the contexts that play would give."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from agentrl.env.outcomes import ContractError, as_message
+from agentrl.env.outcomes import ContractError, as_message, valid_unicode
 from agentrl.episode import Action, Message, Turn
 from agentrl.errors import InputError
 from agentrl.rollout.chat_format import ChatFormat
+from agentrl.rollout.reasoning import CLOSE, OPEN
 from agentrl.rollout.transcript import Transcript
 from agentrl.textfiles import read_json_lines
 
@@ -17,13 +19,26 @@ def read_chats(path: str) -> dict[int, list[Message]]:
         try:
             if not isinstance(row.get("messages"), list):
                 raise ContractError('a chat must be {"messages": [...]}', row)
-            chats[line] = [as_message(message) for message in row["messages"]]
+            chats[line] = [_written_message(message) for message in row["messages"]]
             roles = [message.role for message in chats[line]]
             if "assistant" not in roles or roles[0] == "assistant":
                 raise ContractError("a chat needs a prompt and then an assistant message", roles)
         except ContractError as error:
             raise InputError(f"{path}, line {line}: {error}.") from error
     return chats
+
+
+def _written_message(fields: Any) -> Message:
+    message = as_message(fields)
+    if fields.get("weight", 1) != 1:
+        raise ContractError(
+            "every assistant message is trained, so a weight must be 1", fields["weight"]
+        )
+    if reasoning := fields.get("reasoning_content"):
+        return Message(
+            message.role, valid_unicode(f"{OPEN}\n{reasoning}\n{CLOSE}\n\n{message.content}")
+        )
+    return message
 
 
 def written_turns(

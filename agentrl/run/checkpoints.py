@@ -22,6 +22,8 @@ class Progress:
     tasks_taken: int = 0
     policy_version: int = 0
     nonfinite_streak: int = 0
+    updates: int = 0
+    reference_checksum: int | None = None
 
 
 @dataclass(frozen=True)

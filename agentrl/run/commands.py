@@ -65,11 +65,7 @@ async def _train(command: Command, source: RecipeSource, overrides: Mapping[str,
     folder = RunFolder(plan.directory)
     with closing(plan), folder.locked(), display.live():
         start = folder.resume_point(plan.recipe, command)
-        plan.tasks.taken, step = start.tasks_taken, start.step
-        if step > plan.steps:
-            raise InputError(
-                f"{folder.path} is at step {step}, past this run's {plan.steps} steps."
-            )
+        plan, step = plan.resumed(start.step, start.tasks_taken), start.step
         at_end = step == plan.steps or plan.tasks.exhausted
         if at_end and folder.summary.exists() and folder.model.exists():
             display.say(f"{folder.path} is finished. Raise run.steps or run.epochs to go on.")

@@ -2,8 +2,9 @@
 
 import logging
 import time
+from dataclasses import replace
 
-from agentrl.errors import RunError
+from agentrl.errors import InputError, RunError
 from agentrl.model.weights import export_model
 from agentrl.run import atomic
 from agentrl.run.checkpoints import Progress
@@ -22,9 +23,16 @@ class Learner:
     def __init__(self, bench: Workbench, folder: RunFolder, progress: Progress) -> None:
         self._bench, self._folder = bench, folder
         self._trainer = bench.make_trainer()
+        reference = self._trainer.reference
+        checksum = None if reference is None else reference.checksum()
+        if progress.step and checksum != progress.reference_checksum:
+            raise InputError(
+                f"The weights in {bench.plan.recipe.model.path} have changed since this run began, "
+                "and they are its KL reference. Restore them, or choose another run.dir."
+            )
         if progress.step:
             self._trainer.optimizer.load(folder.checkpoints.path(progress.step))
-        self.progress = progress
+        self.progress = replace(progress, reference_checksum=checksum)
         self._unsaved = False
 
     def learn(self, batch: Batch, started: float, log: MetricsLog) -> None:
@@ -50,7 +58,9 @@ class Learner:
 
         counters = report.counters
         all_skipped = counters.nonfinite_updates and not counters.updates
-        self.progress = Progress(
+        self.progress = replace(
+            before,
+            updates=before.updates + counters.updates,
             step=step,
             tasks_taken=plan.tasks.taken,
             policy_version=before.policy_version if all_skipped else step,
@@ -64,6 +74,10 @@ class Learner:
             )
         if counters.nonfinite_updates:
             _log.warning("Step %d skipped an update: its gradient was not finite.", step)
+        elif not self.progress.updates:
+            _log.warning(
+                "The model is unchanged so far: in each group, all episodes earned the same."
+            )
         if step % plan.recipe.run.save_every == 0:
             self.save()
 

@@ -5,7 +5,8 @@ import inspect
 import math
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -43,7 +44,18 @@ class Plan:
     task_rows: TaskTable | None
     tasks: TaskStream
     eval_tasks: list[Task]
+    tasks_per_step: int
     steps: int
+
+    def resumed(self, step: int, tasks_taken: int) -> "Plan":
+        self.tasks.taken, limit = tasks_taken, self.tasks.limit
+        if step > self.steps if limit is None else tasks_taken > limit:
+            raise InputError(f"{self.directory} is at step {step}, past the end of this recipe.")
+        if limit is None:
+            return self
+        # An earlier, shorter run may have ended on a part of a step.
+        remaining = math.ceil((limit - tasks_taken) / self.tasks_per_step)
+        return replace(self, steps=max(self.steps, step + remaining))
 
     def close(self) -> None:
         """End the environment's processes, if it has any."""
@@ -84,6 +96,7 @@ async def make_plan(command: Command, recipe: Recipe, name: str) -> Plan:
         task_rows=task_rows,
         tasks=tasks,
         eval_tasks=eval_tasks,
+        tasks_per_step=per_step,
         steps=steps or _DEFAULT_STEPS,
     )
 
@@ -97,8 +110,9 @@ async def _checked_env(recipe: Recipe, needs_teacher: bool) -> Host | None:
         return make_host(recipe.env, None)
     make_env = env_factory(recipe.env)
     env: Any = _construct("env", make_env)
-    if hasattr(env, "close") and inspect.isawaitable(closing := env.close()):
-        await asyncio.wait_for(closing, recipe.env.timeout)
+    with suppress(Exception):  # it may well expect a reset first
+        if inspect.isawaitable(closing := env.close()):
+            await asyncio.wait_for(closing, recipe.env.timeout)
     if not (hasattr(env, "reset") and hasattr(env, "step")):
         raise InputError(f"env.id: {recipe.env.id} is not an environment: it needs reset and step.")
     if needs_teacher and not has_teacher(env):

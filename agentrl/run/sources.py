@@ -91,7 +91,7 @@ async def _fill(
     causes = failure_causes(episodes)
     flat = sum(not episode.failed for episode in episodes)
     # The few tasks that end the last epoch may all be unusable, and that is no reason to fail.
-    if not usable and not (stream.exhausted and step > 1):
+    if not usable and not (stream.exhausted and len(played) <= wanted and step > 1):
         hint = f"  {flat} dropped: their groups had no advantage (advantage.drop_flat_groups)"
         lines = [f"Step {step} has nothing to train on after {len(episodes)} episodes:", causes]
         raise RunError("\n".join(filter(None, [*lines, hint if flat else ""])))

@@ -16,6 +16,8 @@ from agentrl.trainer.packing import MicroBatch, micro_batches
 from agentrl.trainer.report import UpdateReport
 from agentrl.trainer.rows import Floats, Row, mini_batch, row_of
 
+_LEAST_DEFAULT_TOKENS = 1024
+
 
 class Trainer:
     def __init__(
@@ -32,7 +34,7 @@ class Trainer:
         self._config = config
         self._loss = loss
         self._temperature = temperature
-        self._reference = reference
+        self.reference = reference
 
     def update(self, groups: Sequence[Group], lr: float) -> UpdateReport:
         """One training step: an optimizer step for each mini-batch of each pass."""
@@ -100,9 +102,9 @@ class Trainer:
         for batch in self._pack(unscored):
             self._record_old_logprobs(batch, score(self._model, batch, self._temperature), report)
             report.counters.scored_tokens += len(batch.tokens)
-        if self._reference is not None:
+        if self.reference is not None:
             for batch in self._pack([row for rows in trained for row in rows]):
-                logprobs = score(self._reference, batch, self._temperature).logprobs
+                logprobs = score(self.reference, batch, self._temperature).logprobs
                 for row, values in zip(batch.rows, _by_row(batch, logprobs), strict=True):
                     row.reference_logprobs = values
                 report.counters.scored_tokens += len(batch.tokens)
@@ -117,7 +119,10 @@ class Trainer:
                     report.logprob_gaps += np.abs(comparable - row.engine_logprobs).tolist()
 
     def _pack(self, rows: Sequence[Row]) -> Iterator[MicroBatch]:
-        return micro_batches(rows, self._config.micro_batch_tokens, self._config.share_prefixes)
+        # With room for two rows, the longest still shares its prefix with its group.
+        default = max([_LEAST_DEFAULT_TOKENS, *(2 * len(row.ids) for row in rows)])
+        tokens = self._config.micro_batch_tokens or default
+        return micro_batches(rows, tokens, self._config.share_prefixes)
 
 
 def _joined(arrays: Sequence[Floats | None]) -> Tensor:

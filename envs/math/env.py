@@ -37,7 +37,7 @@ class Math(Env):
             reward_function = f"{Path(file).expanduser().resolve()}:{name}"
         self._level, self._tries = level, tries
         self._toolbox = Toolbox([calculator] if use_calculator else [])
-        self._prompt = Prompt(prompt)
+        self._prompt = Prompt(prompt, ["problem"])
         self._reward_function = reward_function
 
     def reset(

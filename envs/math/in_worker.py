@@ -13,6 +13,7 @@ logging.getLogger("math_verify").setLevel(logging.ERROR)
 
 _MARKED_LINE = re.compile(r"^[ \t*]*(?:####|(?:final )?answer[ *]*:|A:)[ \t*]*(.*\S)", re.I | re.M)
 _LEADING_ZEROS = re.compile(r"\A0+(?=\d+\Z)")
+_COMMAND = re.compile(r"\\(?:(?:text|begin|end)\{[^{}]*\}|[A-Za-z]+)")
 _WORDS = re.compile(r"[A-Za-z]{2,}")
 
 
@@ -30,8 +31,11 @@ def _final_answer(response: str) -> list[Any]:
     if not marked or response.rfind("\\boxed") >= marked[0].start():
         return _parse(response)
     line = marked[0][1].rstrip(".*")
-    has_prose = _WORDS.search(re.sub(r"\\(?:text\{[^{}]*\}|[a-z]+)", "", line))
-    return (has_prose and _parse(line)) or _as_expression(line)
+    words = _WORDS.findall(_COMMAND.sub("", line))
+    # Among words math-verify takes the last number, which would reward "17 or 18".
+    if words and not {"or", "and"}.intersection(words):
+        return _parse(line) or _as_expression(line)
+    return _as_expression(line)
 
 
 def _as_expression(text: str) -> list[Any]:

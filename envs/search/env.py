@@ -39,7 +39,7 @@ class Search(Env):
         self._kinds = kinds or self._kinds
         self._people, self._turns = people, turns
         self._stepwise = reward == "stepwise"
-        self._prompt = Prompt(prompt)
+        self._prompt = Prompt(prompt, ["question"])
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
