@@ -11,14 +11,14 @@ CEILING = 2 / 6
 
 @pytest.fixture(scope="module")
 def imitator(tiny_model, tmp_path_factory):
-    run = {"dir": tmp_path_factory.mktemp("sft"), "steps": 400}
-    sft = {"batch_size": 32}
-    return agentrl.sft("wordle/tiny-sft", **GAME, model={"path": tiny_model}, sft=sft, run=run)
+    run = {"dir": tmp_path_factory.mktemp("sft"), "steps": 600}
+    return agentrl.sft("wordle/tiny-sft", **GAME, model={"path": tiny_model}, run=run)
 
 
 def reinforce(imitator, folder):
-    run = {"dir": folder, "steps": 60}
-    return agentrl.train("wordle/tiny", **GAME, model={"path": imitator["model"]}, run=run)
+    run = {"dir": folder, "steps": 100}
+    start = {"path": imitator["model"]}
+    return agentrl.train("wordle/tiny", **GAME, model=start, trainer={"lr": 1e-3}, run=run)
 
 
 def assert_learned(summary):
