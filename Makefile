@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: install quickstart test lint
+.PHONY: install quickstart test test-integration lint are
 
 install: .venv/installed
 
@@ -11,6 +11,11 @@ quickstart: .venv/installed
 
 test: .venv/installed
 	$(BIN)/pytest
+
+test-integration: .venv/installed .venv-are/installed
+	$(BIN)/pytest tests/integration
+
+are: .venv-are/installed
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -23,4 +28,10 @@ lint: .venv/installed
 	$(PYTHON) -m venv .venv
 	@echo "Installing into .venv. The first time, this takes a few minutes."
 	$(INSTALL) --editable '.[dev]'
+	@touch $@
+
+# Meta's ARE pins versions that cannot be installed beside transformers 5.
+.venv-are/installed: requirements/are.txt
+	$(PYTHON) -m venv .venv-are
+	.venv-are/bin/pip install --quiet --requirement $<
 	@touch $@

@@ -4,6 +4,7 @@ The names below and `agentrl.advantages.estimate` are public. All other modules 
 """
 
 from agentrl import advantages
+from agentrl.engines.endpoint import Endpoint, EndpointError
 from agentrl.env.contract import Env
 from agentrl.env.registry import register
 from agentrl.env.tools import Toolbox, ToolError, tool
@@ -21,6 +22,8 @@ __all__ = [
     "Action",
     "Agent",
     "Ending",
+    "Endpoint",
+    "EndpointError",
     "Env",
     "Episode",
     "InputError",

@@ -58,6 +58,7 @@ class Ending(StrEnum):
     ENV_TIMEOUT = "env_timeout"
     AGENT_ERROR = "agent_error"
     ENGINE_ERROR = "engine_error"
+    JUDGE_ERROR = "judge_error"
 
     @property
     def failed(self) -> bool:

@@ -2,6 +2,9 @@ import os
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -44,3 +47,31 @@ def recipe(tiny_model, tmp_path):
         "eval": {"tasks": 4},
         "run": {"dir": str(tmp_path / "run"), "steps": 2},
     }
+
+
+@pytest.fixture
+def endpoint():
+    """A stand-in server on loopback. Set `.answer(body)` to give text, a JSON body or a status."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            server.requests.append((self.path, self.headers["Authorization"], body))
+            answer, status = server.answer(body), 200
+            if isinstance(answer, tuple):
+                status, answer = answer[0], {"error": {"message": answer[1]}}
+            elif isinstance(answer, str):
+                answer = {"choices": [{"message": {"content": answer}, "finish_reason": "stop"}]}
+            self.send_response(status)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(json.dumps(answer).encode())
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.requests, server.url = [], f"http://127.0.0.1:{server.server_port}/v1"
+        threading.Thread(target=server.serve_forever, args=[0.05]).start()
+        yield server
+        server.shutdown()

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -18,6 +19,7 @@ from agentrl.episode import Action, Episode, Turn, VersionSpan
 from agentrl.model.decoder import Decoder
 from agentrl.model.files import open_model
 from agentrl.rollout.chat_format import ChatFormat
+from agentrl.rollout.conversations import TokenConversation, TokenSetup
 from agentrl.rollout.loop import AgentLoop
 from agentrl.rollout.players import ModelPlayer
 
@@ -119,9 +121,9 @@ def chat_format(tokenizer, more_eos=(), **options):
 def agent_loop(chat, engine, make_env, make_agent=ChatAgent, context=4096, timeout=60, **limits):
     player = ModelPlayer(engine, Sampling(stop_ids=chat.stop_ids))
     env = EnvConfig(id="test-env", timeout=timeout)
-    return AgentLoop(
-        env, make_host(env, make_env), make_agent, chat, player, RolloutConfig(**limits), context
-    )
+    rollout = RolloutConfig(**limits)
+    conversations = partial(TokenConversation, TokenSetup(chat, player, rollout, context))
+    return AgentLoop(env, make_host(env, make_env), make_agent, conversations, rollout)
 
 
 def play(loop, size=1, row=None):

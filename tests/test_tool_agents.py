@@ -175,7 +175,7 @@ def test_a_model_learns_to_call_a_tool_from_the_teacher_and_then_by_rl(recipe, t
     recipe |= {
         "env": {"id": f"{PLUGINS}:Adder"},
         "agent": {"id": "react"},
-        "eval": {"tasks": 32},
+        "eval": {"tasks": 64},
     }
     recipe["rollout"] |= {"max_turn_tokens": 60, "group_size": 16, "tasks_per_step": 1}
     config = shutil.copytree(recipe["model"]["path"], tmp_path / "model") / "config.json"
@@ -184,10 +184,10 @@ def test_a_model_learns_to_call_a_tool_from_the_teacher_and_then_by_rl(recipe, t
     )
     recipe["model"]["path"] = config.parent
     taught = agentrl.sft(
-        recipe, sft={"skill": 0.5, "batch_size": 8}, trainer={"lr": 4e-3}, run={"steps": 200}
+        recipe, sft={"skill": 0.5, "batch_size": 8}, trainer={"lr": 4e-3}, run={"steps": 300}
     )
-    rl = {"dir": tmp_path / "rl", "steps": 30}
-    summary = agentrl.train(recipe, model={"path": taught["model"]}, trainer={"lr": 5e-4}, run=rl)
+    rl = {"dir": tmp_path / "rl", "steps": 40}
+    summary = agentrl.train(recipe, model={"path": taught["model"]}, trainer={"lr": 1e-3}, run=rl)
     assert summary["after"]["success"] > summary["before"]["success"] + 0.2
     assert max(line["logprob_gap_max"] for line in read_metrics(tmp_path / "rl")) < 1e-3
     calls = [t.action.tool_calls for ep in agentrl.read_episodes(tmp_path / "rl") for t in ep.turns]

@@ -20,6 +20,7 @@ from pydantic import (
 Share = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]
+Url = Annotated[str, Field(pattern=r"^https?://")]
 # null clears what an extended recipe set.
 Options = Annotated[dict[str, Any], BeforeValidator(lambda value: {} if value is None else value)]
 
@@ -72,8 +73,6 @@ class EnvConfig(Section):
         )
         if changed and self.runs_in != "process":
             raise ValueError("python and workers need runs_in: process")
-        if self.python is not None and ":" not in self.id:
-            raise ValueError("with python set, write id as file.py:Class or module:Class")
         return self
 
 
@@ -82,6 +81,29 @@ class AgentConfig(Section):
     """A registered name, `module:Class` or `path/to/file.py:Class`."""
     options: Options = {}
     """Arguments of the agent's constructor."""
+
+
+class JudgeConfig(Section):
+    url: Url
+    """An OpenAI-compatible endpoint, whose score of each episode is added to the reward."""
+    model: Text
+    """The judge's name there."""
+    api_key: Text | None = None
+    """Best given as `${oc.env:NAME}`."""
+    kind: Literal["chat", "reward_model"] = "chat"
+    """A chat model that writes a score, or a reward model behind vLLM's `/pooling`."""
+    prompt: Text | None = None
+    """For `chat`: a template that sees `messages` and `task`, and asks for `Score: X`, 0 to 1."""
+    weight: float = 1.0
+    """Multiplies the score."""
+    timeout: PositiveFloat = 120
+    """Seconds for each of up to four attempts."""
+
+    @model_validator(mode="after")
+    def _prompt_is_for_chat(self) -> Self:
+        if self.prompt is not None and self.kind != "chat":
+            raise ValueError("a reward model takes no prompt")
+        return self
 
 
 class TasksConfig(Section):
@@ -229,9 +251,13 @@ class EvalConfig(Section):
     """By default `rollout.repetition_penalty`."""
     max_turn_tokens: PositiveInt | None = None
     """By default `rollout.max_turn_tokens`."""
+    url: Url | None = None
+    """For `agentrl eval`: an OpenAI-compatible endpoint that serves a model named `model.path`."""
+    api_key: Text | None = None
+    """For `eval.url`."""
 
     def applied_to(self, rollout: RolloutConfig) -> RolloutConfig:
-        own = self.model_dump(exclude={"tasks", "samples", "every"}, exclude_none=True)
+        own = self.model_dump(include=set(RolloutConfig.model_fields), exclude_none=True)
         return rollout.model_copy(update=own)
 
 
@@ -260,6 +286,7 @@ class Recipe(Section):
     model: ModelConfig
     env: EnvConfig | None = None
     agent: AgentConfig = AgentConfig()
+    judge: JudgeConfig | None = None
     tasks: TasksConfig = TasksConfig()
     rollout: RolloutConfig = RolloutConfig()
     engine: EngineConfig = EngineConfig()

@@ -1,6 +1,7 @@
 """Environments by name, in Gymnasium's registry."""
 
 import copy
+import importlib.util
 import sys
 from collections.abc import Callable
 from importlib.metadata import entry_points
@@ -9,7 +10,7 @@ from typing import Any, TypeVar
 import gymnasium
 
 from agentrl.config.schema import EnvConfig
-from agentrl.errors import InputError
+from agentrl.errors import InputError, suggest
 from agentrl.plugins import check_option_names, load_plugin
 
 EnvClass = TypeVar("EnvClass", bound=type[gymnasium.Env[Any, Any]])
@@ -47,8 +48,16 @@ def env_target(config: EnvConfig) -> tuple[str, dict[str, Any]]:
     if ":" in config.id:
         return config.id, config.options
     spec = gymnasium.registry.get(config.id)
-    if spec is None:
-        return entry_points(group="agentrl.envs")[config.id].value, config.options
+    if spec is None or config.python:
+        installed = entry_points(group="agentrl.envs")
+        if config.id not in installed.names:
+            raise InputError(
+                f"env.id: '{config.id}' is unknown. {suggest(config.id, installed.names)}"
+            )
+        entry = installed[config.id]
+        # Another Python does not have the plugin installed, but can load its file.
+        found = importlib.util.find_spec(entry.module) if config.python else None
+        return f"{found.origin if found else entry.module}:{entry.attr}", config.options
     creator: Any = spec.entry_point
     if not isinstance(creator, str):
         module = sys.modules[creator.__module__]

@@ -8,7 +8,7 @@ from __future__ import annotations
 import asyncio
 import ctypes
 import dataclasses
-import importlib.util
+import importlib
 import inspect
 import json
 import os
@@ -16,7 +16,7 @@ import signal
 import sys
 import traceback
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 _PR_SET_PDEATHSIG = 1
@@ -81,11 +81,10 @@ def _load(target: str) -> Any:
         return getattr(importlib.import_module(source), name)
     path = Path(source).expanduser().resolve(strict=True)
     sys.path.append(str(path.parent))
-    spec = importlib.util.spec_from_file_location(f"_worker_{path.stem}", path)
-    assert spec is not None and spec.loader is not None
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return getattr(module, name)
+    # As part of a package, so that it can import its neighbours either way.
+    sys.modules["_hosted"] = package = ModuleType("_hosted")
+    package.__path__ = [str(path.parent)]
+    return getattr(importlib.import_module(f"_hosted.{path.stem}"), name)
 
 
 def _plain(value: Any) -> Any:

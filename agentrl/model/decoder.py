@@ -49,7 +49,7 @@ class Decoder:
     def checksum(self) -> int:
         total = 0
         for weight in self.weights().values():
-            total = zlib.crc32(weight.detach().numpy(), total)
+            total = zlib.crc32(weight.detach().numpy().data, total)
         return total
 
     def hidden(self, tokens: Ints, layout: Layout, cache: KeyValueStore | None = None) -> Tensor:

@@ -7,15 +7,14 @@ from dataclasses import dataclass
 
 from agentrl.config.schema import EnvConfig, RolloutConfig, without_secrets
 from agentrl.env.hosts import Host
-from agentrl.env.outcomes import Outcome, as_action, as_message, valid_unicode
+from agentrl.env.outcomes import Outcome, as_message, valid_unicode
 from agentrl.env.running import RunningEnv
 from agentrl.env.tasks import Task
 from agentrl.episode import Ending, Episode, EpisodeError, Group, Turn
 from agentrl.errors import describe
 from agentrl.rollout.agent import AgentFactory
-from agentrl.rollout.chat_format import ChatFormat
-from agentrl.rollout.players import Cue, Player
-from agentrl.rollout.transcript import Transcript
+from agentrl.rollout.conversations import ContextFullError, OpenConversation
+from agentrl.rollout.judge import Judge
 from agentrl.seeds import derive_seed
 
 _log = logging.getLogger(__name__)
@@ -26,10 +25,9 @@ class AgentLoop:
     env_config: EnvConfig
     host: Host
     make_agent: AgentFactory
-    chat: ChatFormat
-    player: Player
+    open_conversation: OpenConversation
     limits: RolloutConfig
-    max_context: int
+    judge: Judge | None = None
     on_episode: Callable[[], None] = lambda: None
 
     async def play_groups(self, tasks: Sequence[Task], size: int, step: int) -> list[Group]:
@@ -65,6 +63,8 @@ class AgentLoop:
     async def _play_in(self, env: RunningEnv, episode: Episode, task: Task) -> None:
         try:
             episode.ending = await self._play_turns(episode, env, await env.reset(task))
+            if self.judge is not None:
+                await self.judge.add_reward(episode)
         except EpisodeError as error:
             episode.ending, episode.error = error.ending, valid_unicode(str(error))
         except Exception as error:  # what is left is the agent, and the messages it made
@@ -79,28 +79,21 @@ class AgentLoop:
         agent = self.make_agent()
         _note(episode, seen)
         messages = agent.start(seen.observation, seen.info, episode.task)
-        stop = (*self.limits.stop, *agent.stop)
-        transcript = Transcript(self.chat, agent.keep_reasoning, stop, agent.tools)
+        conversation = self.open_conversation(agent, env)
         for number in range(self.limits.max_turns):
             if number:
                 messages = agent.observe(seen.observation, seen.info)
-            transcript.messages += map(as_message, messages)
-            if (rewritten := agent.rewrite(tuple(transcript.messages))) is not None:
-                transcript.rewrite(rewritten)
+            conversation.messages += map(as_message, messages)
+            if (rewritten := agent.rewrite(tuple(conversation.messages))) is not None:
+                conversation.rewrite(rewritten)
 
-            context = transcript.context()
-            room = min(self.limits.max_turn_tokens, self.max_context - len(context.ids))
-            if room < 1 and number == 0:
-                raise EpisodeError(
-                    Ending.PROMPT_TOO_LONG,
-                    f"The first prompt has {len(context.ids)} tokens, which leaves no room "
-                    f"in rollout.max_context ({self.max_context})",
-                )
-            if room < 1:
-                return Ending.CONTEXT_FULL
             seed = derive_seed(episode.seed, episode.split, episode.group, episode.index, number)
-            completion = await self.player.reply(Cue(context.ids, room, seed, stop, env, agent))
-            reply = transcript.add_reply(context, completion.ids)
+            try:
+                context, completion, reply, action = await conversation.next_move(seed)
+            except ContextFullError as full:
+                if number:
+                    return Ending.CONTEXT_FULL
+                raise EpisodeError(Ending.PROMPT_TOO_LONG, f"The first prompt: {full}") from full
             turn = Turn(
                 observation=seen.observation,
                 state=seen.state,
@@ -111,7 +104,7 @@ class AgentLoop:
                 versions=completion.versions,
                 finish_reason=completion.finish_reason,
                 reply=reply.text,
-                action=as_action(agent.act(reply)),
+                action=action,
                 previous=episode.turns[-1] if episode.turns else None,
             )
             episode.turns.append(turn)

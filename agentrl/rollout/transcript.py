@@ -22,6 +22,11 @@ class _SampledReply(NamedTuple):
     """What later contexts show of it."""
 
 
+def through_stop_string(text: str, stop: Sequence[str]) -> str:
+    ends = [text.index(string) + len(string) for string in stop if string in text]
+    return text[: min(ends, default=len(text))]
+
+
 class Transcript:
     def __init__(
         self, chat: ChatFormat, keep_reasoning: bool, stop: Sequence[str] = (), tools: Tools = ()
@@ -56,8 +61,7 @@ class Transcript:
         stop = sampled[-1:] if sampled[-1] in self._chat.stop_ids else []
         body = sampled[: len(sampled) - len(stop)]
         text = self._chat.decode(body)
-        ends = [text.index(string) + len(string) for string in self._stop_strings if string in text]
-        said = text[: min(ends, default=len(text))]
+        said = through_stop_string(text, self._stop_strings)
         opener = OPEN if self._chat.opens_reasoning(context.ids) else ""
         reply = Reply(said, strip_reasoning(opener + said))
 

@@ -16,6 +16,7 @@ from agentrl.errors import InputError
 from agentrl.run import atomic
 from agentrl.run.display import Display
 from agentrl.run.episode_files import episode_file, read_episodes, write_episodes
+from agentrl.run.evaluation import endpoint_model, play_evaluation
 from agentrl.run.folder import RunFolder
 from agentrl.run.interrupts import run_interruptibly
 from agentrl.run.plan import Command, Plan, make_plan
@@ -94,12 +95,15 @@ async def _train(command: Command, source: RecipeSource, overrides: Mapping[str,
 async def _evaluate(source: RecipeSource, overrides: Mapping[str, Any]) -> Evaluation:
     plan, display = await _plan("eval", source, overrides), Display()
     with closing(plan), display.live():
-        from agentrl.model.compute import ComputeThread
-        from agentrl.run.workbench import Workbench
+        if (url := plan.recipe.eval.url) is not None:
+            episodes = await play_evaluation(plan, endpoint_model(plan, url), display, step=0)
+        else:
+            from agentrl.model.compute import ComputeThread
+            from agentrl.run.workbench import Workbench
 
-        with ComputeThread() as compute:
-            bench = await compute.run(Workbench, plan, compute, display)
-            episodes = await bench.evaluate(step=0)
+            with ComputeThread() as compute:
+                bench = await compute.run(Workbench, plan, compute, display)
+                episodes = await bench.evaluate(step=0)
     result = evaluation_of(episodes)
     display.sample(episodes[0])
     display.evaluations({"eval": result})

@@ -23,6 +23,9 @@ from agentrl.env.tasks import Task, TaskStream, evaluation_tasks
 from agentrl.episode import Message
 from agentrl.errors import InputError, describe
 from agentrl.rollout.agent import AgentFactory, agent_factory
+from agentrl.rollout.conversations import OpenConversation
+from agentrl.rollout.judge import Judge
+from agentrl.rollout.loop import AgentLoop
 from agentrl.rollout.written_chats import read_chats
 
 Command = Literal["train", "sft", "eval"]
@@ -39,6 +42,7 @@ class Plan:
     directory: Path
     host: Host | None
     make_agent: AgentFactory
+    judge: Judge | None
     estimator: Estimator
     chats: dict[int, list[Message]] | None
     task_rows: TaskTable | None
@@ -46,6 +50,11 @@ class Plan:
     eval_tasks: list[Task]
     tasks_per_step: int
     steps: int
+
+    def agent_loop(self, player: OpenConversation, on_episode: Callable[[], None]) -> AgentLoop:
+        env, limits = self.recipe.env, self.recipe.rollout
+        assert env is not None and self.host is not None
+        return AgentLoop(env, self.host, self.make_agent, player, limits, self.judge, on_episode)
 
     def resumed(self, step: int, tasks_taken: int) -> "Plan":
         self.tasks.taken, limit = tasks_taken, self.tasks.limit
@@ -91,6 +100,7 @@ async def make_plan(command: Command, recipe: Recipe, name: str) -> Plan:
         directory=Path(recipe.run.dir or f"runs/{name}").expanduser(),
         host=host,
         make_agent=make_agent,
+        judge=None if recipe.judge is None else Judge(recipe.judge),
         estimator=load_estimator(recipe.advantage.estimator, recipe.advantage.estimator_options()),
         chats=chats,
         task_rows=task_rows,
@@ -148,6 +158,8 @@ def _refuse_contradictions(
         raise InputError(
             "run.epochs needs a file in tasks.train: seeds never run out. Set run.steps."
         )
+    if command != "eval" and recipe.eval.url is not None:
+        raise InputError("eval.url is for `agentrl eval`. Training evaluates the model it trains.")
     if command == "train" and recipe.rollout.group_size == 1:
         raise InputError(
             f"rollout.group_size: {recipe.advantage.estimator} compares a task's episodes, "

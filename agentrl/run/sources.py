@@ -8,7 +8,7 @@ from functools import partial
 from agentrl.advantages.credit import assign_advantages, has_signal
 from agentrl.episode import Episode, Group, Turn
 from agentrl.errors import InputError, RunError
-from agentrl.rollout.loop import AgentLoop
+from agentrl.rollout.conversations import OpenConversation
 from agentrl.rollout.players import TeacherPlayer
 from agentrl.rollout.written_chats import written_turns
 from agentrl.run.statistics import Metrics, failure_causes, step_metrics
@@ -45,7 +45,7 @@ async def _from_play(bench: Workbench, step: int) -> Batch:
     bench.engine.take_counters()  # an evaluation's
     groups, episodes = await _fill(
         bench,
-        bench.agent_loop(recipe.rollout),
+        bench.conversations(recipe.rollout),
         step,
         recipe.rollout.tasks_per_step,
         recipe.rollout.group_size,
@@ -63,21 +63,21 @@ async def _from_play(bench: Workbench, step: int) -> Batch:
 async def _from_teacher(bench: Workbench, step: int) -> Batch:
     sft = bench.plan.recipe.sft
     teacher = TeacherPlayer(bench.chat, 1.0 if sft.skill is None else sft.skill)
-    loop = bench.agent_loop(bench.plan.recipe.rollout, teacher)
-    groups, episodes = await _fill(bench, loop, step, sft.batch_size, 1, list)
+    player = bench.conversations(bench.plan.recipe.rollout, teacher)
+    groups, episodes = await _fill(bench, player, step, sft.batch_size, 1, list)
     return Batch(groups, episodes, step_metrics(episodes))
 
 
 async def _fill(
     bench: Workbench,
-    loop: AgentLoop,
+    player: OpenConversation,
     step: int,
     wanted: int,
     size: int,
     select: Callable[[list[Group]], list[Group]],
 ) -> tuple[list[Group], list[Episode]]:
     """Play until `wanted` groups are usable, or the refills are used up."""
-    stream = bench.plan.tasks
+    loop, stream = bench.plan.agent_loop(player, bench.display.advance), bench.plan.tasks
     played: list[Group] = []
     usable: list[Group] = []
     for _ in range(1 + bench.plan.recipe.rollout.max_refills):

@@ -1,6 +1,7 @@
 """The model and all that stands on it, put together as a recipe says."""
 
 import logging
+from functools import partial
 
 from agentrl.config.schema import Recipe, RolloutConfig
 from agentrl.engines.batcher import cache_bytes_per_token
@@ -8,16 +9,16 @@ from agentrl.engines.embedded import EmbeddedEngine
 from agentrl.engines.protocol import Engine, Sampling
 from agentrl.env.outcomes import valid_unicode
 from agentrl.episode import Episode
-from agentrl.errors import InputError, RunError
+from agentrl.errors import InputError
 from agentrl.model.compute import ComputeThread
 from agentrl.model.decoder import Decoder
 from agentrl.model.files import ModelFiles, open_model
 from agentrl.rollout.chat_format import ChatFormat
-from agentrl.rollout.loop import AgentLoop
+from agentrl.rollout.conversations import OpenConversation, TokenConversation, TokenSetup
 from agentrl.rollout.players import ModelPlayer, Player
 from agentrl.run.display import Display
+from agentrl.run.evaluation import play_evaluation
 from agentrl.run.plan import Plan
-from agentrl.run.statistics import failure_causes
 from agentrl.trainer.trainer import Trainer
 
 _log = logging.getLogger(__name__)
@@ -59,7 +60,9 @@ class Workbench:
             self.model, recipe.trainer, recipe.loss, recipe.rollout.temperature, reference
         )
 
-    def agent_loop(self, rollout: RolloutConfig, player: Player | None = None) -> AgentLoop:
+    def conversations(
+        self, rollout: RolloutConfig, player: Player | None = None
+    ) -> OpenConversation:
         """Unless another player is given, the model plays."""
         sampling = Sampling(
             temperature=rollout.temperature,
@@ -69,30 +72,12 @@ class Workbench:
             repetition_penalty=rollout.repetition_penalty,
             stop_ids=self.chat.stop_ids,
         )
-        plan, recipe = self.plan, self.plan.recipe
-        assert recipe.env is not None and plan.host is not None
-        return AgentLoop(
-            recipe.env,
-            plan.host,
-            plan.make_agent,
-            self.chat,
-            player or ModelPlayer(self.engine, sampling),
-            rollout,
-            self.max_context,
-            self.display.advance,
-        )
+        player = player or ModelPlayer(self.engine, sampling)
+        return partial(TokenConversation, TokenSetup(self.chat, player, rollout, self.max_context))
 
     async def evaluate(self, step: int) -> list[Episode]:
-        tasks, config = self.plan.eval_tasks, self.plan.recipe.eval
-        self.display.phase("Evaluating", len(tasks) * config.samples)
-        loop = self.agent_loop(config.applied_to(self.plan.recipe.rollout))
-        groups = await loop.play_groups(tasks, config.samples, step)
-        episodes = [episode for group in groups for episode in group]
-        if all(episode.failed for episode in episodes):
-            raise RunError(f"Every evaluation episode failed:\n{failure_causes(episodes)}")
-        if causes := failure_causes(episodes):
-            self.display.say(f"Some evaluation episodes failed:\n{causes}", "yellow")
-        return episodes
+        model = self.conversations(self.plan.recipe.eval.applied_to(self.plan.recipe.rollout))
+        return await play_evaluation(self.plan, model, self.display, step)
 
     def _count_long_prompts(self) -> None:
         """By the `prompt` column alone, so the environment and the agent may still add to them."""

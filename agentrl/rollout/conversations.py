@@ -1,0 +1,139 @@
+"""The model's side of an episode: in tokens, or in messages with an endpoint."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from agentrl.config.schema import RolloutConfig
+from agentrl.engines.endpoint import Endpoint, EndpointError
+from agentrl.engines.protocol import Completion
+from agentrl.env.outcomes import as_action, valid_unicode
+from agentrl.env.running import RunningEnv
+from agentrl.episode import Action, Ending, EpisodeError, Message, ToolCall
+from agentrl.rollout.agent import Agent, Reply
+from agentrl.rollout.chat_format import ChatFormat
+from agentrl.rollout.players import Cue, Player
+from agentrl.rollout.reasoning import strip_reasoning
+from agentrl.rollout.transcript import Context, Transcript, through_stop_string
+
+_PAST_THE_WINDOW = re.compile(r"context.(length|size|window)", re.IGNORECASE)
+
+
+class Move(NamedTuple):
+    context: Context
+    completion: Completion
+    reply: Reply
+    action: Action
+
+
+class ContextFullError(Exception):
+    pass
+
+
+class Conversation(Protocol):
+    messages: list[Message]
+
+    def rewrite(self, messages: Sequence[Message]) -> None: ...
+
+    async def next_move(self, seed: int) -> Move:
+        """Raises ContextFullError if there is no room for a reply."""
+
+
+OpenConversation = Callable[[Agent, RunningEnv], Conversation]
+
+
+@dataclass(frozen=True)
+class TokenSetup:
+    chat: ChatFormat
+    player: Player
+    limits: RolloutConfig
+    max_context: int
+
+
+class TokenConversation(Transcript):
+    def __init__(self, setup: TokenSetup, agent: Agent, env: RunningEnv) -> None:
+        self._setup, self._agent, self._env = setup, agent, env
+        self._stop = (*setup.limits.stop, *agent.stop)
+        super().__init__(setup.chat, agent.keep_reasoning, self._stop, agent.tools)
+
+    async def next_move(self, seed: int) -> Move:
+        context, window = self.context(), self._setup.max_context
+        room = min(self._setup.limits.max_turn_tokens, window - len(context.ids))
+        if room < 1:
+            raise ContextFullError(f"{len(context.ids)} tokens fill rollout.max_context ({window})")
+        cue = Cue(context.ids, room, seed, self._stop, self._env, self._agent)
+        completion = await self._setup.player.reply(cue)
+        reply = self.add_reply(context, completion.ids)
+        return Move(context, completion, reply, as_action(self._agent.act(reply)))
+
+
+class EndpointConversation:
+    """For evaluation only: its turns have no ids."""
+
+    def __init__(
+        self, endpoint: Endpoint, limits: RolloutConfig, agent: Agent, env: RunningEnv
+    ) -> None:
+        self.messages: list[Message] = []
+        self._endpoint, self._limits, self._agent = endpoint, limits, agent
+        self._calls: dict[int, tuple[Message, Action]] = {}  # by the id() of the message
+
+    def rewrite(self, messages: Sequence[Message]) -> None:
+        self.messages = list(messages)
+
+    async def next_move(self, seed: int) -> Move:
+        try:
+            sent = [self._as_sent(message) for message in self.messages]
+            choice = await self._endpoint.chat(sent, **self._request_fields(seed))
+        except EndpointError as error:
+            if _PAST_THE_WINDOW.search(str(error)):
+                raise ContextFullError(str(error)) from error
+            raise EpisodeError(Ending.ENGINE_ERROR, str(error)) from error
+        text = valid_unicode(choice["message"].get("content") or "")
+        if calls := choice["message"].get(
+            "tool_calls"
+        ):  # the server parsed them; so must the agent
+            text = valid_unicode(self._agent.spell(Action(text, map(_tool_call, calls))))
+        # Cut here, since servers leave the stop string out of the text.
+        text = through_stop_string(text, (*self._limits.stop, *self._agent.stop))
+        reply = Reply(text, strip_reasoning(text))
+        action = as_action(self._agent.act(reply))
+        message = Message("assistant", text if self._agent.keep_reasoning else reply.answer)
+        self.messages.append(message)
+        if self._agent.tools and action.tool_calls:
+            self._calls[id(message)] = message, action
+        cut = choice.get("finish_reason") == "length"
+        return Move(
+            Context([], 0), Completion([], [], "length" if cut else "stop", []), reply, action
+        )
+
+    def _request_fields(self, seed: int) -> dict[str, Any]:
+        # OpenAI's own API refuses these three, so they are sent only when they are in use.
+        extras = {"top_k", "min_p", "repetition_penalty"}
+        return {
+            "max_tokens": self._limits.max_turn_tokens,
+            "seed": seed % 2**31,
+            **self._limits.model_dump(include={"temperature", "top_p"}),
+            **self._limits.model_dump(include=extras, exclude_defaults=True),
+            **({"tools": self._agent.tools} if self._agent.tools else {}),
+        }
+
+    def _as_sent(self, message: Message) -> dict[str, Any]:
+        if id(message) not in self._calls:
+            return {name: value for name, value in vars(message).items() if value is not None}
+        _, action = self._calls[id(message)]
+        calls = [
+            {"id": call.id, "type": "function"}
+            | {"function": {"name": call.name, "arguments": json.dumps(call.arguments)}}
+            for call in action.tool_calls
+        ]
+        return {"role": "assistant", "content": str(action), "tool_calls": calls}
+
+
+def _tool_call(sent: dict[str, Any]) -> ToolCall:
+    arguments = sent["function"]["arguments"]
+    with suppress(ValueError, TypeError):  # left as it is, for the agent to refuse
+        arguments = json.loads(arguments)
+    return ToolCall("", sent["function"]["name"], arguments)

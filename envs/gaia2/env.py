@@ -1,0 +1,74 @@
+"""GAIA2's search split as an environment."""
+
+import importlib.util
+import json
+from statistics import fmean
+from typing import Any
+
+from pydantic import PositiveInt, validate_call
+
+if importlib.util.find_spec("are") is None:
+    raise ImportError(
+        "gaia2 runs in a Python of its own. Run `make are`, then set env.runs_in=process and "
+        "env.python=.venv-are/bin/python."
+    )
+
+from .judge import JudgeModel
+from .simulation import Simulation
+from .tools import Tools
+
+_RIGHT, _WRONG, _COST_OF_A_CALL = 4.0, -2.0, 0.01
+
+
+class Gaia2:
+    @validate_call
+    def __init__(
+        self,
+        *,
+        judge_url: str,
+        judge_model: str,
+        judge_api_key: str | None = None,
+        apps: list[str] | None = None,
+        turns: PositiveInt = 16,
+        max_result_characters: PositiveInt = 8000,
+    ) -> None:
+        self._judge = JudgeModel(judge_url, judge_model, judge_api_key)
+        self._apps, self._turns_left = apps, turns
+        self._max_result_characters = max_result_characters
+        self._call_scores: list[int] = []
+
+    def reset(self, *, seed: int, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+        scenario = (options["task"] or {}).get("data")
+        if scenario is None:
+            raise ValueError("gaia2 needs task files that hold each scenario under `data`")
+        text = scenario if isinstance(scenario, str) else json.dumps(scenario)
+        self._simulation = Simulation(text, self._judge)
+        tools = self._simulation.tools()
+        present = {tool.app_name for tool in tools}
+        if unknown := set(self._apps or ()) - present:
+            raise ValueError(f"apps: the scenario has no {sorted(unknown)}, only {sorted(present)}")
+        offered = [tool for tool in tools if self._apps is None or tool.app_name in self._apps]
+        self._tools = Tools(offered, self._max_result_characters)
+        return self._simulation.question, {"tools": self._tools.schemas()}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        self._turns_left -= 1
+        results = []
+        for call in action.tool_calls:
+            text, fine = self._tools.run(call)
+            self._simulation.tick()
+            self._call_scores.append(1 if fine else -1)
+            results.append({"role": "tool", "content": text, "tool_call_id": call.id})
+        if results and self._turns_left:
+            return results, 0.0, False, False, {"success": False}
+        right = not results and bool(action.strip()) and self._simulation.is_right(str(action))
+        parts = {
+            "answer": _RIGHT if right else _WRONG,
+            "tool_use": fmean(self._call_scores or [-1]),
+            "calls": 0.0 - _COST_OF_A_CALL * len(self._call_scores),
+        }
+        info = {"success": right, "rewards": parts}
+        return results or ("Right." if right else "Wrong."), sum(parts.values()), True, False, info
+
+    def close(self) -> None:
+        self._judge.close()
