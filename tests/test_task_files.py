@@ -1,5 +1,6 @@
 import datetime
 import json
+import os
 import subprocess
 import sys
 
@@ -26,6 +27,7 @@ def read(place, **options):
     ("name", "text", "encoding"),
     [
         ("a.csv", CSV, "utf-8"),
+        ("a.csv", CSV.replace(",0", ", 0").replace(",1", ", 1"), "utf-8"),
         ("a.CSV", CSV.replace("\n", "\r\n") + ",\r\n\r\n", "utf-8-sig"),
         (
             "a.csv",
@@ -140,7 +142,9 @@ def test_a_bad_file_is_named_with_its_line(name, text, message, tmp_path):
 def test_the_tasks_command_prints_rows_and_writes_parquet(tmp_path):
     file = write_lines(tmp_path / "t.jsonl", [ROWS[0], ROWS[1] | {"late": 1}])
     command = [sys.executable, "-m", "agentrl", "tasks", "wordle/quickstart", f"tasks.train={file}"]
-    printed = subprocess.run(command, capture_output=True, check=True).stdout
+    printed = subprocess.run(
+        command, env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True, check=True
+    ).stdout
     assert [json.loads(line) for line in printed.splitlines()] == read(file)
     subprocess.run([*command, "--parquet", tmp_path / "out.parquet"], check=True)
     assert read(tmp_path / "out.parquet") == [ROWS[0] | {"late": None}, ROWS[1] | {"late": 1}]

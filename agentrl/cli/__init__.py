@@ -1,5 +1,6 @@
 """The `agentrl` command."""
 
+import io
 import signal
 import sys
 from pathlib import Path
@@ -59,6 +60,8 @@ def tasks(
 def main() -> None:
     # A run catches the first Ctrl-C to save. The second must not wait for the update under way.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # whatever the locale, model text is not ASCII
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")
     try:
         app()
     except InputError as error:

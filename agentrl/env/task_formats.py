@@ -83,7 +83,7 @@ def _table(path: Path) -> Rows:
         delimiter, text = hint[1], text[hint.end() - 1 :]
     else:
         delimiter = max(",;\t|", key=text.lstrip().partition("\n")[0].count)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True)
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     header: list[str] = []
     try:
         for cells in reader:

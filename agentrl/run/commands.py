@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from agentrl.config.loading import RecipeSource, load_recipe, shipped_recipes
-from agentrl.env.outcomes import valid_unicode
 from agentrl.env.task_files import read_tasks, write_tasks
 from agentrl.episode import Episode
 from agentrl.errors import InputError
@@ -53,7 +52,7 @@ def show_tasks(source: RecipeSource, overrides: Mapping[str, Any], parquet: Path
         raise InputError("tasks.train is not set, so this recipe's tasks are seeds.")
     if parquet is None:
         for row in table:
-            print(valid_unicode(json.dumps(row, ensure_ascii=False)))
+            print(json.dumps(row, ensure_ascii=False))
     elif parquet.is_dir():
         raise InputError(f"--parquet: {parquet} is a folder. Name a file.")
     else:
