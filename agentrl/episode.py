@@ -43,7 +43,7 @@ class Action(str):
     def __new__(cls, text: str, tool_calls: Iterable[ToolCall] = ()) -> Self:
         action = super().__new__(cls, text)
         action.tool_calls = tuple(tool_calls)
-        action.reply, action.reply_tokens = str(text), 0  # until a turn takes it
+        action.reply, action.reply_tokens = str(text), 0  # until the AgentLoop sets them
         return action
 
 
@@ -101,9 +101,6 @@ class Turn:
     value: float | None = None
     advantage: float | None = None
     previous: Turn | None = field(default=None, repr=False, compare=False)
-
-    def __post_init__(self) -> None:
-        self.action.reply, self.action.reply_tokens = self.reply, len(self.sampled_ids)
 
     @property
     def context_length(self) -> int:

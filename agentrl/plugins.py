@@ -63,7 +63,10 @@ def check_option_names(
     parameters = list(inspect.signature(receiver).parameters.values())[skip:]
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
         return
-    known = [parameter.name for parameter in parameters]
+    check_names(key, owner, [parameter.name for parameter in parameters], options)
+
+
+def check_names(key: str, owner: str, known: list[str], options: Iterable[str]) -> None:
     for option in options:
         if option not in known:
             raise InputError(

@@ -70,6 +70,9 @@ def test_a_reward_model_scores_the_chat(data, recipe, endpoint):
     [
         (lambda body: "Looks fine.", "no score from 0 to 1", 1),
         (lambda body: "Score: 8", "no score from 0 to 1", 1),
+        (lambda body: "Score: 1/10", "no score from 0 to 1", 1),
+        (lambda body: "Score: 1 out of 5", "no score from 0 to 1", 1),
+        (lambda body: "Score: 0,8", "no score from 0 to 1", 1),
         (lambda body: {"choices": []}, "no chat completion", 1),
         (lambda body: (401, "Bad key sk-hidden"), "status 401.*Bad key <secret>", 1),
         (lambda body: (503, "Busy"), "status 503", 4),
@@ -108,6 +111,20 @@ def test_react_over_an_endpoint_is_plain_text_and_a_full_window_is_an_ending(rem
     body = endpoint.requests[-1][2]
     assert "tools" not in body and "Final Answer: 7" not in body["messages"][-2]["content"]
     assert body["messages"][-1] == {"role": "user", "content": "Observation: 2"}
+
+
+def test_a_served_reply_keeps_its_reasoning_and_its_length(remote, endpoint, tmp_path):
+    message = {"content": "Answer: 1", "reasoning_content": "Hmm."}
+    endpoint.answer = lambda body: {
+        "choices": [{"message": message}],
+        "usage": {"completion_tokens": 7},
+    }
+    (file := tmp_path / "reward.py").write_text(
+        "def f(batch):\n"
+        "    return [{'overall': s['response_length'] * ('Hmm.' in s['response'])} for s in batch]"
+    )
+    env = {"id": "math", "options": {"reward_function": f"{file}:f"}}
+    assert agentrl.evaluate(remote, env=env)["reward"] == 7
 
 
 def test_training_refuses_an_endpoint_to_evaluate(remote):

@@ -1,10 +1,12 @@
 import asyncio
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 import pytest
-from agentrl_envs.math import Math, grade
+from agentrl_envs.math import Math, grade, grading
 from agentrl_envs.math.calculator import calculator
 from hypothesis import given
 from hypothesis import strategies as st
@@ -44,6 +46,27 @@ def grade_all(pairs):
         ("Answer: 3\nNo, wait: \\boxed{4}", "4", True),
         ("\\boxed{3}\nAnswer: 4", "4", True),
         ("", "4", False),
+        ("Answer: .5", "5", False),
+        ("Final Answer: The final answer is 1,023. I hope it is correct.", "1023", True),
+        (r"\boxed{-2} \quad \text{and} \quad \boxed{1}", "1, -2", True),
+        ("**Final Answer:**\n18", "18", True),
+        ("Answer:\n\\[\n\\frac{1}{2}\n\\]", "0.5", True),
+        ("\\boxed{18}\n\n#### Verification\nThe answer is right.", "18", True),
+        ("#### Step 3\nCompute.\nSo the answer is 18. Done in 3 steps.", "3", False),
+        ("#### Step 3\nCompute.\nSo the answer is 18. Done in 3 steps.", "18", True),
+        ("a: 5\nb: 7\nThe sum is 12.", "5", False),
+        (r"Answer: 2\sqrt{3} cm", "2", False),
+        (r"Answer: 2\sqrt{3} cm", r"2\sqrt{3}", True),
+        ("Answer: 3xy + 1", "1", False),
+        ("Answer: 17 OR 18", "18", False),
+        ("Answer: maybe 17, 18", "18", False),
+        (r"$\boxed{17}$ or $\boxed{18}$", "18", False),
+        (r"The final answer is $18$. I hope it is correct. Actually \boxed{17}", "18", False),
+        (r"\boxed{17} wait, no. The right one is \boxed{18}", "18", True),
+        (r"\boxed{18", "18", False),
+        (r"\boxed{0.00001}", 0.00001, True),
+        (r"\boxed{on}", "no", False),
+        (r"\boxed{\text{No}}", "no", True),
     ],
 )
 def test_verdicts(response, gold, right):
@@ -57,6 +80,33 @@ def test_a_coroutine_gets_the_same_verdict_and_a_bad_gold_is_an_error():
     assert asyncio.run(inside_a_loop())
     with pytest.raises(agentrl.WorkerError, match="gold answer"):
         grade("4", "")
+    with pytest.raises(ValueError, match="got nan"):
+        grade("4", float("nan"))
+
+
+def test_repeating_the_question_earns_nothing():
+    env = Math()
+    a, b = map(int, re.findall(r"\d+", env.reset(seed=0)[0]))
+    replies = [f"It is {a} + {b}", f"\\boxed{{{a} + {b}}}", f"\\boxed{{{a} + {b} = {a + b}}}"]
+    assert [step(env, reply)[1] for reply in replies] == [0, 0, 1]
+
+
+def test_time_in_the_graders_queue_is_not_charged_to_the_environment(
+    recipe, endpoint, tmp_path, monkeypatch
+):
+    pool = agentrl.WorkerPool(f"{grading._IN_WORKER}:is_right", size=2, timeout=2)
+    monkeypatch.setattr(grading, "_pool", lambda function: pool)
+    answers = ["9^{9^{9^{9^9}}}"] * 3 + ["4"] * 50
+    rows = [{"prompt": f"\\boxed{{{answer}}} {n}", "answer": 4} for n, answer in enumerate(answers)]
+    endpoint.answer = lambda body: body["messages"][0]["content"]
+    recipe["env"] = {"id": "math", "timeout": 1, "options": {"prompt": "{{ problem }}"}}
+    recipe |= {
+        "tasks": {"eval": write_lines(tmp_path / "t.jsonl", rows)},
+        "eval": {"url": endpoint.url},
+    }
+    with closing(pool):
+        result = agentrl.evaluate(recipe)
+    assert (result["endings"], result["success"]) == ({"terminated": 50, "env_error": 3}, 50 / 53)
 
 
 def test_the_grader_agrees_with_public_labels(real_data):
@@ -69,7 +119,7 @@ def test_the_grader_agrees_with_public_labels(real_data):
 
 @pytest.mark.parametrize("form", ["So it is $\\boxed{%s}$.", "Answer: %s"])
 def test_every_real_gold_matches_itself(real_data, form):
-    tasks = read_tasks(TasksConfig(train=str(real_data / "math")), "train")
+    tasks = read_tasks(TasksConfig(train=str(real_data / "math/*")), "train")
     golds = sorted({task["answer"] for task in tasks})
     verdicts = grade_all((form % gold, gold) for gold in golds)
     assert [gold for gold, right in zip(golds, verdicts, strict=True) if not right] == []

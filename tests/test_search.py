@@ -110,7 +110,7 @@ def test_over_2000_questions_the_teacher_wins_all_and_shortcuts_do_not(reward):
 def test_the_outcome_reward_follows_the_formula():
     right = play(teacher, kinds=["city"])[0][-1]
     calls = Action("", [search("mail"), search("rides"), search("nowhere")])
-    _, steps = play(lambda env, turn: [calls, f" {right.upper()}."][turn], kinds=["city"])
+    _, steps = play(lambda env, turn: [calls, f" **{right.upper()}.**"][turn], kinds=["city"])
     assert [step[1] for step in steps] == [0, pytest.approx(4 + 1 / 3 - 0.03)]
     assert total(play(lambda env, turn: f"{right} or Bergen", kinds=["city"])[1]) == -2 - 1
     assert total(play(lambda env, turn: calls, turns=3)[1]) == pytest.approx(-2 + 1 / 3 - 0.09)

@@ -88,6 +88,7 @@ def test_a_data_set_is_loaded_by_name_config_and_split(tmp_path, monkeypatch):
         ({"prompt": MESSAGES, "reward_model": {"ground_truth": "34"}}, MESSAGES, "34"),
         ({"question": "Q", "answer": "9 * 2 = 18\n#### 1,018"}, "Q", "1,018"),
         ({"problem": "Q", "answer": "025", "solution": "S"}, "Q", "025"),
+        ({"prompt": "Q", "answer": "A\n#### Notes\nmore"}, "Q", "A\n#### Notes\nmore"),
         ({"origin_prompt": "Q", "gold_answer": 0}, "Q", 0),
         ({"Question": "Q", "Gold Answer": ["a"]}, "Q", ["a"]),
     ],
@@ -99,7 +100,9 @@ def test_known_forms_need_no_mapping(row, prompt, answer, tmp_path):
 
 
 def test_the_real_math_files(real_data):
-    table = read_tasks(TasksConfig(train=str(real_data / "math")), "train")
+    with pytest.raises(InputError, match="holds training and test files"):
+        read(real_data / "math")
+    table = read_tasks(TasksConfig(train=str(real_data / "math/*")), "train")
     assert len(table) == 30 + 300 + 1319 + 1000 + 500 and "math_dapo" in table.sources
     assert all(task["prompt"] and 0 < len(task["answer"]) < 99 for task in table)
 
@@ -126,6 +129,7 @@ def test_duplicates_are_reported_and_dropped_on_request(tmp_path, caplog):
         ("a.csv", "My tasks\nprompt,answer\na,1\n", "line 2: .* must be the first line"),
         ("a.csv", "a,a\n1,2\n", "line 1: two columns"),
         ("a.csv", 'a,b\n"open,2\n', "line 2"),
+        ("a.tsv", 'a\tb\n"open\t1\nshut"\t2\n', "line 3: a cell that starts"),
         ("a.json", '{"rows": []}', "a list of objects"),
         ("a.json", "[{},\n3]", "item 2"),
         ("a.json", "[{},\n{]", "line 2"),
@@ -162,8 +166,9 @@ def test_wordle_plays_the_ascend_courses_parquet(recipe, tmp_path):
     assert [episode.final_observation[-6:] for episode in episodes] == ["crane.", "slate."]
 
 
-def test_long_prompts_are_counted_before_the_run(recipe, tmp_path, capsys):
+@pytest.mark.parametrize("split", ["train", "eval"])
+def test_long_prompts_are_counted_before_the_run(split, recipe, tmp_path, capsys):
     prompts = ["#" * 512, [{"role": "user", "content": "#" * 600}], "Wordle" * 100, "short"]
     file = write_lines(tmp_path / "t.jsonl", [{"prompt": p, "win": True} for p in prompts])
-    agentrl.evaluate(recipe, env={"id": f"{PLUGINS}:AsTold"}, tasks={"train": file})
+    agentrl.evaluate(recipe, env={"id": f"{PLUGINS}:AsTold"}, tasks={split: file})
     assert "2 distinct tasks have a prompt that fills" in capsys.readouterr().out

@@ -68,7 +68,9 @@ def test_an_environment_runs_in_a_python_without_agentrl(recipe, tmp_path):
     assert (episode.turns[0].observation, episode.success) == (str(tmp_path / "bare"), True)
     with pytest.raises(InputError, match="there is no program"):
         agentrl.evaluate(recipe, env={"python": tmp_path / "absent"})
-    with pytest.raises(agentrl.RunError, match="No module named 'agentrl'"):
+    with pytest.raises(InputError, match="Did you mean 'notes'"):
+        agentrl.evaluate(recipe, env={"options": {"ntoes": 1}})
+    with pytest.raises(InputError, match="No module named 'agentrl'"):
         agentrl.evaluate(recipe, env={"id": f"{PLUGINS}:Vowels", "workers": 1})
     with pytest.raises(InputError, match="need runs_in: process"):
         agentrl.evaluate(recipe, env={"runs_in": "thread"})
@@ -104,6 +106,17 @@ worker.request("step", {{"text": "", "tool_calls": []}}, 120)
         assert eventually((tmp_path / "spinning").exists) and survivors(tmp_path)
         parent.kill()
     assert eventually(lambda: not survivors(tmp_path))
+
+
+def test_a_cancelled_call_frees_its_worker():
+    async def give_up_then_ask(pool):
+        await pool.call(1)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(pool.call("forever"), 0.5)
+        return await asyncio.wait_for(pool.call(2), 60)
+
+    with closing(WorkerPool(f"{STANDALONE}:double", size=1, timeout=600)) as pool:
+        assert asyncio.run(give_up_then_ask(pool)) == 4
 
 
 def test_a_pool_replaces_workers_that_overrun_and_does_not_charge_the_queue():

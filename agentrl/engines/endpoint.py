@@ -26,11 +26,11 @@ class Endpoint:
     """Seconds for each attempt."""
 
     async def chat(self, messages: Sequence[Mapping[str, Any]], **fields: Any) -> dict[str, Any]:
-        """The first choice of a chat completion, with its `message` and `finish_reason`."""
+        """The first choice of a chat completion: `message`, `finish_reason` and `usage`."""
         url = f"{self.url.rstrip('/')}/chat/completions"
         match answer := await self._post(url, {"messages": messages, **fields}):
             case {"choices": [{"message": dict()} as choice, *_]}:
-                return dict(choice)
+                return {**choice, "usage": answer.get("usage") or {}}
         raise EndpointError(f"{url} gave no chat completion: {str(answer)[:200]}")
 
     async def reward(self, messages: Sequence[Mapping[str, Any]]) -> float:

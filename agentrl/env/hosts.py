@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from agentrl.config.schema import EnvConfig
 from agentrl.env.registry import EnvFactory, env_target
 from agentrl.env.worker_main import invoke, raised
-from agentrl.env.workers import Worker, WorkerError
+from agentrl.env.workers import Worker, WorkerError, env_deadline
 from agentrl.episode import Action, ToolCall
 
 
@@ -67,6 +67,7 @@ class _LoopSeat:
                 result = invoke(self._env, method, argument)
             late = time.monotonic() - started > self._timeout
             if inspect.isawaitable(result):
+                env_deadline.set(deadline)
                 async with deadline:
                     result = await result
             if not late:
@@ -158,7 +159,9 @@ class _ProcessSeat:
         self._thread.shutdown(cancel_futures=True)
 
     def _request(self, method: str, argument: Any) -> Any:
-        if method == "__init__":
+        if method == "options":
+            self._worker.start()
+        elif method == "__init__":
             self._worker.start()
             argument = self._options
         elif method == "step":

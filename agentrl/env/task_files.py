@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -25,7 +26,7 @@ _KNOWN_COLUMNS = {
     "prompt": ("prompt", "question", "problem", "origin_prompt"),
     "answer": ("answer", "reward_model.ground_truth", "gold_answer"),
 }
-_GSM8K_MARKER = "\n#### "
+_GSM8K_ENDING = re.compile(r"\n#### (\S+)\s*\Z")
 _ABSENT = object()
 
 
@@ -100,8 +101,8 @@ def _with_usual_names(row: TaskRow, columns: Mapping[str, str], file: str, numbe
             if (value := next((v for v in found if v not in (_ABSENT, None)), None)) is not None:
                 added[name] = value
     answer = added.get("answer", row.get("answer"))
-    if isinstance(answer, str) and _GSM8K_MARKER in answer:
-        added["answer"] = answer.rpartition(_GSM8K_MARKER)[2].strip()
+    if isinstance(answer, str) and (last_line := _GSM8K_ENDING.search(answer)):
+        added["answer"] = last_line[1]
         added["solution"] = row.get("solution", answer)
     return row | added
 

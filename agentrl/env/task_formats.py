@@ -30,6 +30,14 @@ def open_tasks(place: str, default_split: str) -> Iterator[tuple[str, Rows]]:
         files = [path]
     elif path.is_dir():
         files = [file for file in path.rglob("*") if _is_task_file(file, path)]
+        names = " ".join(str(file.relative_to(path)).lower() for file in files)
+        if all(
+            re.search(rf"(?<![a-z])({split})(?![a-z])", names)
+            for split in ("train", "test|validation")
+        ):
+            raise InputError(
+                f"{place} holds training and test files. Name the ones you mean, or use a glob."
+            )
     elif glob.has_magic(place):
         files = [Path(name) for name in glob.glob(str(path), recursive=True)]  # noqa: PTH207
     elif path.suffix.lower() not in _READERS and (data_set := _DATA_SET.fullmatch(place)):
@@ -90,6 +98,10 @@ def _table(path: Path) -> Rows:
             place = f"{path}, line {reader.line_num}"
             if not any(cell.strip() for cell in cells):
                 continue
+            if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+                raise InputError(
+                    f'{place}: a cell that starts with " runs into this row. Quote it.'
+                )
             if not header:
                 header = _header(cells, place)
             elif len(cells) < len(header) or any(cells[len(header) :]):
@@ -100,7 +112,7 @@ def _table(path: Path) -> Rows:
             else:
                 yield reader.line_num, dict(zip(header, cells, strict=False))
     except csv.Error as error:
-        raise InputError(f"{path}, line {reader.line_num}: {error}.") from error
+        raise InputError(f"{path}, line {reader.line_num}: {error}. Check the quotes.") from error
 
 
 def _header(cells: list[str], place: str) -> list[str]:

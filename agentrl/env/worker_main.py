@@ -58,6 +58,13 @@ class _Server:
             sys.path += argument["path"]
             self._target = _load(argument["target"])
             return None
+        if method == "options":
+            parameters = inspect.signature(self._target).parameters.values()
+            return (
+                None
+                if any(p.kind is p.VAR_KEYWORD for p in parameters)
+                else [p.name for p in parameters]
+            )
         if method == "__init__":
             self._env = self._target(**argument)
             return None

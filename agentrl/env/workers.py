@@ -10,13 +10,18 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 _MAIN = Path(__file__).with_name("worker_main.py")
 _START_SECONDS = 300
+
+env_deadline: ContextVar[asyncio.Timeout | None] = ContextVar("env_deadline", default=None)
+"""That of the environment call under way."""
 
 
 class WorkerError(RuntimeError):
@@ -33,13 +38,14 @@ class Worker:
 
     @property
     def running(self) -> bool:
-        return self._process is not None and self._process.poll() is None
+        if self._process is not None and self._process.poll() is not None:
+            self._discard()
+        return self._process is not None
 
     def start(self) -> None:
         """On Linux the process ends with the calling thread, so call from one that lasts."""
         if self.running:
             return
-        self._discard()
         try:
             self._process = subprocess.Popen(
                 [Path(self._python or sys.executable).expanduser(), _MAIN],
@@ -81,21 +87,42 @@ class Worker:
     def kill(self) -> None:
         """For good, from any thread. A call under way raises WorkerError."""
         self._retired = True
-        _kill(self._process)
+        self.interrupt()
+
+    def interrupt(self) -> None:
+        process = self._process
+        if process is not None and process.returncode is None:
+            _kill(process)
 
     def _discard(self) -> None:
         process, self._process = self._process, None
-        _kill(process)
         if process is not None:
+            _kill(process)  # even if it is dead, for its children
             with suppress(BrokenPipeError), process:  # closes the pipes
                 pass
 
 
-def _kill(process: subprocess.Popen[bytes] | None) -> None:
-    if process is not None and process.returncode is None:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+@contextmanager
+def _env_clock_stopped() -> Iterator[None]:
+    """A pool has its own deadline, and other episodes' calls must not use up this one's time."""
+    deadline, clock = env_deadline.get(), asyncio.get_running_loop().time
+    if deadline is None or (due := deadline.when()) is None or deadline.expired():
+        yield
+        return
+    left = due - clock()
+    with suppress(RuntimeError):  # the environment call may be over, if this is a task of its own
+        deadline.reschedule(None)
+    try:
+        yield
+    finally:
+        with suppress(RuntimeError):
+            deadline.reschedule(clock() + left)
 
 
 def _read_line(process: subprocess.Popen[bytes], timeout: float) -> bytes:
@@ -126,14 +153,22 @@ class WorkerPool:
         self._workers = [Worker(function, python) for _ in range(size)]
         self._unclaimed = list(self._workers)
         self._own = threading.local()
+        self._handover = threading.Lock()
         self._threads = ThreadPoolExecutor(size, thread_name_prefix="agentrl-worker")
         atexit.register(self.close)
 
     async def call(self, *arguments: Any) -> Any:
-        return await asyncio.wrap_future(self._threads.submit(self._run, arguments))
+        busy: list[Worker] = []
+        try:
+            with _env_clock_stopped():
+                return await asyncio.wrap_future(self._threads.submit(self._run, arguments, busy))
+        finally:
+            with self._handover:
+                for worker in busy:  # the caller has left, and the exit must not wait for its call
+                    worker.interrupt()
 
     def call_blocking(self, *arguments: Any) -> Any:
-        return self._threads.submit(self._run, arguments).result()
+        return self._threads.submit(self._run, arguments, []).result()
 
     def close(self) -> None:
         atexit.unregister(self.close)
@@ -141,11 +176,15 @@ class WorkerPool:
             worker.kill()
         self._threads.shutdown(cancel_futures=True)
 
-    def _run(self, arguments: tuple[Any, ...]) -> Any:
+    def _run(self, arguments: tuple[Any, ...], busy: list[Worker]) -> Any:
         if not hasattr(self._own, "worker"):
             self._own.worker = self._unclaimed.pop()
         try:
             self._own.worker.start()
+            busy.append(self._own.worker)
             return self._own.worker.request("call", arguments, self._timeout)
         except WorkerError as error:
             raise WorkerError(f"{self._function} {error}") from None
+        finally:
+            with self._handover:
+                busy.clear()

@@ -16,7 +16,7 @@ from agentrl.episode import Action, Ending, EpisodeError, Message, ToolCall
 from agentrl.rollout.agent import Agent, Reply
 from agentrl.rollout.chat_format import ChatFormat
 from agentrl.rollout.players import Cue, Player
-from agentrl.rollout.reasoning import strip_reasoning
+from agentrl.rollout.reasoning import strip_reasoning, with_reasoning
 from agentrl.rollout.transcript import Context, Transcript, through_stop_string
 
 _PAST_THE_WINDOW = re.compile(r"context.(length|size|window)", re.IGNORECASE)
@@ -67,7 +67,7 @@ class TokenConversation(Transcript):
         cue = Cue(context.ids, room, seed, self._stop, self._env, self._agent)
         completion = await self._setup.player.reply(cue)
         reply = self.add_reply(context, completion.ids)
-        return Move(context, completion, reply, as_action(self._agent.act(reply)))
+        return Move(context, completion, reply, _act(self._agent, reply, len(completion.ids)))
 
 
 class EndpointConversation:
@@ -98,8 +98,9 @@ class EndpointConversation:
             text = valid_unicode(self._agent.spell(Action(text, map(_tool_call, calls))))
         # Cut here, since servers leave the stop string out of the text.
         text = through_stop_string(text, (*self._limits.stop, *self._agent.stop))
-        reply = Reply(text, strip_reasoning(text))
-        action = as_action(self._agent.act(reply))
+        reasoning = choice["message"].get("reasoning_content") or choice["message"].get("reasoning")
+        reply = Reply(valid_unicode(with_reasoning(text, reasoning)), strip_reasoning(text))
+        action = _act(self._agent, reply, choice["usage"].get("completion_tokens", 0))
         message = Message("assistant", text if self._agent.keep_reasoning else reply.answer)
         self.messages.append(message)
         if self._agent.tools and action.tool_calls:
@@ -130,6 +131,12 @@ class EndpointConversation:
             for call in action.tool_calls
         ]
         return {"role": "assistant", "content": str(action), "tool_calls": calls}
+
+
+def _act(agent: Agent, reply: Reply, tokens: int) -> Action:
+    action = as_action(agent.act(reply))
+    action.reply, action.reply_tokens = reply.text, tokens
+    return action
 
 
 def _tool_call(sent: dict[str, Any]) -> ToolCall:

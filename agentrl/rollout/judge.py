@@ -13,7 +13,9 @@ from agentrl.rollout.prompts import Prompt
 from agentrl.rollout.reasoning import strip_reasoning
 
 _PROMPT = str(Path(__file__).with_name("judge.jinja"))
-_SCORE = re.compile(r"score[: *]{1,8}(-?\d+(?:\.\d+)?)", re.IGNORECASE)
+_SCORE = re.compile(r"score\**:[\s*]*(.*)", re.IGNORECASE)
+# Whole, so that 1/10 and 0,8 are refused and not misread.
+_NUMBER = re.compile(r"(\d*\.?\d+)\**\.?(\s+(?!out of)[^\W\d].*)?")
 
 
 class Judge:
@@ -42,9 +44,10 @@ class Judge:
         choice = await self._endpoint.chat([{"role": "user", "content": question}], temperature=0)
         verdict = strip_reasoning(str(choice["message"].get("content") or ""))
         scores = _SCORE.findall(verdict)
-        if not scores or not 0 <= float(scores[-1]) <= 1:
+        number = _NUMBER.fullmatch(scores[-1].strip()) if scores else None
+        if not number or float(number[1]) > 1:
             raise EndpointError(f"no score from 0 to 1 in {verdict[-200:]!r}")
-        return float(scores[-1])
+        return float(number[1])
 
 
 def _as_played(episode: Episode) -> list[Message]:

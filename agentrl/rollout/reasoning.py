@@ -24,3 +24,8 @@ def strip_reasoning(text: str) -> str:
         elif not inside:
             answer.append(part)
     return "".join(answer).lstrip()
+
+
+def with_reasoning(answer: str, reasoning: object) -> str:
+    """One text, from a message that holds its reasoning in a field of its own."""
+    return f"{OPEN}\n{reasoning}\n{CLOSE}\n\n{answer}" if reasoning else answer

@@ -1,13 +1,14 @@
 """Chats from a file, as episodes: SFT sees them in just the contexts that play would give."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from agentrl.env.outcomes import ContractError, as_message, valid_unicode
 from agentrl.episode import Action, Message, Turn
 from agentrl.errors import InputError
 from agentrl.rollout.chat_format import ChatFormat
-from agentrl.rollout.reasoning import CLOSE, OPEN
+from agentrl.rollout.reasoning import with_reasoning
 from agentrl.rollout.transcript import Transcript
 from agentrl.textfiles import read_json_lines
 
@@ -34,11 +35,8 @@ def _written_message(fields: Any) -> Message:
         raise ContractError(
             "every assistant message is trained, so a weight must be 1", fields["weight"]
         )
-    if reasoning := fields.get("reasoning_content"):
-        return Message(
-            message.role, valid_unicode(f"{OPEN}\n{reasoning}\n{CLOSE}\n\n{message.content}")
-        )
-    return message
+    text = with_reasoning(message.content, fields.get("reasoning_content"))
+    return replace(message, content=valid_unicode(text))
 
 
 def written_turns(

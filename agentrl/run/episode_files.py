@@ -29,6 +29,7 @@ _TURN = pa.struct(
         "versions": pa.list_(pa.struct({"length": pa.int32(), "version": pa.int32()})),
         "finish_reason": pa.string(),
         "reply": pa.string(),
+        "reply_tokens": pa.int32(),
         "action": pa.string(),
         "tool_calls": pa.string(),
         "reward": pa.float64(),
@@ -124,6 +125,7 @@ def _turn_row(turn: Turn) -> dict[str, Any]:
     return vars(turn) | {
         "observation": _json(turn.observation),
         "versions": [span._asdict() for span in turn.versions],
+        "reply_tokens": turn.action.reply_tokens,
         "tool_calls": _json(turn.action.tool_calls),
     }
 
@@ -138,6 +140,8 @@ def _episode(row: dict[str, Any]) -> Episode:
             "action": Action(fields["action"], calls),
             "rewards": dict(fields["rewards"]),
         }
+        fields["action"].reply = fields["reply"]
+        fields["action"].reply_tokens = fields.pop("reply_tokens")
         turns.append(Turn(**fields, previous=turns[-1] if turns else None))
     del row["reward"]  # stored for queries; the turns hold it
     row |= {

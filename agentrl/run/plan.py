@@ -5,7 +5,7 @@ import inspect
 import math
 import shutil
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -14,14 +14,16 @@ from pydantic import ValidationError
 
 from agentrl.advantages.credit import Estimator, load_estimator
 from agentrl.config.problems import explain
-from agentrl.config.schema import Recipe
+from agentrl.config.schema import EnvConfig, Recipe
 from agentrl.env.contract import has_teacher
 from agentrl.env.hosts import Host, make_host
 from agentrl.env.registry import env_factory
 from agentrl.env.task_files import TaskTable, read_tasks
 from agentrl.env.tasks import Task, TaskStream, evaluation_tasks
+from agentrl.env.workers import WorkerError
 from agentrl.episode import Message
 from agentrl.errors import InputError, describe
+from agentrl.plugins import check_names
 from agentrl.rollout.agent import AgentFactory, agent_factory
 from agentrl.rollout.conversations import OpenConversation
 from agentrl.rollout.judge import Judge
@@ -115,14 +117,13 @@ async def _checked_env(recipe: Recipe, needs_teacher: bool) -> Host | None:
     if recipe.env is None:
         return None
     if recipe.env.python is not None:  # only that Python can import it
-        if shutil.which(Path(recipe.env.python).expanduser()) is None:
-            raise InputError(f"env.python: there is no program {recipe.env.python}.")
+        await _check_in_its_own_python(recipe.env, recipe.env.python)
         return make_host(recipe.env, None)
     make_env = env_factory(recipe.env)
     env: Any = _construct("env", make_env)
     with suppress(Exception):  # it may well expect a reset first
-        if inspect.isawaitable(closing := env.close()):
-            await asyncio.wait_for(closing, recipe.env.timeout)
+        if inspect.isawaitable(pending := env.close()):
+            await asyncio.wait_for(pending, recipe.env.timeout)
     if not (hasattr(env, "reset") and hasattr(env, "step")):
         raise InputError(f"env.id: {recipe.env.id} is not an environment: it needs reset and step.")
     if needs_teacher and not has_teacher(env):
@@ -130,6 +131,19 @@ async def _checked_env(recipe: Recipe, needs_teacher: bool) -> Host | None:
             f"{recipe.env.id} has no teacher. Give it a `demonstrate` method, or set sft.chats."
         )
     return make_host(recipe.env, make_env)
+
+
+async def _check_in_its_own_python(config: EnvConfig, python: str) -> None:
+    if shutil.which(Path(python).expanduser()) is None:
+        raise InputError(f"env.python: there is no program {python}.")
+    with closing(make_host(config, None)) as host:
+        try:
+            async with host.seat() as seat:
+                if (known := await seat.call("options", None)) is not None:
+                    check_names("env.options", config.id, known, config.options)
+                await seat.call("__init__", None)
+        except (WorkerError, TimeoutError) as error:
+            raise InputError(f"env: in {python}, {config.id} {error}") from error
 
 
 def _construct(section: str, factory: Callable[[], T]) -> T:

@@ -2,6 +2,7 @@
 
 import logging
 from functools import partial
+from itertools import chain
 
 from agentrl.config.schema import Recipe, RolloutConfig
 from agentrl.engines.batcher import cache_bytes_per_token
@@ -81,7 +82,9 @@ class Workbench:
 
     def _count_long_prompts(self) -> None:
         """By the `prompt` column alone, so the environment and the agent may still add to them."""
-        rows = self.plan.task_rows.distinct() if self.plan.task_rows else ()
+        plan = self.plan
+        held_out = (task.row or {} for task in plan.eval_tasks if plan.recipe.tasks.eval)
+        rows = chain(plan.task_rows.distinct() if plan.task_rows else (), held_out)
         texts = (_prompt_text(row.get("prompt")) for row in rows)
         # A token is at least a byte, so most prompts need no tokenizing.
         suspects = (text for text in texts if len(text.encode()) >= self.max_context)

@@ -3,11 +3,13 @@
 import os
 import tempfile
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 # Read when ARE is imported. Both defaults reach out to the network.
-_NO_FILES = tempfile.TemporaryDirectory(prefix="agentrl-are-")
-os.environ.setdefault("DEMO_FS_PATH", _NO_FILES.name)
+_NO_FILES = Path(tempfile.gettempdir(), f"agentrl-no-are-files-{os.getuid()}")
+_NO_FILES.mkdir(exist_ok=True)
+os.environ.setdefault("DEMO_FS_PATH", str(_NO_FILES))
 os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
 
 from are.simulation.data_handler.importer import JsonScenarioImporter

@@ -1,5 +1,6 @@
 """Math as an environment: one answer, a calculator, or another try."""
 
+import re
 from pathlib import Path
 from random import Random
 from typing import Any, Literal
@@ -7,13 +8,15 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import PositiveInt, validate_call
 
-from agentrl import Action, Env, InputError, Prompt, Toolbox, ToolCall, register
+from agentrl import Action, Env, InputError, Prompt, Toolbox, ToolCall, read_text, register
 
+from .answers import marked_answer
 from .calculator import calculator
-from .grading import easyr1_scores, grade_async
+from .grading import easyr1_scores, gold_text, grade_async
 from .problems import Problem, generate
 
 _PROMPT = "{{ problem }}\nPut your final answer in \\boxed{}."
+_ARITHMETIC = re.compile(r"[\d)}]\s*[-+*/^\u00d7]|\\(times|cdot|d?frac|div)")
 
 
 @register("math")
@@ -34,6 +37,8 @@ class Math(Env):
                 raise InputError(
                     f"reward_function must be file.py:function, got {reward_function}."
                 )
+            if name not in re.findall(r"\w+", read_text(file)):
+                raise InputError(f"reward_function: {file} has no '{name}'.")
             reward_function = f"{Path(file).expanduser().resolve()}:{name}"
         self._level, self._tries = level, tries
         self._toolbox = Toolbox([calculator] if use_calculator else [])
@@ -49,9 +54,9 @@ class Math(Env):
         if task is None:
             self._problem = generate(self._level, Random(self.np_random.bytes(8)), split)
             task = {"prompt": self._problem.question, "answer": self._problem.answer}
-        if not task.get("prompt") or not isinstance(task.get("answer"), str | int | float):
+        if not task.get("prompt") or "answer" not in task:
             raise ValueError(f"a task needs a `prompt` and an `answer`; this has {', '.join(task)}")
-        self._gold, self._tried, self._calculated = str(task["answer"]), 0, False
+        self._gold, self._tried, self._calculated = gold_text(task["answer"]), 0, False
         prompt = task["prompt"]  # messages bring their own instructions
         opening = self._prompt.render(problem=prompt) if isinstance(prompt, str) else prompt
         return opening, {"tools": self._toolbox.schemas}
@@ -64,7 +69,7 @@ class Math(Env):
             self._calculated = True
             return await self._toolbox.run(action.tool_calls), 0.0, False, False, {"success": False}
         self._tried += 1
-        right = await grade_async(action, self._gold)
+        right = self._commits_to_an_answer(action) and await grade_async(action, self._gold)
         if not right and self._tried < self._tries:
             return "That is not right. Try again.", 0.0, False, False, {"success": False}
         parts = {"overall": float(right)}
@@ -72,6 +77,13 @@ class Math(Env):
             parts = await easyr1_scores(self._reward_function, action, self._gold)
         reward, verdict = parts.pop("overall"), "Right." if right else "Wrong."
         return verdict, reward, True, False, {"success": right, "rewards": parts}
+
+    def _commits_to_an_answer(self, reply: str) -> bool:
+        """Or a reply that only repeats "14 + 30" would be paid, since that does equal 44."""
+        answer = marked_answer(reply)
+        if answer is None:
+            return False
+        return self._problem is None or not _ARITHMETIC.search(answer.rpartition("=")[2])
 
     def demonstrate(self, skill: float, rng: np.random.Generator) -> Action:
         """Uses the calculator if there is one, then answers rightly with probability `skill`."""

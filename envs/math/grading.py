@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Mapping
+from decimal import Decimal
 from functools import cache
 from pathlib import Path
 
@@ -18,12 +19,20 @@ def _pool(function: str) -> WorkerPool:
     return WorkerPool(f"{_IN_WORKER}:{function}", size=size, timeout=_SECONDS)
 
 
+def gold_text(gold: object) -> str:
+    if isinstance(gold, float) and math.isfinite(gold):
+        return format(Decimal(str(gold)), "f")  # math-verify takes the e of 1e-05 for Euler's
+    if not isinstance(gold, str | int):
+        raise ValueError(f"a gold answer must be text or a finite number, got {gold!r}")
+    return str(gold)
+
+
 def grade(response: str, gold: str | float) -> bool:
     """Whether the response's final answer equals `gold`. It works in any thread.
 
     Where there is no verdict it raises: TimeoutError, or agentrl.WorkerError.
     """
-    return bool(_pool("is_right").call_blocking(response, str(gold)))
+    return bool(_pool("is_right").call_blocking(response, gold_text(gold)))
 
 
 async def grade_async(response: str, gold: str) -> bool:

@@ -8,34 +8,29 @@ from typing import Any
 
 from math_verify import parse, verify
 
+from .answers import marked_answer
+
 # Its own deadlines are off, and it would say so on every start.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
 
-_MARKED_LINE = re.compile(r"^[ \t*]*(?:####|(?:final )?answer[ *]*:|A:)[ \t*]*(.*\S)", re.I | re.M)
 _LEADING_ZEROS = re.compile(r"\A0+(?=\d+\Z)")
-_COMMAND = re.compile(r"\\(?:(?:text|begin|end)\{[^{}]*\}|[A-Za-z]+)")
-_WORDS = re.compile(r"[A-Za-z]{2,}")
+_TEXT_MARKUP = re.compile(r"\\(?:text|textbf|mathrm)\b|[{}$]")
 
 
 @lru_cache(maxsize=4096)  # short answers repeat within a group
 def is_right(response: str, gold: str) -> bool:
+    answer = marked_answer(response)
+    if re.fullmatch(r"[a-z]{2,}", word := _as_text(gold)):  # as math, "on" would equal "no"
+        return _as_text(response if answer is None else answer) == word
     expected = _as_expression(gold)
     if not expected:
         raise ValueError(f"the gold answer {gold!r} is not one that math-verify can read")
-    return bool(verify(expected, _final_answer(response), timeout_seconds=None))
+    given = _parse(response) if answer is None else _as_expression(answer)
+    return bool(verify(expected, given, timeout_seconds=None))
 
 
-def _final_answer(response: str) -> list[Any]:
-    """The last marked line or box. With neither, math-verify looks for one in the whole text."""
-    marked = [*_MARKED_LINE.finditer(response)][-1:]
-    if not marked or response.rfind("\\boxed") >= marked[0].start():
-        return _parse(response)
-    line = marked[0][1].rstrip(".*")
-    words = _WORDS.findall(_COMMAND.sub("", line))
-    # Among words math-verify takes the last number, which would reward "17 or 18".
-    if words and not {"or", "and"}.intersection(words):
-        return _parse(line) or _as_expression(line)
-    return _as_expression(line)
+def _as_text(answer: str) -> str:
+    return _TEXT_MARKUP.sub("", answer).strip(". \n").casefold()
 
 
 def _as_expression(text: str) -> list[Any]:

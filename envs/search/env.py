@@ -107,5 +107,5 @@ class Search(Env):
 
 def _normalized(answer: str) -> str:
     """Case, quotes and a dollar sign do not matter. Signs, points and extra words do."""
-    words = " ".join(answer.casefold().split()).rstrip(".").strip("\"'*` ").removeprefix("$")
+    words = " ".join(answer.casefold().split()).rstrip(".\"'*` ").lstrip("\"'*` ").removeprefix("$")
     return re.sub(r"(?<=\d),(?=\d{3}\b)", "", words.removesuffix(" dollars"))
