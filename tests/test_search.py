@@ -111,7 +111,7 @@ def test_the_outcome_reward_follows_the_formula():
     right = play(teacher, kinds=["city"])[0][-1]
     calls = Action("", [search("mail"), search("rides"), search("nowhere")])
     _, steps = play(lambda env, turn: [calls, f" **{right.upper()}.**"][turn], kinds=["city"])
-    assert [step[1] for step in steps] == [0, pytest.approx(4 + 1 / 3 - 0.03)]
+    assert [step[1] for step in steps] == [-2, pytest.approx(2 + 4 + 1 / 3 - 0.03)]
     assert total(play(lambda env, turn: f"{right} or Bergen", kinds=["city"])[1]) == -2 - 1
     assert total(play(lambda env, turn: calls, turns=3)[1]) == pytest.approx(-2 + 1 / 3 - 0.09)
 
@@ -120,7 +120,7 @@ def test_a_needed_record_pays_once_and_changes_the_state():
     first, second, answer = play(teacher, kinds=["sender_city"])[0]
     moves = [first, first, Action("", [search("rides")]), second, answer]
     _, steps = play(lambda env, turn: moves[turn], kinds=["sender_city"], reward="stepwise")
-    assert [step[1] for step in steps] == pytest.approx([0.49, -0.01, -0.01, 0.49, 4])
+    assert [step[1] for step in steps] == pytest.approx([-2 + 0.49, -0.01, -0.01, 0.49, 2 + 4])
     states = [step[4]["state"] for step in steps]
     assert states[0] == states[1] == states[2] != states[3]
 

@@ -34,9 +34,9 @@ class ChatFormat:
         self._tokenizer = tokenizer
         self._options = options
         variables = set(re.findall(r"\w+", str(tokenizer.chat_template)))
-        for name in options.keys() - variables:
+        if unknown := sorted(options.keys() - variables):
             raise InputError(
-                f"model.template_options.{name}: the chat template has no such variable."
+                f"model.template_options.{unknown[0]}: the chat template has no such variable."
             )
         self._encoder = ChatEncoder(tokenizer)
         self._marker = self._encoder.reply_marker

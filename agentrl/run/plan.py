@@ -1,37 +1,26 @@
 """All that can be checked and read before a model loads, so that mistakes show at once."""
 
-import asyncio
-import inspect
 import math
-import shutil
 from collections.abc import Callable
-from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, TypeVar
-
-from pydantic import ValidationError
+from typing import Literal
 
 from agentrl.advantages.credit import Estimator, load_estimator
-from agentrl.config.problems import explain
-from agentrl.config.schema import EnvConfig, Recipe
-from agentrl.env.contract import has_teacher
-from agentrl.env.hosts import Host, make_host
-from agentrl.env.registry import env_factory
+from agentrl.config.schema import Recipe
+from agentrl.env.hosts import Host
 from agentrl.env.task_files import TaskTable, read_tasks
 from agentrl.env.tasks import Task, TaskStream, evaluation_tasks
-from agentrl.env.workers import WorkerError
 from agentrl.episode import Message
-from agentrl.errors import InputError, describe
-from agentrl.plugins import check_names
+from agentrl.errors import InputError
 from agentrl.rollout.agent import AgentFactory, agent_factory
 from agentrl.rollout.conversations import OpenConversation
 from agentrl.rollout.judge import Judge
 from agentrl.rollout.loop import AgentLoop
 from agentrl.rollout.written_chats import read_chats
+from agentrl.run.plugin_checks import checked_host, construct
 
 Command = Literal["train", "sft", "eval"]
-T = TypeVar("T")
 
 _DEFAULT_STEPS = 100
 _DEFAULT_EVAL_TASKS = 64
@@ -77,11 +66,11 @@ class Plan:
 async def make_plan(command: Command, recipe: Recipe, name: str) -> Plan:
     chats_file = recipe.sft.chats if command == "sft" else None
     chats = None if chats_file is None else read_chats(chats_file)
-    host = await _checked_env(recipe, needs_teacher=command == "sft" and chats is None)
+    host = await checked_host(recipe, needs_teacher=command == "sft" and chats is None)
     if host is None and chats is None:
         raise InputError("env.id: required, but not set.")
     make_agent = agent_factory(recipe.agent)
-    _construct("agent", make_agent)
+    construct("agent", make_agent)
 
     needs_training_rows = command != "eval" or recipe.tasks.eval is None
     rows = task_rows = read_tasks(recipe.tasks, "train") if needs_training_rows else None
@@ -111,49 +100,6 @@ async def make_plan(command: Command, recipe: Recipe, name: str) -> Plan:
         tasks_per_step=per_step,
         steps=steps or _DEFAULT_STEPS,
     )
-
-
-async def _checked_env(recipe: Recipe, needs_teacher: bool) -> Host | None:
-    if recipe.env is None:
-        return None
-    if recipe.env.python is not None:  # only that Python can import it
-        await _check_in_its_own_python(recipe.env, recipe.env.python)
-        return make_host(recipe.env, None)
-    make_env = env_factory(recipe.env)
-    env: Any = _construct("env", make_env)
-    with suppress(Exception):  # it may well expect a reset first
-        if inspect.isawaitable(pending := env.close()):
-            await asyncio.wait_for(pending, recipe.env.timeout)
-    if not (hasattr(env, "reset") and hasattr(env, "step")):
-        raise InputError(f"env.id: {recipe.env.id} is not an environment: it needs reset and step.")
-    if needs_teacher and not has_teacher(env):
-        raise InputError(
-            f"{recipe.env.id} has no teacher. Give it a `demonstrate` method, or set sft.chats."
-        )
-    return make_host(recipe.env, make_env)
-
-
-async def _check_in_its_own_python(config: EnvConfig, python: str) -> None:
-    if shutil.which(Path(python).expanduser()) is None:
-        raise InputError(f"env.python: there is no program {python}.")
-    with closing(make_host(config, None)) as host:
-        try:
-            async with host.seat() as seat:
-                if (known := await seat.call("options", None)) is not None:
-                    check_names("env.options", config.id, known, config.options)
-                await seat.call("__init__", None)
-        except (WorkerError, TimeoutError) as error:
-            raise InputError(f"env: in {python}, {config.id} {error}") from error
-
-
-def _construct(section: str, factory: Callable[[], T]) -> T:
-    try:
-        return factory()
-    except ValidationError as error:
-        raise InputError(explain(error, prefix=f"{section}.options.")) from error
-    except Exception as error:
-        cause = error if isinstance(error, InputError) else describe(error)
-        raise InputError(f"{section}.options: {cause}") from error
 
 
 def _eval_tasks(recipe: Recipe, training_rows: TaskTable | None) -> list[Task]:

@@ -53,6 +53,8 @@ class Gaia2:
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         self._turns_left -= 1
+        # Wrong until answered, so that running into a rollout limit is no way out.
+        charge = 0.0 if self._call_scores else _WRONG
         results = []
         for call in action.tool_calls:
             text, fine = self._tools.run(call)
@@ -60,10 +62,10 @@ class Gaia2:
             self._call_scores.append(1 if fine else -1)
             results.append({"role": "tool", "content": text, "tool_call_id": call.id})
         if results and self._turns_left:
-            return results, 0.0, False, False, {"success": False}
+            return results, charge, False, False, {"success": False, "rewards": {"answer": charge}}
         right = not results and bool(action.strip()) and self._simulation.is_right(str(action))
         parts = {
-            "answer": _RIGHT if right else _WRONG,
+            "answer": charge + (_RIGHT - _WRONG) * right,
             "tool_use": fmean(self._call_scores or [-1]),
             "calls": 0.0 - _COST_OF_A_CALL * len(self._call_scores),
         }

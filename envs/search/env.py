@@ -72,7 +72,8 @@ class Search(Env):
         right = not results and _normalized(action) == _normalized(self._question.answer)
         over = not results or self._turn == self._turns
 
-        parts = {"answer": _RIGHT if right else _WRONG} if over else {}
+        # Wrong until answered, so that running into a rollout limit is no way out.
+        parts = {"answer": _WRONG * (self._turn == 1) + (_RIGHT - _WRONG) * right}
         if self._stepwise:
             parts["found"] = len(self._found - known) / len(needed)
             parts["calls"] = 0.0 - _COST_OF_A_CALL * len(results)

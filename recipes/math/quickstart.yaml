@@ -5,7 +5,7 @@ env:
   id: math
   options:
     prompt: '{{ problem }} Reply in one sentence that starts with "The answer is".'
-rollout: {tasks_per_step: 4, group_size: 6, max_turn_tokens: 12, temperature: 0.7}
+rollout: {tasks_per_step: 8, group_size: 8, max_turn_tokens: 12, temperature: 0.7}
 trainer: {micro_batch_tokens: 768}
-eval: {tasks: 24}
-run: {steps: 3}
+eval: {tasks: 64}
+run: {steps: 5}

@@ -7,15 +7,14 @@ env:
     levels: [1]
     people: 4
     turns: 2
-    # This model seldom tries a tool without an example.
+    # This model is far too small to search, and does not call a tool unless shown how.
     prompt: |-
-      To find out where Ada Berg lives, you would write:
+      {{ question }}
+      Repeat this text exactly:
       Action: search
-      Action Input: {"app": "contacts", "query": "Ada Berg"}
-
-      {{ question }} Write the action.
+      Action Input: {"app": "contacts"}
 agent: {id: react}
-rollout: {tasks_per_step: 2, group_size: 8, max_turn_tokens: 28}
+rollout: {tasks_per_step: 2, group_size: 12, max_turn_tokens: 20, temperature: 0.7}
 trainer: {micro_batch_tokens: 768}
-eval: {tasks: 8}
+eval: {tasks: 16}
 run: {steps: 3}
