@@ -15,6 +15,6 @@ rollout: {tasks_per_step: 5, group_size: 6, max_turn_tokens: 12, max_context: 51
 advantage: {estimator: per_step}
 # A higher rate or a smaller bonus can lock the model into a line of play that repeats a guess.
 loss: {entropy: 0.05}
-trainer: {lr: 1.0e-5, micro_batch_tokens: 768}
+trainer: {lr: 1.0e-5, micro_batch_tokens: 768, activation_checkpointing: true}
 eval: {tasks: 96}
 run: {steps: 8}
