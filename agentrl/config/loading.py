@@ -43,9 +43,8 @@ def load_recipe(source: RecipeSource, overrides: Mapping[str, Any] | None = None
     else:
         tree = _read(_find(os.fspath(source), Path()), ())
     with _reported_at("The recipe"):
-        tree = _merged(
-            _DEFAULTS, tree
-        )  # so that `${...}` can name a key that the recipe leaves out
+        # So that `${...}` can name a key that the recipe leaves out.
+        tree = _merged(_DEFAULTS, tree)
     for key, value in (overrides or {}).items():
         with _reported_at(key):
             OmegaConf.update(tree, key, _plain(value), merge=True)

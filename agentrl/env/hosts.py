@@ -159,10 +159,9 @@ class _ProcessSeat:
         self._thread.shutdown(cancel_futures=True)
 
     def _request(self, method: str, argument: Any) -> Any:
-        if method == "options":
+        if method in ("options", "__init__"):
             self._worker.start()
-        elif method == "__init__":
-            self._worker.start()
+        if method == "__init__":
             argument = self._options
         elif method == "step":
             calls = [vars(call) for call in argument.tool_calls]

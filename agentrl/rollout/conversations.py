@@ -92,9 +92,8 @@ class EndpointConversation:
                 raise ContextFullError(str(error)) from error
             raise EpisodeError(Ending.ENGINE_ERROR, str(error)) from error
         text = valid_unicode(choice["message"].get("content") or "")
-        if calls := choice["message"].get(
-            "tool_calls"
-        ):  # the server parsed them; so must the agent
+        if calls := choice["message"].get("tool_calls"):
+            # The server parsed them; so must the agent.
             text = valid_unicode(self._agent.spell(Action(text, map(_tool_call, calls))))
         # Cut here, since servers leave the stop string out of the text.
         text = through_stop_string(text, (*self._limits.stop, *self._agent.stop))

@@ -88,8 +88,8 @@ class Display(logging.Handler):
         for name, result in results.items():
             if result is not None:
                 self.say(f"{name:<6} {_score_line(result)}", "bold")
-                for source, scores in result["sources"].items():
-                    if len(result["sources"]) > 1:
+                if len(result["sources"]) > 1:
+                    for source, scores in result["sources"].items():
                         self.say(f"  {source}: {_score_line(scores)}")
 
     def sample(self, episode: Episode) -> None:
