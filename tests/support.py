@@ -11,7 +11,8 @@ from agentrl_agents.chat import ChatAgent
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from agentrl.config.schema import EnvConfig, ModelConfig, RolloutConfig
+from agentrl.config.playing import EnvConfig, RolloutConfig
+from agentrl.config.training import ModelConfig
 from agentrl.engines.protocol import Completion, Sampling
 from agentrl.env.hosts import make_host
 from agentrl.env.tasks import Task

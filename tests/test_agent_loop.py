@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 import agentrl
 from agentrl import Ending, Message
-from agentrl.config.schema import EnvConfig
+from agentrl.config.playing import EnvConfig
 from agentrl.env.registry import env_factory
 
 

@@ -14,7 +14,7 @@ from support import (
     write_model,
 )
 
-from agentrl.config.schema import LossConfig, TrainerConfig
+from agentrl.config.training import LossConfig, TrainerConfig
 from agentrl.model.weights import hugging_face_name
 from agentrl.trainer import head
 from agentrl.trainer.packing import micro_batches

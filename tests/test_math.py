@@ -14,7 +14,7 @@ from support import write_lines
 
 import agentrl
 from agentrl import Action, ToolError
-from agentrl.config.schema import TasksConfig
+from agentrl.config.playing import TasksConfig
 from agentrl.env.task_files import read_tasks
 
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from support import SMOLLM, assert_relatively_close, load_decoder, load_oracle, write_model
 
 from agentrl import InputError
-from agentrl.config.schema import ModelConfig
+from agentrl.config.training import ModelConfig
 from agentrl.model.attention import Layout, Segment
 from agentrl.model.files import open_model
 from agentrl.model.weights import export_model

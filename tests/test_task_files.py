@@ -11,7 +11,7 @@ from support import PLUGINS, write_lines
 
 import agentrl
 from agentrl import InputError
-from agentrl.config.schema import TasksConfig
+from agentrl.config.playing import TasksConfig
 from agentrl.env.task_files import read_tasks
 
 ROWS = [{"prompt": 'Say "7", then\n七;', "answer": "007"}, {"prompt": "b", "answer": "1e3"}]

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support import episode_of, load_decoder, load_oracle, oracle_logprobs
 
 from agentrl import Ending
-from agentrl.config.schema import LossConfig, TrainerConfig
+from agentrl.config.training import LossConfig, TrainerConfig
 from agentrl.model.weights import hugging_face_name
 from agentrl.trainer.losses import Tokens, policy_loss
 from agentrl.trainer.optimizer import learning_rate

@@ -22,7 +22,7 @@ from transformers import AutoTokenizer
 
 import agentrl
 from agentrl import InputError, RunError
-from agentrl.config.schema import TasksConfig
+from agentrl.config.playing import TasksConfig
 from agentrl.env.task_files import read_tasks
 from agentrl.env.tasks import TaskStream
 

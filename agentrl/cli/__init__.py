@@ -3,14 +3,12 @@
 import io
 import signal
 import sys
-from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import NoReturn
 
 import typer
 
-from agentrl.config.loading import parse_overrides
+from agentrl.cli import environments, experiments, training
 from agentrl.errors import InputError, RunError
-from agentrl.run import commands
 
 app = typer.Typer(
     help="Multi-turn reinforcement learning for language-model agents.",
@@ -19,42 +17,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-RecipeName = Annotated[
-    str, typer.Argument(help="A YAML file, or a shipped name such as wordle/quickstart.")
-]
-Overrides = Annotated[
-    list[str] | None, typer.Argument(help="key=value pairs, such as run.steps=5.")
-]
-
-
-@app.command()
-def train(recipe: RecipeName, overrides: Overrides = None) -> None:
-    """Train by reinforcement learning. The same command resumes."""
-    commands.train(recipe, **parse_overrides(overrides or []))
-
-
-@app.command()
-def sft(recipe: RecipeName, overrides: Overrides = None) -> None:
-    """Train on the environment's teacher, or on a file of chats. The same command resumes."""
-    commands.sft(recipe, **parse_overrides(overrides or []))
-
-
-@app.command("eval")
-def evaluate(recipe: RecipeName, overrides: Overrides = None) -> None:
-    """Play the evaluation tasks. For a trained model, add model.path=RUN/model."""
-    commands.evaluate(recipe, **parse_overrides(overrides or []))
-
-
-@app.command()
-def tasks(
-    recipe: RecipeName,
-    overrides: Overrides = None,
-    parquet: Annotated[
-        Path | None, typer.Option(help="Write this file, and print nothing.")
-    ] = None,
-) -> None:
-    """Print the training tasks as read, a JSON line each."""
-    commands.show_tasks(recipe, parse_overrides(overrides or []), parquet)
+app.add_typer(training.app)
+app.add_typer(environments.app)
+app.add_typer(experiments.app)
 
 
 def main() -> None:

@@ -13,7 +13,8 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from agentrl.config.problems import explain
-from agentrl.config.schema import Recipe, Section
+from agentrl.config.schema import Recipe
+from agentrl.config.section import Section
 from agentrl.errors import InputError, suggest
 from agentrl.textfiles import read_text
 

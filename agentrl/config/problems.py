@@ -7,7 +7,8 @@ from typing import get_args
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from agentrl.config.schema import Recipe, Section
+from agentrl.config.schema import Recipe
+from agentrl.config.section import Section
 from agentrl.errors import suggest
 
 

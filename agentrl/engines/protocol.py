@@ -1,6 +1,6 @@
 """What the rest of AgentRL knows about an engine."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -26,6 +26,8 @@ class Request:
     max_tokens: int
     seed: int
     sampling: Sampling
+    group: Hashable = None
+    """Requests of one group go to one replica, whose cache holds their prefix."""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from typing import Any, Protocol
 
-from agentrl.config.schema import EnvConfig
+from agentrl.config.playing import EnvConfig
 from agentrl.env.registry import EnvFactory, env_target
 from agentrl.env.worker_main import invoke, raised
 from agentrl.env.workers import Worker, WorkerError, env_deadline

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import gymnasium
 
-from agentrl.config.schema import EnvConfig
+from agentrl.config.playing import EnvConfig
 from agentrl.errors import InputError, suggest
 from agentrl.plugins import check_option_names, load_plugin
 

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from agentrl.config.schema import EnvConfig
+from agentrl.config.playing import EnvConfig
 from agentrl.env.hosts import Seat
 from agentrl.env.outcomes import ContractError, Outcome, as_action, reset_outcome, step_outcome
 from agentrl.env.tasks import Task

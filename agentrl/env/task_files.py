@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic_core import to_jsonable_python
 
-from agentrl.config.schema import TasksConfig
+from agentrl.config.playing import TasksConfig
 from agentrl.env.task_formats import open_tasks
 from agentrl.episode import Split
 from agentrl.errors import InputError, suggest

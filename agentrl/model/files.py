@@ -9,7 +9,7 @@ from huggingface_hub import snapshot_download
 from tqdm import tqdm
 from transformers import AutoConfig, AutoTokenizer
 
-from agentrl.config.schema import ModelConfig
+from agentrl.config.training import ModelConfig
 from agentrl.errors import InputError, describe
 from agentrl.textfiles import read_text
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from agentrl.config.schema import AgentConfig
+from agentrl.config.playing import AgentConfig
 from agentrl.episode import Action, Message, Observation
 from agentrl.errors import InputError
 from agentrl.plugins import check_option_names, load_plugin

@@ -7,12 +7,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from agentrl.config.schema import RolloutConfig
+from agentrl.config.playing import RolloutConfig
 from agentrl.engines.endpoint import Endpoint, EndpointError
 from agentrl.engines.protocol import Completion
 from agentrl.env.outcomes import as_action, valid_unicode
 from agentrl.env.running import RunningEnv
-from agentrl.episode import Action, Ending, EpisodeError, Message, ToolCall
+from agentrl.episode import Action, Ending, Episode, EpisodeError, Message, ToolCall
 from agentrl.rollout.agent import Agent, Reply
 from agentrl.rollout.chat_format import ChatFormat
 from agentrl.rollout.players import Cue, Player
@@ -42,7 +42,7 @@ class Conversation(Protocol):
         """Raises ContextFullError if there is no room for a reply."""
 
 
-OpenConversation = Callable[[Agent, RunningEnv], Conversation]
+OpenConversation = Callable[[Episode, Agent, RunningEnv], Conversation]
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,8 @@ class TokenSetup:
 
 
 class TokenConversation(Transcript):
-    def __init__(self, setup: TokenSetup, agent: Agent, env: RunningEnv) -> None:
+    def __init__(self, setup: TokenSetup, episode: Episode, agent: Agent, env: RunningEnv) -> None:
+        self._group = episode.split, episode.group
         self._setup, self._agent, self._env = setup, agent, env
         self._stop = (*setup.limits.stop, *agent.stop)
         super().__init__(setup.chat, agent.keep_reasoning, self._stop, agent.tools)
@@ -64,7 +65,7 @@ class TokenConversation(Transcript):
         room = min(self._setup.limits.max_turn_tokens, window - len(context.ids))
         if room < 1:
             raise ContextFullError(f"{len(context.ids)} tokens fill rollout.max_context ({window})")
-        cue = Cue(context.ids, room, seed, self._stop, self._env, self._agent)
+        cue = Cue(context.ids, room, seed, self._stop, self._env, self._agent, self._group)
         completion = await self._setup.player.reply(cue)
         reply = self.add_reply(context, completion.ids)
         return Move(context, completion, reply, _act(self._agent, reply, len(completion.ids)))
@@ -74,7 +75,12 @@ class EndpointConversation:
     """For evaluation only: its turns have no ids."""
 
     def __init__(
-        self, endpoint: Endpoint, limits: RolloutConfig, agent: Agent, env: RunningEnv
+        self,
+        endpoint: Endpoint,
+        limits: RolloutConfig,
+        episode: Episode,
+        agent: Agent,
+        env: RunningEnv,
     ) -> None:
         self.messages: list[Message] = []
         self._endpoint, self._limits, self._agent = endpoint, limits, agent

@@ -5,7 +5,7 @@ import math
 import re
 from pathlib import Path
 
-from agentrl.config.schema import JudgeConfig
+from agentrl.config.playing import JudgeConfig
 from agentrl.engines.endpoint import Endpoint, EndpointError
 from agentrl.episode import Ending, Episode, EpisodeError, Message
 from agentrl.errors import InputError

@@ -5,7 +5,8 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from agentrl.config.schema import EnvConfig, RolloutConfig, without_secrets
+from agentrl.config.playing import EnvConfig, RolloutConfig
+from agentrl.config.section import without_secrets
 from agentrl.env.hosts import Host
 from agentrl.env.outcomes import Outcome, as_message, valid_unicode
 from agentrl.env.running import RunningEnv
@@ -79,7 +80,7 @@ class AgentLoop:
         agent = self.make_agent()
         _note(episode, seen)
         messages = agent.start(seen.observation, seen.info, episode.task)
-        conversation = self.open_conversation(agent, env)
+        conversation = self.open_conversation(episode, agent, env)
         for number in range(self.limits.max_turns):
             if number:
                 messages = agent.observe(seen.observation, seen.info)

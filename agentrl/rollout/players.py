@@ -1,6 +1,6 @@
 """Who writes the replies: the model, or an environment's teacher."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -22,6 +22,7 @@ class Cue:
     stop: tuple[str, ...]
     env: RunningEnv
     agent: Agent
+    group: Hashable
 
 
 class Player(Protocol):
@@ -37,7 +38,7 @@ class ModelPlayer:
         sampling = replace(self.sampling, stop_strings=cue.stop)
         try:
             return await self.engine.generate(
-                Request(cue.context, cue.max_tokens, cue.seed, sampling)
+                Request(cue.context, cue.max_tokens, cue.seed, sampling, cue.group)
             )
         except Exception as error:
             raise EpisodeError(Ending.ENGINE_ERROR, f"The engine: {describe(error)}") from error

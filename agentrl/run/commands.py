@@ -97,11 +97,9 @@ async def _evaluate(source: RecipeSource, overrides: Mapping[str, Any]) -> Evalu
         if (url := plan.recipe.eval.url) is not None:
             episodes = await play_evaluation(plan, endpoint_model(plan, url), display, step=0)
         else:
-            from agentrl.model.compute import ComputeThread
-            from agentrl.run.workbench import Workbench
+            from agentrl.run.workbench import open_workbench
 
-            with ComputeThread() as compute:
-                bench = await compute.run(Workbench, plan, compute, display)
+            async with open_workbench(plan, display) as bench:
                 episodes = await bench.evaluate(step=0)
     result = evaluation_of(episodes)
     display.sample(episodes[0])

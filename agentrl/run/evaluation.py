@@ -1,7 +1,9 @@
 """Playing the evaluation tasks, with any model. It needs no torch."""
 
+from collections.abc import Callable
 from functools import partial
 
+from agentrl.config.playing import RolloutConfig
 from agentrl.engines.endpoint import Endpoint
 from agentrl.episode import Episode
 from agentrl.errors import RunError
@@ -10,13 +12,14 @@ from agentrl.run.display import Display
 from agentrl.run.plan import Plan
 from agentrl.run.statistics import failure_causes
 
+Model = Callable[[RolloutConfig], OpenConversation]
 
-async def play_evaluation(
-    plan: Plan, model: OpenConversation, display: Display, step: int
-) -> list[Episode]:
+
+async def play_evaluation(plan: Plan, model: Model, display: Display, step: int) -> list[Episode]:
     samples = plan.recipe.eval.samples
     display.phase("Evaluating", len(plan.eval_tasks) * samples)
-    groups = await plan.agent_loop(model, display.advance).play_groups(
+    player = model(plan.recipe.eval.applied_to(plan.recipe.rollout))
+    groups = await plan.agent_loop(player, display.advance).play_groups(
         plan.eval_tasks, samples, step
     )
     episodes = [episode for group in groups for episode in group]
@@ -27,7 +30,7 @@ async def play_evaluation(
     return episodes
 
 
-def endpoint_model(plan: Plan, url: str) -> OpenConversation:
+def endpoint_model(plan: Plan, url: str) -> Model:
     recipe = plan.recipe
     endpoint = Endpoint(url, recipe.model.path, recipe.eval.api_key)
-    return partial(EndpointConversation, endpoint, recipe.eval.applied_to(recipe.rollout))
+    return lambda limits: partial(EndpointConversation, endpoint, limits)

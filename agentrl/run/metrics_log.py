@@ -6,12 +6,13 @@ import os
 
 from torch.utils.tensorboard import SummaryWriter
 
+from agentrl.config.schema import Recipe
 from agentrl.run.folder import RunFolder
 from agentrl.run.statistics import Evaluation, Metrics
 
 
 class MetricsLog:
-    def __init__(self, folder: RunFolder, resumed_step: int) -> None:
+    def __init__(self, folder: RunFolder, resumed_step: int, recipe: Recipe) -> None:
         self._file = folder.metrics
         # TensorBoard then hides what an interrupted run logged for the steps that are played again.
         self._board = SummaryWriter(

@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from agentrl.config.playing import EnvConfig
 from agentrl.config.problems import explain
-from agentrl.config.schema import EnvConfig, Recipe
+from agentrl.config.schema import Recipe
 from agentrl.env.contract import has_teacher
 from agentrl.env.hosts import Host, make_host
 from agentrl.env.registry import env_factory

@@ -24,7 +24,7 @@ async def run_training(plan: Plan, folder: RunFolder, start: Progress, display: 
         learner = await compute.run(Learner, bench, folder, start)
         folder.begin(plan.recipe, plan.command, start.step)
 
-        with closing(MetricsLog(folder, start.step)) as log:
+        with closing(MetricsLog(folder, start.step, plan.recipe)) as log:
 
             async def publish(last: bool = False) -> None:
                 """Hand the weights to the engine, and evaluate them if that is due."""

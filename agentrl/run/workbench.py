@@ -1,10 +1,13 @@
 """The model and all that stands on it, put together as a recipe says."""
 
 import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from functools import partial
 from itertools import chain
 
-from agentrl.config.schema import Recipe, RolloutConfig
+from agentrl.config.playing import RolloutConfig
+from agentrl.config.schema import Recipe
 from agentrl.engines.batcher import cache_bytes_per_token
 from agentrl.engines.embedded import EmbeddedEngine
 from agentrl.engines.protocol import Engine, Sampling
@@ -27,6 +30,12 @@ _log = logging.getLogger(__name__)
 _DEFAULT_CONTEXT = 4096
 _DEFAULT_CACHE_BYTES = 2**30
 _DEFAULT_CACHE_TOKENS = 2**18
+
+
+@asynccontextmanager
+async def open_workbench(plan: Plan, display: Display) -> AsyncIterator["Workbench"]:
+    with ComputeThread() as compute:
+        yield await compute.run(Workbench, plan, compute, display)
 
 
 class Workbench:
@@ -77,8 +86,7 @@ class Workbench:
         return partial(TokenConversation, TokenSetup(self.chat, player, rollout, self.max_context))
 
     async def evaluate(self, step: int) -> list[Episode]:
-        model = self.conversations(self.plan.recipe.eval.applied_to(self.plan.recipe.rollout))
-        return await play_evaluation(self.plan, model, self.display, step)
+        return await play_evaluation(self.plan, self.conversations, self.display, step)
 
     def _count_long_prompts(self) -> None:
         """By the `prompt` column alone, so the environment and the agent may still add to them."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from agentrl.config.schema import LossConfig
+from agentrl.config.training import LossConfig
 
 _MAX_EXPONENT = 20.0
 

@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 
-from agentrl.config.schema import TrainerConfig
+from agentrl.config.training import TrainerConfig
 
 
 def learning_rate(config: TrainerConfig, step: int, steps: int) -> float:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from agentrl.config.schema import LossConfig, TrainerConfig
+from agentrl.config.training import LossConfig, TrainerConfig
 from agentrl.episode import Group
 from agentrl.model.decoder import Decoder
 from agentrl.trainer.head import Scores, score

@@ -1,0 +1,5 @@
+"""Commands for writing an environment."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""Commands that compare and show runs."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,1 @@
+"""Ray: all that runs beyond one process."""

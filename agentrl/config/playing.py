@@ -1,0 +1,139 @@
+"""Recipe keys for what is played, and how."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from agentrl.config.section import Options, Section, Share, Text, Url
+
+
+class EnvConfig(Section):
+    id: Text
+    """A registered name, `module:Class` or `path/to/file.py:Class`."""
+    options: Options = {}
+    """Arguments of the environment's constructor."""
+    timeout: PositiveFloat = 60
+    """Seconds that one call of the environment may take."""
+    runs_in: Literal["loop", "thread", "process"] = "loop"
+    """`thread` suits calls that block, and `process` those that compute or may never return."""
+    workers: PositiveInt = 16
+    """With `runs_in: process`: the most processes, and so the most episodes in play."""
+    python: Text | None = None
+    """With `runs_in: process`: another Python to run the environment in."""
+
+    @model_validator(mode="after")
+    def _only_for_processes(self) -> Self:
+        changed = (
+            self.python is not None or self.workers != type(self).model_fields["workers"].default
+        )
+        if changed and self.runs_in != "process":
+            raise ValueError("python and workers need runs_in: process")
+        return self
+
+
+class AgentConfig(Section):
+    id: Text = "chat"
+    """A registered name, `module:Class` or `path/to/file.py:Class`."""
+    options: Options = {}
+    """Arguments of the agent's constructor."""
+
+
+class JudgeConfig(Section):
+    url: Url
+    """An OpenAI-compatible endpoint, whose score of each episode is added to the reward."""
+    model: Text
+    """The judge's name there."""
+    api_key: Text | None = None
+    """Best given as `${oc.env:NAME}`."""
+    kind: Literal["chat", "reward_model"] = "chat"
+    """A chat model that writes a score, or a reward model behind vLLM's `/pooling`."""
+    prompt: Text | None = None
+    """For `chat`: a template that sees `messages` and `task`, and asks for `Score: X`, 0 to 1."""
+    weight: float = 1.0
+    """Multiplies the score."""
+    timeout: PositiveFloat = 120
+    """Seconds for each of up to four attempts."""
+
+    @model_validator(mode="after")
+    def _prompt_is_for_chat(self) -> Self:
+        if self.prompt is not None and self.kind != "chat":
+            raise ValueError("a reward model takes no prompt")
+        return self
+
+
+class TasksConfig(Section):
+    train: Text | Annotated[list[Text], Field(min_length=1)] | None = None
+    """A file, folder, glob or Hugging Face data set, or a list of them. Else tasks are seeds."""
+    eval: Text | Annotated[list[Text], Field(min_length=1)] | None = None
+    """The same for evaluation. Without it, evaluation takes the first training tasks."""
+    columns: dict[Text, Text] = {}
+    """Columns to add from others, such as `{prompt: text, answer: meta.gold}`."""
+    drop_duplicates: bool = False
+    """Keep only the first of the rows that have the same prompt and answer."""
+
+
+class RolloutConfig(Section):
+    tasks_per_step: PositiveInt = 4
+    """Groups in each training step."""
+    group_size: PositiveInt = 8
+    """Episodes of each task."""
+    max_turns: PositiveInt = 16
+    """Replies in an episode."""
+    max_turn_tokens: PositiveInt = 128
+    """Tokens in a reply."""
+    max_context: Annotated[int, Field(ge=2)] | None = None
+    """Tokens in a context and its reply. By default the model's window, up to 4,096."""
+    temperature: PositiveFloat = 1.0
+    """Of sampling, and of the log-probs in the loss."""
+    top_k: PositiveInt | None = None
+    """Sample among this many likeliest tokens."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample among the likeliest tokens that together reach this probability."""
+    min_p: Share = 0.0
+    """Drop tokens that are less likely than this share of the likeliest."""
+    repetition_penalty: PositiveFloat = 1.0
+    """Above 1, discourages tokens that are in the context or the reply."""
+    stop: list[Text] = []
+    """Strings that end a reply. The reply's text includes the string."""
+    concurrency: PositiveInt = 256
+    """Episodes in play at once."""
+    max_refills: NonNegativeInt = 3
+    """How often a step may draw new tasks in place of groups that failed or were dropped."""
+    max_staleness: NonNegativeInt = 0
+    """Steps by which a trained turn may lag. Above 0, vLLM samples while the trainer works."""
+
+
+class EvalConfig(Section):
+    tasks: NonNegativeInt | None = None
+    """The most tasks. By default all of `tasks.eval`, or else 64. With 0, training skips it."""
+    samples: PositiveInt = 1
+    """Episodes of each task: the k of avg@k and pass@k."""
+    every: PositiveInt | None = None
+    """Steps between evaluations, besides those before and after training."""
+    temperature: NonNegativeFloat | None = None
+    """By default `rollout.temperature`. 0 is greedy."""
+    top_k: PositiveInt | None = None
+    """By default `rollout.top_k`."""
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    """By default `rollout.top_p`."""
+    min_p: Share | None = None
+    """By default `rollout.min_p`."""
+    repetition_penalty: PositiveFloat | None = None
+    """By default `rollout.repetition_penalty`."""
+    max_turn_tokens: PositiveInt | None = None
+    """By default `rollout.max_turn_tokens`."""
+    url: Url | None = None
+    """For `agentrl eval`: an OpenAI-compatible endpoint that serves a model named `model.path`."""
+    api_key: Text | None = None
+    """For `eval.url`."""
+
+    def applied_to(self, rollout: RolloutConfig) -> RolloutConfig:
+        own = self.model_dump(include=set(RolloutConfig.model_fields), exclude_none=True)
+        return rollout.model_copy(update=own)

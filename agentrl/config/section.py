@@ -1,0 +1,54 @@
+"""What the sections of a recipe have in common."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+)
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
+Text = Annotated[str, Field(min_length=1)]
+Url = Annotated[str, Field(pattern=r"^https?://")]
+# null clears what an extended recipe set.
+Options = Annotated[dict[str, Any], BeforeValidator(lambda value: {} if value is None else value)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_booleans_as_numbers(cls, value: object, info: ValidationInfo) -> object:
+        wanted = cls.model_fields[info.field_name or ""].annotation
+        if isinstance(value, bool) and wanted not in (bool, bool | None):
+            raise ValueError("this key is not a switch")
+        return value
+
+
+_SECRET_KEY = re.compile(
+    r"(api[_-]?key|password|authorization|[_-]secret|(^|hf_|api_|auth_|access_)token)$", re.I
+)
+
+
+def without_secrets(options: dict[str, Any]) -> dict[str, Any]:
+    def clean(key: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            return without_secrets(value)
+        if isinstance(value, list):
+            return [clean(key, item) for item in value]
+        return "<secret>" if isinstance(value, str) and _SECRET_KEY.search(key) else value
+
+    return {key: clean(str(key), value) for key, value in options.items()}

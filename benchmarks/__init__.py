@@ -1,0 +1,1 @@
+"""Benchmarks. Each is a module to run with `python -m`."""
