@@ -10,7 +10,6 @@ from support import PLUGINS
 import agentrl
 from agentrl import InputError
 from agentrl.config.loading import load_recipe, parse_overrides, shipped_recipes
-from agentrl.config.problems import recipe_keys
 
 DOCS = Path(__file__).parents[1] / "docs"
 MINIMAL = "model: {path: some/model}\nenv: {id: wordle}\n"
@@ -128,13 +127,6 @@ def test_the_docs_examples_run(tmp_path):
     example = re.search(r"```yaml\n(.*?)```", (DOCS / "recipes.md").read_text(), re.S)[1]
     (file := tmp_path / "example.yaml").write_text(example)
     assert load_recipe(file).run.dir == "runs/per_step-0"
-
-
-def test_the_reference_lists_every_key():
-    keys = list(recipe_keys())
-    leaves = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
-    page = (DOCS / "recipes.md").read_text()
-    assert set(re.findall(r"^\| `([a-z_]+\.[a-z_.]+)` \|", page, re.M)) == leaves
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from difflib import get_close_matches
 from typing import get_args
 
 from pydantic import ValidationError
+from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from agentrl.config.schema import Recipe
@@ -16,9 +17,13 @@ def recipe_keys(section: type[Section] = Recipe, prefix: str = "") -> Iterator[s
     """Every dotted key, sections included."""
     for name, field in section.model_fields.items():
         yield prefix + name
-        for kind in (field.annotation, *get_args(field.annotation)):
-            if isinstance(kind, type) and issubclass(kind, Section):
-                yield from recipe_keys(kind, f"{prefix}{name}.")
+        if (inner := section_in(field)) is not None:
+            yield from recipe_keys(inner, f"{prefix}{name}.")
+
+
+def section_in(field: FieldInfo) -> type[Section] | None:
+    kinds = (field.annotation, *get_args(field.annotation))
+    return next((k for k in kinds if isinstance(k, type) and issubclass(k, Section)), None)
 
 
 def explain(error: ValidationError, prefix: str = "") -> str:

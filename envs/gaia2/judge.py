@@ -15,7 +15,7 @@ class JudgeModel:
         self._model = model
         self.failure: str | None = None
 
-    def __call__(self, messages: list[dict[str, str]], **_: Any) -> tuple[str | None, None]:
+    def __call__(self, messages: list[Any], **_: Any) -> tuple[str | None, None]:
         try:
             completion = self._client.chat.completions.create(
                 model=self._model, messages=messages, temperature=0
