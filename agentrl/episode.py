@@ -148,6 +148,8 @@ class Episode:
     """Its place in the group."""
     turns: list[Turn] = field(default_factory=list)
     final_observation: Observation | None = None
+    final_value: float | None = None
+    """A critic's value after the last turn. It counts only if the episode was cut short."""
     ending: Ending = Ending.TERMINATED
     error: str | None = None
     success: bool | None = None

@@ -1,3 +1,5 @@
+import math
+import random
 import statistics
 
 import pytest
@@ -7,7 +9,14 @@ from support import episode_of
 
 import agentrl
 from agentrl.advantages import estimate
-from agentrl.advantages.credit import assign_advantages, has_signal, load_estimator
+from agentrl.advantages.credit import (
+    assign_advantages,
+    has_signal,
+    load_estimator,
+    recipe_estimator,
+)
+from agentrl.config.loading import load_recipe
+from agentrl.run.episode_files import write_episodes
 
 GROUPS = st.lists(
     st.lists(st.integers(-20, 20).map(lambda n: n / 10), min_size=1, max_size=4),
@@ -56,7 +65,175 @@ def test_per_step_credits_the_return_and_not_the_turns_own_reward():
     assert advantages == [[-0.5], [-0.5], [0.5, 0.0], [0.5, 0.0]]
 
 
-@pytest.mark.parametrize("name", ["grpo", "per_step"])
+def random_step(seed):
+    """Groups of uneven sizes, with ties, recurring states, values and every kind of ending."""
+    rng, groups = random.Random(seed), []
+    for _ in range(rng.randint(1, 4)):
+        groups.append([])
+        for _ in range(rng.randint(1, 6)):
+            replies = [[1] * rng.randint(1, 5) for _ in range(rng.randint(1, 4))]
+            episode = episode_of(*(([1], reply, None) for reply in replies))
+            episode.ending = rng.choice([ending for ending in agentrl.Ending if not ending.failed])
+            episode.final_value = rng.gauss()
+            for turn in episode.turns:
+                turn.reward, turn.value = rng.choice([0.0, 0.0, 1.0, rng.gauss()]), rng.gauss()
+                turn.state, turn.observation = rng.choice(["a", "b", None]), rng.choice("xy")
+            groups[-1].append(episode)
+    return groups
+
+
+def future_of(episode, t, gamma):
+    return sum(gamma**k * turn.reward for k, turn in enumerate(episode.turns[t:]))
+
+
+def turns_of(*groups):
+    return [(g, ep, t) for g in groups for ep in g for t in range(len(ep.turns))]
+
+
+def over_tokens(score, step, place, normalize):
+    scores = [score(g, ep, t) for g, ep, t in turns_of(*step) for _ in ep.turns[t].sampled_ids]
+    return z(score(*place), scores, normalize)
+
+
+def slow_rloo(step, group, episode, t):
+    others = [other.reward for other in group if other is not episode]
+    return episode.reward - statistics.mean(others) if others else 0.0
+
+
+def slow_reinforce_pp(step, *place, normalize=True, gamma=1.0, group_baseline=False):
+    def score(group, episode, t):
+        baseline = statistics.mean(other.reward for other in group)
+        return future_of(episode, t, gamma) - group_baseline * baseline
+
+    return over_tokens(score, step, place, normalize)
+
+
+def slow_gigpo(
+    step, group, episode, t, normalize=True, gamma=0.95, step_weight=1, weigh_by_turns=False
+):
+    def key(turn):
+        return turn.state or turn.observation
+
+    totals = [ep.reward for ep in group for _ in (ep.turns if weigh_by_turns else [0])]
+    peers = [
+        future_of(ep, k, gamma)
+        for _, ep, k in turns_of(group)
+        if key(ep.turns[k]) == key(episode.turns[t])
+    ]
+    own = z(future_of(episode, t, gamma), peers, normalize)
+    return z(episode.reward, totals, normalize) + step_weight * own
+
+
+def slow_turn_gae(step, *place, normalize=False, gamma=1.0, gae_lambda=0.95):
+    def score(group, episode, t):
+        last = 0.0 if episode.ending == "terminated" else episode.final_value
+        values = [*(turn.value for turn in episode.turns), last]
+        return sum(
+            (gamma * gae_lambda) ** (k - t) * (turn.reward + gamma * values[k + 1] - values[k])
+            for k, turn in enumerate(episode.turns)
+            if k >= t
+        )
+
+    return over_tokens(score, step, place, True) if normalize else score(*place)
+
+
+@pytest.mark.parametrize(
+    ("formula", "options"),
+    [
+        (slow_rloo, {}),
+        (slow_reinforce_pp, {}),
+        (slow_reinforce_pp, {"gamma": 0.8, "normalize": False}),
+        (slow_reinforce_pp, {"group_baseline": True}),
+        (slow_gigpo, {}),
+        (slow_gigpo, {"gamma": 0.5, "step_weight": 0.3, "normalize": False}),
+        (slow_gigpo, {"weigh_by_turns": True}),
+        (slow_turn_gae, {}),
+        (slow_turn_gae, {"gamma": 0.9, "gae_lambda": 0.5}),
+        (slow_turn_gae, {"normalize": True}),
+    ],
+)
+def test_estimators_equal_their_formulas_on_random_steps(formula, options):
+    estimator = load_estimator(formula.__name__.removeprefix("slow_"), options)
+    for step in map(random_step, range(20)):
+        assign_advantages(step, estimator)
+        for group, episode, t in turns_of(*step):
+            expected = formula(step, group, episode, t, **options)
+            assert episode.turns[t].advantage == pytest.approx(expected, abs=1e-9)
+
+
+def test_worked_examples():
+    assert estimate("rloo", [[1], [0, 0], [0]]) == [[1.0], [-0.5, -0.5], [-0.5]]
+    # State "b" comes on the second turn of one episode and the third of the other.
+    states = [["a", "b"], ["a", "c", "b"]]
+    gigpo = estimate("gigpo", [[0, 1], [0, 0, 0]], states, normalize=False, gamma=0.5)
+    assert gigpo == [[0.75, 1.0], [-0.75, -0.5, -1.0]]
+    assert estimate("reinforce_pp", [[4], [0]], tokens=[[1], [3]], normalize=False) == [[3], [-1]]
+    critic = {"values": [[0.5, 0.25]] * 2, "final_values": [0, 2], "gae_lambda": 0.5}
+    assert estimate("turn_gae", [[0, 1]] * 2, **critic) == [[0.125, 0.75], [1.125, 2.75]]
+
+
+def test_the_critics_targets_are_lambda_returns_whatever_the_whitening(tmp_path):
+    (episode, *_), *_ = random_step(0)
+    episode.ending = agentrl.Ending.MAX_TURNS
+    write_episodes(tmp_path / "e.parquet", [episode])
+    (stored,) = agentrl.read_episodes(tmp_path / "e.parquet")
+    estimator = load_estimator("turn_gae", {"gamma": 0.9, "gae_lambda": 1, "normalize": True})
+    turns = len(episode.turns)
+    expected = [
+        future_of(episode, t, 0.9) + 0.9 ** (turns - t) * episode.final_value for t in range(turns)
+    ]
+    assert estimator.value_targets(stored) == pytest.approx(expected)
+    assert estimator.needs_values and not load_estimator("gigpo", {}).needs_values
+
+
+def test_overlong_replies_are_charged_once():
+    keys = {"overlong_buffer": 4, "overlong_factor": 0.1, "normalize": False}
+    recipe = {"model": {"path": "x"}, "rollout": {"max_turn_tokens": 10}, "advantage": keys}
+    group = [episode_of(([1], [1] * tokens, None)) for tokens in (1, 6, 7, 10)]
+    for _ in range(2):  # as a step that refills does
+        assign_advantages([group], recipe_estimator(load_recipe(recipe)))
+    assert [ep.reward for ep in group] == pytest.approx([0, 0, -0.025, -0.1])
+    assert group[3].turns[0].rewards == {"overlong": pytest.approx(-0.1)}
+    assert group[3].turns[0].advantage == pytest.approx(-0.1 + 0.125 / 4)
+    with pytest.raises(agentrl.InputError, match="more than rollout"):
+        recipe_estimator(load_recipe(recipe, {"advantage.overlong_buffer": 11}))
+    with pytest.raises(agentrl.InputError, match="needs overlong_buffer"):
+        load_recipe(recipe, {"advantage.overlong_buffer": None})
+
+
+OWN = """
+def scaled(groups, scale, gamma=1.0):
+    return [[scale * episode.returns(gamma) for episode in group] for group in groups]
+def per_episode(groups):
+    return [[episode.rewards.sum() for episode in group] for group in groups]
+def not_finite(groups):
+    return [[[float("nan")] for episode in group] for group in groups]
+def raising(groups):
+    groups[0][0].rewards[0] = 5
+"""
+
+
+def test_a_users_estimator_is_found_by_file_or_entry_point(tmp_path, monkeypatch):
+    (tmp_path / "own_credit.py").write_text(OWN)
+    (tmp_path / "own-1.dist-info").mkdir()
+    (tmp_path / "own-1.dist-info/METADATA").write_text("Name: own\nVersion: 1\n")
+    entry_points = "[agentrl.estimators]\nmine = own_credit:scaled\n"
+    (tmp_path / "own-1.dist-info/entry_points.txt").write_text(entry_points)
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in (f"{tmp_path}/own_credit.py:scaled", "mine"):
+        assert estimate(name, [[0, 1]], scale=4, gamma=0.5) == [[2.0, 4.0]]
+    mistakes = {
+        "scaled": "missing a required argument: 'scale'",
+        "per_episode": "a number for each turn",
+        "not_finite": "not finite",
+        "raising": "raised ValueError: .*read-only",
+    }
+    for function, message in mistakes.items():
+        with pytest.raises(agentrl.InputError, match=message):
+            estimate(f"own_credit:{function}", [[1]])
+
+
+@pytest.mark.parametrize("name", ["grpo", "rloo", "per_step", "gigpo"])
 def test_flat_groups_get_exact_zeros_in_any_order(name):
     totals = [[0.35] * 8, [7], [0, 1], [7.7] * 8, [5, 5, 5], [0.1 + 0.2, 0.3]]
     groups = [[scored(total) for total in group] for group in totals]
@@ -86,6 +263,9 @@ def test_equal_totals_can_carry_signal():
         (lambda: estimate("grpo", [[1]], gamma=0.9), "grpo has no such option"),
         (lambda: estimate("grpo", [[1], [float("nan")]]), "finite"),
         (lambda: estimate("grpo", [[1]], states=[["a", "b"]]), "an entry for each reward"),
+        (lambda: estimate("per_step", [[1]], gamma=2), "advantage.gamma: .* less than or equal"),
+        (lambda: estimate("turn_gae", [[1]]), "needs a critic's values"),
+        (lambda: estimate("turn_gae", [[1]], values=[[math.inf]]), "finite"),
     ],
 )
 def test_bad_arguments_are_refused(call, message):

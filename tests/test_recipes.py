@@ -123,7 +123,7 @@ def test_shipped_recipes_load(name):
 
 
 def test_the_docs_examples_run(tmp_path):
-    assert doctest.testfile(str(DOCS / "algorithms.md"), module_relative=False) == (0, 2)
+    assert doctest.testfile(str(DOCS / "estimators.md"), module_relative=False) == (0, 2)
     example = re.search(r"```yaml\n(.*?)```", (DOCS / "recipes.md").read_text(), re.S)[1]
     (file := tmp_path / "example.yaml").write_text(example)
     assert load_recipe(file).run.dir == "runs/per_step-0"

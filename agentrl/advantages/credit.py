@@ -1,40 +1,127 @@
-"""Applying a named estimator, to episodes or to plain lists."""
+"""Finding an estimator by name, and applying it to episodes or to plain lists."""
 
+import inspect
+import reprlib
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from pydantic import ValidationError
 
-from agentrl.advantages.estimators import ESTIMATORS, Advantages, Groups, Trajectory
-from agentrl.episode import Group
-from agentrl.errors import InputError, suggest
-from agentrl.plugins import check_option_names
+from agentrl.advantages.estimators import ESTIMATORS, gae, turn_gae
+from agentrl.advantages.shaping import OverlongPenalty
+from agentrl.advantages.trajectory import Advantages, Floats, Groups, Trajectory, trajectory_of
+from agentrl.config.credit import SHARED_OPTIONS, AdvantageConfig
+from agentrl.config.problems import explain
+from agentrl.config.schema import Recipe
+from agentrl.episode import Episode, Group
+from agentrl.errors import InputError, describe
+from agentrl.plugins import check_option_names, load_plugin
 
-Estimator = Callable[[Groups], Advantages]
+
+@dataclass(frozen=True)
+class Estimator:
+    name: str
+    function: Callable[..., Any]
+    options: Mapping[str, Any]
+    overlong: OverlongPenalty | None = None
+
+    @property
+    def needs_values(self) -> bool:
+        """Whether a critic must first fill each `Turn.value` and `Episode.final_value`."""
+        return bool(getattr(self.function, "needs_values", False))
+
+    @property
+    def needs_groups(self) -> bool:
+        """Whether it is known to give a task's only episode no advantage."""
+        compares = self.name in ("grpo", "rloo", "per_step", "gigpo")
+        return compares or bool(self.options.get("group_baseline"))
+
+    def __call__(self, groups: Groups) -> Advantages:
+        """The function is never shown an empty group, or an empty step."""
+        filled = [group for group in groups if group]
+        if self.needs_values and any(ep.values is None for group in filled for ep in group):
+            raise InputError(f"{self.name} needs a critic's values, and these episodes have none.")
+        try:
+            result = self.function(filled, **self.options) if filled else []
+        except Exception as error:
+            raise InputError(f"The estimator {self.name} raised {describe(error)}") from error
+        checked = iter(self._checked(result, filled))
+        return [next(checked) if group else [] for group in groups]
+
+    def value_targets(self, episode: Episode) -> list[float]:
+        """For the critic to regress on: each turn's value plus its GAE, before any whitening."""
+        trajectory = trajectory_of(episode)
+        assert trajectory.values is not None
+        settings = _defaults(turn_gae) | _defaults(self.function) | dict(self.options)
+        targets = trajectory.values + gae(trajectory, settings["gamma"], settings["gae_lambda"])
+        return list(targets.tolist())
+
+    def _checked(self, result: Any, groups: Groups) -> Advantages:
+        try:
+            arrays = [[np.array(ep, dtype=np.float64) for ep in group] for group in result]
+        except (TypeError, ValueError):
+            arrays = []
+        shapes = [[episode.rewards.shape for episode in group] for group in groups]
+        if [[array.shape for array in group] for group in arrays] != shapes:
+            raise InputError(
+                f"The estimator {self.name} must return, for each group and each of its episodes, "
+                f"a number for each turn. It returned {reprlib.repr(result)}."
+            )
+        if not all(np.isfinite(array).all() for group in arrays for array in group):
+            raise InputError(f"The estimator {self.name} returned an advantage that is not finite.")
+        return arrays
 
 
 def load_estimator(name: str, options: Mapping[str, Any]) -> Estimator:
-    if name not in ESTIMATORS:
-        raise InputError(f"advantage.estimator: '{name}' is unknown. {suggest(name, ESTIMATORS)}")
-    check_option_names("advantage", name, ESTIMATORS[name], options, skip=1)
-    return partial(ESTIMATORS[name], **options)
+    key = "advantage.estimator"
+    function: Any = ESTIMATORS.get(name) or load_plugin(key, name, "agentrl.estimators", ESTIMATORS)
+    if not callable(function) or not inspect.signature(function).parameters:
+        raise InputError(f"{key}: {name} is not a function that takes the step's groups.")
+    shared = {option: options[option] for option in options if option in SHARED_OPTIONS}
+    own = {option: options[option] for option in options if option not in shared}
+    check_option_names("advantage", name, function, shared, skip=1)
+    check_option_names("advantage.options", name, function, own, skip=1)
+    try:
+        own |= AdvantageConfig(**shared).estimator_options()
+        inspect.signature(function).bind([], **own)
+    except ValidationError as error:
+        raise InputError(explain(error, prefix="advantage.")) from error
+    except TypeError as error:
+        raise InputError(f"advantage.options: {name} is {error}.") from error
+    return Estimator(name, function, own)
+
+
+def recipe_estimator(recipe: Recipe) -> Estimator:
+    """With the recipe's reward shaping, which `assign_advantages` then applies."""
+    config, limit = recipe.advantage, recipe.rollout.max_turn_tokens
+    estimator = load_estimator(config.estimator, config.estimator_options())
+    if config.overlong_buffer is None:
+        return estimator
+    if config.overlong_buffer > limit:
+        raise InputError(
+            f"advantage.overlong_buffer: {config.overlong_buffer} is more than "
+            f"rollout.max_turn_tokens ({limit})."
+        )
+    penalty = OverlongPenalty(limit, config.overlong_buffer, config.overlong_factor)
+    return replace(estimator, overlong=penalty)
 
 
 def assign_advantages(groups: Sequence[Group], estimator: Estimator) -> None:
     """Set each turn's advantage. Failed episodes get none, and stay out of the baselines."""
     played = [[episode for episode in group if not episode.failed] for group in groups]
-    trajectories = [
-        [
-            _trajectory([turn.reward for turn in ep.turns], [turn.state for turn in ep.turns])
-            for ep in group
-        ]
-        for group in played
-    ]
-    for group, group_advantages in zip(played, estimator(trajectories), strict=True):
-        for episode, advantages in zip(group, group_advantages, strict=True):
-            for turn, advantage in zip(episode.turns, advantages.tolist(), strict=True):
-                turn.advantage = advantage
+    turns = [turn for group in played for episode in group for turn in episode.turns]
+    if estimator.overlong is not None:
+        for turn in turns:
+            estimator.overlong.charge(turn)
+    advantages = estimator([[trajectory_of(episode) for episode in group] for group in played])
+    for turn, advantage in zip(turns, flattened(advantages).tolist(), strict=True):
+        turn.advantage = advantage
+
+
+def flattened(advantages: Advantages) -> Floats:
+    return np.concatenate([[], *(episode for group in advantages for episode in group)])
 
 
 def has_signal(group: Group) -> bool:
@@ -46,19 +133,43 @@ def estimate(
     name: str,
     rewards: Sequence[Sequence[float]],
     states: Sequence[Sequence[str | None]] | None = None,
+    *,
+    tokens: Sequence[Sequence[int]] | None = None,
+    values: Sequence[Sequence[float]] | None = None,
+    final_values: Sequence[float] | None = None,
     **options: Any,
 ) -> list[list[float]]:
-    """One group's advantages: a list of turn rewards per episode in, the same shape out."""
-    if states is None:
-        states = [[None] * len(episode) for episode in rewards]
-    if [len(episode) for episode in states] != [len(episode) for episode in rewards]:
-        raise InputError("states must have an entry for each reward.")
-    group = [_trajectory(*episode) for episode in zip(rewards, states, strict=True)]
+    """One group's advantages: a list of turn rewards per episode in, the same shape out.
+
+    `states`, `tokens` (1 by default) and `values` have that shape too. `final_values` has a
+    number for each episode: the value to bootstrap from if it was cut short, and otherwise 0.
+    """
+    lengths = [len(episode) for episode in rewards]
+    for label, given in {"states": states, "tokens": tokens, "values": values}.items():
+        if given is not None and [len(episode) for episode in given] != lengths:
+            raise InputError(f"{label} must have an entry for each reward.")
+    if final_values is not None and len(final_values) != len(rewards):
+        raise InputError("final_values must have an entry for each episode.")
+    group = [
+        Trajectory(
+            rewards=_finite("Rewards", rewards[i]),
+            states=[None] * length if states is None else states[i],
+            tokens=np.array([1] * length if tokens is None else tokens[i], dtype=np.int64),
+            values=None if values is None else _finite("Values", values[i]),
+            final_value=0.0 if final_values is None else final_values[i],
+        )
+        for i, length in enumerate(lengths)
+    ]
     return [advantages.tolist() for advantages in load_estimator(name, options)([group])[0]]
 
 
-def _trajectory(rewards: Sequence[float], states: Sequence[str | None]) -> Trajectory:
-    values = np.array(rewards, dtype=np.float64)
-    if not np.isfinite(values).all():
-        raise InputError(f"Rewards must be finite numbers, got {list(rewards)}.")
-    return Trajectory(values, states)
+def _finite(label: str, numbers: Sequence[float]) -> Floats:
+    array = np.array(numbers, dtype=np.float64)
+    if not np.isfinite(array).all():
+        raise InputError(f"{label} must be finite numbers, got {list(numbers)}.")
+    return array
+
+
+def _defaults(function: Callable[..., object]) -> dict[str, Any]:
+    parameters = inspect.signature(function).parameters.values()
+    return {each.name: each.default for each in parameters if each.default is not each.empty}

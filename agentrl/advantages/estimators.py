@@ -1,61 +1,126 @@
 """An estimator maps a step's groups to one number per turn, in float64."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
-
-
-@dataclass(frozen=True)
-class Trajectory:
-    """What an estimator sees of an episode, an entry for each turn."""
-
-    rewards: Floats
-    states: Sequence[str | None]
-
-
-Groups = Sequence[Sequence[Trajectory]]
-Advantages = list[list[Floats]]
+from agentrl.advantages.trajectory import (
+    Advantages,
+    Floats,
+    Groups,
+    Trajectory,
+    discounted_sums,
+    is_flat,
+    standardize,
+)
 
 
 def grpo(groups: Groups, normalize: bool = True) -> Advantages:
     """Each turn gets its episode's total reward, standardized over the group."""
+    return [_on_every_turn(group, standardize(_totals(group), normalize)) for group in groups]
+
+
+def rloo(groups: Groups) -> Advantages:
+    """Each turn gets its episode's total reward, less the mean of the other episodes' totals."""
     advantages = []
     for group in groups:
-        scores = _standardize(np.array([episode.rewards.sum() for episode in group]), normalize)
-        pairs = zip(group, scores, strict=True)
-        advantages.append([np.full_like(episode.rewards, score) for episode, score in pairs])
+        totals = _totals(group)
+        others = totals if is_flat(totals) else (totals.sum() - totals) / (len(totals) - 1)
+        advantages.append(_on_every_turn(group, totals - others))
     return advantages
+
+
+def reinforce_pp(
+    groups: Groups, normalize: bool = True, gamma: float = 1.0, group_baseline: bool = False
+) -> Advantages:
+    """Each turn gets its return, whitened over all the sampled tokens of the step."""
+    returns = []
+    for group in groups:
+        baseline = _totals(group).mean() if group_baseline else 0.0
+        returns.append([episode.returns(gamma) - baseline for episode in group])
+    return _whitened(returns, groups, normalize)
 
 
 def per_step(groups: Groups, normalize: bool = True, gamma: float = 1.0) -> Advantages:
     """Turn t gets its return, standardized over the group's episodes that reach turn t."""
-    advantages = [[_returns(episode.rewards, gamma) for episode in group] for group in groups]
-    for group in advantages:
-        for turn in range(max(map(len, group), default=0)):
-            reaching = [episode for episode in group if turn < len(episode)]
-            scores = _standardize(np.array([episode[turn] for episode in reaching]), normalize)
-            for episode, score in zip(reaching, scores, strict=True):
-                episode[turn] = score
+    return [
+        _among_peers(group, [range(len(episode.rewards)) for episode in group], gamma, normalize)
+        for group in groups
+    ]
+
+
+def gigpo(
+    groups: Groups,
+    normalize: bool = True,
+    gamma: float = 0.95,
+    step_weight: float = 1.0,
+    weigh_by_turns: bool = False,
+) -> Advantages:
+    """GRPO's advantage, plus the return standardized over the group's turns in the same state."""
+    advantages = []
+    for group in groups:
+        counts = [len(episode.rewards) for episode in group] if weigh_by_turns else None
+        of_episodes = standardize(_totals(group), normalize, counts)
+        of_turns = _among_peers(group, [episode.states for episode in group], gamma, normalize)
+        pairs = zip(of_episodes, of_turns, strict=True)
+        advantages.append([whole + step_weight * turns for whole, turns in pairs])
     return advantages
 
 
-ESTIMATORS: dict[str, Callable[..., Advantages]] = {"grpo": grpo, "per_step": per_step}
+def turn_gae(
+    groups: Groups, normalize: bool = False, gamma: float = 1.0, gae_lambda: float = 0.95
+) -> Advantages:
+    """Generalized advantage estimation over turns, from a critic's values."""
+    advantages = [[gae(episode, gamma, gae_lambda) for episode in group] for group in groups]
+    return _whitened(advantages, groups, normalize=True) if normalize else advantages
 
 
-def _standardize(values: Floats, normalize: bool) -> Floats:
-    # Without this test, division would turn rounding errors into advantages.
-    if len(values) < 2 or np.ptp(values) <= 1e-9:
-        return np.zeros_like(values)
-    centred: Floats = values - values.mean()
-    return centred / (values.std(ddof=1) + 1e-6) if normalize else centred
+turn_gae.needs_values = True  # type: ignore[attr-defined]
+
+ESTIMATORS: dict[str, Callable[..., Advantages]] = {
+    estimator.__name__: estimator
+    for estimator in (grpo, rloo, reinforce_pp, per_step, gigpo, turn_gae)
+}
 
 
-def _returns(rewards: Floats, gamma: float) -> Floats:
-    returns = rewards.copy()
-    for turn in reversed(range(len(returns) - 1)):
-        returns[turn] += gamma * returns[turn + 1]
-    return returns
+def gae(episode: Trajectory, gamma: float, gae_lambda: float) -> Floats:
+    assert episode.values is not None
+    following = np.append(episode.values[1:], episode.final_value)
+    return discounted_sums(episode.rewards + gamma * following - episode.values, gamma * gae_lambda)
+
+
+def _totals(group: Sequence[Trajectory]) -> Floats:
+    return np.array([episode.rewards.sum() for episode in group])
+
+
+def _on_every_turn(group: Sequence[Trajectory], scores: Floats) -> list[Floats]:
+    pairs = zip(group, scores, strict=True)
+    return [np.full_like(episode.rewards, score) for episode, score in pairs]
+
+
+def _among_peers(
+    group: Sequence[Trajectory], keys: Sequence[Sequence[Hashable]], gamma: float, normalize: bool
+) -> list[Floats]:
+    """Each turn's return, standardized over the turns that have the same key."""
+    peers = defaultdict(list)
+    for episode, episode_keys in enumerate(keys):
+        for turn, key in enumerate(episode_keys):
+            if key is not None:
+                peers[key].append((episode, turn))
+    returns = [episode.returns(gamma) for episode in group]
+    advantages = [np.zeros_like(episode) for episode in returns]
+    for places in peers.values():
+        scores = standardize([returns[episode][turn] for episode, turn in places], normalize)
+        for (episode, turn), score in zip(places, scores, strict=True):
+            advantages[episode][turn] = score
+    return advantages
+
+
+def _whitened(scores: Advantages, groups: Groups, normalize: bool) -> Advantages:
+    """Over the whole step, with each turn counted once for each of its tokens."""
+    flat = np.concatenate([episode for group in scores for episode in group])
+    tokens = np.concatenate([episode.tokens for group in groups for episode in group])
+    ends = np.cumsum([len(episode) for group in scores for episode in group])
+    pieces = iter(np.split(standardize(flat, normalize, tokens), ends))
+    return [[next(pieces) for _ in group] for group in scores]

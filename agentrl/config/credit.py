@@ -1,19 +1,48 @@
 """Recipe keys for turning rewards into advantages."""
 
-from typing import Any
+from typing import Any, Self
 
-from agentrl.config.section import Section, Share, Text
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from agentrl.config.section import Options, Section, Share, Text
+
+# The built-in estimators' options. Any estimator that has such an argument takes the key.
+SHARED_OPTIONS = frozenset(
+    {"normalize", "gamma", "gae_lambda", "step_weight", "weigh_by_turns", "group_baseline"}
+)
 
 
 class AdvantageConfig(Section):
     estimator: Text = "grpo"
-    """`grpo` or `per_step`."""
+    """`grpo`, `rloo`, `reinforce_pp`, `per_step`, `gigpo`, `turn_gae`, or `file.py:function`."""
     normalize: bool | None = None
-    """Divide by the group's standard deviation. On by default."""
+    """Divide by the standard deviation. On by default, except for `turn_gae`; not for `rloo`."""
     gamma: Share | None = None
-    """The discount for each turn, for `per_step`. 1 by default."""
+    """The discount for each turn: 0.95 for `gigpo`, else 1. Not for `grpo` and `rloo`."""
+    gae_lambda: Share | None = None
+    """For `turn_gae`: 0 trusts the critic after one turn, and 1 never. 0.95 by default."""
+    step_weight: NonNegativeFloat | None = None
+    """For `gigpo`: the weight of the advantage among turns in the same state. 1 by default."""
+    weigh_by_turns: bool | None = None
+    """For `gigpo`: standardize the totals over turns, as its authors' code does, not episodes."""
+    group_baseline: bool | None = None
+    """For `reinforce_pp`: take the group's mean total off each return before whitening."""
+    options: Options = {}
+    """Other arguments of your own estimator."""
     drop_flat_groups: bool = False
     """Replace groups whose advantages are all zero with new tasks."""
+    overlong_buffer: PositiveInt | None = None
+    """Charge a reply for each of its tokens in the last this many of `rollout.max_turn_tokens`."""
+    overlong_factor: PositiveFloat = 1.0
+    """What a reply that fills `overlong_buffer` is charged."""
+
+    @model_validator(mode="after")
+    def _every_key_counts(self) -> Self:
+        if self.overlong_buffer is None and self.overlong_factor != 1:
+            raise ValueError("overlong_factor needs overlong_buffer")
+        if misplaced := sorted(SHARED_OPTIONS.intersection(self.options)):
+            raise ValueError(f"write options.{misplaced[0]} as advantage.{misplaced[0]}")
+        return self
 
     def estimator_options(self) -> dict[str, Any]:
-        return self.model_dump(exclude={"estimator", "drop_flat_groups"}, exclude_none=True)
+        return self.model_dump(include=set(SHARED_OPTIONS), exclude_none=True) | self.options

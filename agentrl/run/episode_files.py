@@ -56,6 +56,7 @@ _SCHEMA = pa.schema(
         "metrics": _NAMED_NUMBERS,
         "turns": pa.list_(_TURN),
         "final_observation": pa.string(),
+        "final_value": pa.float64(),
     },
     metadata={_FORMAT_KEY: str(FORMAT)},
 )
