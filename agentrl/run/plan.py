@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from agentrl.advantages.credit import Estimator, load_estimator
+from agentrl.advantages.credit import Estimator, recipe_estimator
 from agentrl.config.schema import Recipe
 from agentrl.env.hosts import Host
 from agentrl.env.task_files import TaskTable, read_tasks
@@ -92,7 +92,7 @@ async def make_plan(command: Command, recipe: Recipe, name: str) -> Plan:
         host=host,
         make_agent=make_agent,
         judge=None if recipe.judge is None else Judge(recipe.judge),
-        estimator=load_estimator(recipe.advantage.estimator, recipe.advantage.estimator_options()),
+        estimator=recipe_estimator(recipe),
         chats=chats,
         task_rows=task_rows,
         tasks=tasks,
@@ -120,7 +120,8 @@ def _refuse_contradictions(
         )
     if command != "eval" and recipe.eval.url is not None:
         raise InputError("eval.url is for `agentrl eval`. Training evaluates the model it trains.")
-    if command == "train" and recipe.rollout.group_size == 1:
+    alone = command == "train" and recipe.rollout.group_size == 1
+    if alone and recipe_estimator(recipe).needs_groups:
         raise InputError(
             f"rollout.group_size: {recipe.advantage.estimator} compares a task's episodes, "
             "so a group of 1 has no advantage. Use 2 or more."
