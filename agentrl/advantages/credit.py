@@ -50,6 +50,12 @@ class Estimator:
         checked = iter(self._checked(result, filled))
         return [next(checked) if group else [] for group in groups]
 
+    def shape(self, episodes: Sequence[Episode]) -> None:
+        """Add the recipe's shaping to the turns' rewards, unless that is done."""
+        if self.overlong is not None:
+            for turn in (turn for episode in episodes for turn in episode.turns):
+                self.overlong.charge(turn)
+
     def value_targets(self, episode: Episode) -> list[float]:
         """For the critic to regress on: each turn's value plus its GAE, before any whitening."""
         trajectory = trajectory_of(episode)
@@ -112,9 +118,8 @@ def assign_advantages(groups: Sequence[Group], estimator: Estimator) -> None:
     """Set each turn's advantage. Failed episodes get none, and stay out of the baselines."""
     played = [[episode for episode in group if not episode.failed] for group in groups]
     turns = [turn for group in played for episode in group for turn in episode.turns]
-    if estimator.overlong is not None:
-        for turn in turns:
-            estimator.overlong.charge(turn)
+    for group in played:
+        estimator.shape(group)
     advantages = estimator([[trajectory_of(episode) for episode in group] for group in played])
     for turn, advantage in zip(turns, flattened(advantages).tolist(), strict=True):
         turn.advantage = advantage

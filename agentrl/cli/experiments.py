@@ -1,5 +1,72 @@
 """Commands that compare and show runs."""
 
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
+from agentrl.cli.arguments import Overrides, RecipeName
+from agentrl.config.loading import parse_overrides
+from agentrl.run import sweeps
+from agentrl.run.credit_comparison import compare, named_estimators
+from agentrl.run.credit_report import comparison_report, ranking_report
+from agentrl.run.ground_truth import measure_ground_truth
+from agentrl.run.listing import parse_steps
+from agentrl.run.saved_run import SavedRun
+
 app = typer.Typer()
+
+Run = Annotated[Path, typer.Argument(help="A run folder.")]
+Estimators = Annotated[
+    str | None,
+    typer.Option(
+        help="A list such as 'grpo,gigpo(gamma=0.9),my.py:function'. By default the built-in ones."
+    ),
+]
+
+
+@app.command()
+def sweep(
+    recipe: RecipeName,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(help="key=a,b,c for the keys that vary, and key=value for the others."),
+    ] = None,
+) -> None:
+    """Train every combination of the values, and compare them. The same command resumes."""
+    sweeps.sweep(recipe, overrides or [])
+
+
+@app.command()
+def advantages(
+    run: Run,
+    estimators: Estimators = None,
+    steps: Annotated[str | None, typer.Option(help="Such as 7 or 10-20. By default all.")] = None,
+    top: Annotated[int, typer.Option(min=0, help="How many disputed turns to show.")] = 5,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
+) -> None:
+    """Compare estimators on a run's saved episodes, without a model."""
+    saved, chosen = SavedRun.at(run), None if steps is None else parse_steps(steps)
+    found = compare(saved, named_estimators(saved, estimators), chosen, top)
+    print(json.dumps(asdict(found), indent=2) if as_json else comparison_report(found))
+
+
+@app.command()
+def ground_truth(
+    run: Run,
+    overrides: Overrides = None,
+    estimators: Estimators = None,
+    steps: Annotated[str | None, typer.Option(help="Such as 7 or 10-20. By default 1.")] = None,
+    turns: Annotated[int, typer.Option(min=1, help="The most turns to measure.")] = 256,
+    samples: Annotated[int, typer.Option(min=2, help="Continuations from each point.")] = 32,
+) -> None:
+    """Measure saved turns' advantages by playing on from them, and rank estimators by that."""
+    saved, chosen = SavedRun.at(run), None if steps is None else parse_steps(steps)
+    named = named_estimators(saved, estimators)
+    truth = measure_ground_truth(saved, chosen, turns, samples, parse_overrides(overrides or []))
+    measured = [turn.step for turn in truth.turns]
+    ranking = compare(saved, named, range(min(measured), max(measured) + 1), top=0).ground_truth
+    assert ranking is not None
+    print(f"\n{ranking_report(ranking)}")

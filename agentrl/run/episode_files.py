@@ -89,17 +89,22 @@ def read_episodes(path: str | os.PathLike[str]) -> list[Episode]:
     return [episode for _, file in files for episode in _read_file(file)]
 
 
-def _read_file(path: Path) -> list[Episode]:
+def read_table(path: Path, columns: list[str] | None = None) -> pa.Table:
     try:
-        table = pq.ParquetFile(path).read()
+        with pq.ParquetFile(path) as file:
+            version = (file.schema_arrow.metadata or {}).get(_FORMAT_KEY)
+            table = file.read(columns, use_threads=False)
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"{path} is not a whole Parquet file: {error}") from error
-    version = (table.schema.metadata or {}).get(_FORMAT_KEY)
     if version is None:
         raise InputError(f"{path} is a Parquet file, but not one of AgentRL's episodes.")
     if int(version) > FORMAT:
         raise InputError(f"{path} has episode format {int(version)}. Upgrade AgentRL to read it.")
-    return [_episode(row) for row in table.to_pylist()]
+    return table
+
+
+def _read_file(path: Path) -> list[Episode]:
+    return [_episode(row) for row in read_table(path).to_pylist()]
 
 
 def _json(value: object) -> str:

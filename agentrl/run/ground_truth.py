@@ -1,0 +1,195 @@
+"""A saved turn's Monte Carlo advantage: the mean total reward after its reply, less that before."""
+
+import asyncio
+import json
+import math
+import random
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import fmean, variance
+from typing import Any, NamedTuple
+
+from pydantic import TypeAdapter, ValidationError
+
+from agentrl.episode import Episode
+from agentrl.errors import InputError, RunError
+from agentrl.rollout.conversations import OpenConversation
+from agentrl.run import atomic
+from agentrl.run.display import Display
+from agentrl.run.episode_files import read_episodes
+from agentrl.run.interrupts import run_interruptibly
+from agentrl.run.plan import Plan, make_plan
+from agentrl.run.replay import Branch, check_replay, task_of
+from agentrl.run.saved_run import SavedRun
+from agentrl.run.statistics import failure_causes
+from agentrl.seeds import derive_seed
+from agentrl.textfiles import read_text
+
+FORMAT = 1
+_FILE = "ground_truth.json"
+
+
+@dataclass(frozen=True)
+class MeasuredTurn:
+    step: int
+    group: int
+    index: int
+    turn: int
+    """Counted from 0."""
+    fingerprint: str
+    before: float
+    after: float
+    error: float
+    """The standard error of the advantage."""
+
+    @property
+    def advantage(self) -> float:
+        return self.after - self.before
+
+
+@dataclass(frozen=True)
+class GroundTruth:
+    format: int
+    model: str
+    samples: int
+    turns: list[MeasuredTurn]
+
+    def by_fingerprint(self) -> dict[str, MeasuredTurn]:
+        return {turn.fingerprint: turn for turn in self.turns}
+
+
+class _Value(NamedTuple):
+    mean: float
+    variance: float
+    """Of the mean."""
+
+
+def fingerprint(episode: Episode, turn: int) -> str:
+    """Finds a measured turn again, unless its step has since been played in another way."""
+    place = episode.split, episode.step, episode.group, episode.index, episode.seed
+    return f"{derive_seed(*place, _history(episode, turn + 1)):x}"
+
+
+def read_ground_truth(run: SavedRun) -> GroundTruth | None:
+    path = run.folder.path / _FILE
+    if not path.exists():
+        return None
+    try:
+        truth = TypeAdapter(GroundTruth).validate_json(read_text(path))
+    except ValidationError as error:
+        raise InputError(f"{path} is damaged. Run `agentrl ground-truth` again.") from error
+    if truth.format > FORMAT:
+        raise InputError(f"{path} has format {truth.format}. Upgrade AgentRL to read it.")
+    return truth
+
+
+def measure_ground_truth(
+    run: SavedRun, steps: range | None, turns: int, samples: int, overrides: Mapping[str, Any]
+) -> GroundTruth:
+    """Measure `turns` turns of `steps`, by default the first, and keep the result with the run."""
+    files = run.played(steps)
+    files = files if steps else {min(files): files[min(files)]}
+    chosen = _choose(files, turns)
+    # An episode holds its own task, so the task files need not be at hand.
+    unneeded = {"tasks.train": None, "tasks.eval": None, "eval.tasks": 1, "eval.url": None}
+    policy = {} if "model.path" in overrides else _nearest_policy(run, list(files))
+    recipe = run.recipe(**unneeded, **policy, **overrides)
+
+    async def measure() -> list[MeasuredTurn]:
+        with closing(await make_plan("eval", recipe, "ground-truth")) as plan:
+            return await _measure(plan, chosen, samples)
+
+    truth = GroundTruth(FORMAT, recipe.model.path, samples, run_interruptibly(measure()))
+    atomic.write_text(run.folder.path / _FILE, json.dumps(asdict(truth)) + "\n")
+    return truth
+
+
+def _choose(files: Mapping[int, Path], wanted: int) -> list[tuple[Episode, int]]:
+    """The turns of random episodes: one turn's "after" is then the next one's "before"."""
+    rng, kept = random.Random(0), list[tuple[float, Episode]]()
+    for path in files.values():
+        kept += [(rng.random(), episode) for episode in read_episodes(path) if not episode.failed]
+        kept = sorted(kept, key=lambda drawn: drawn[0])[:wanted]
+    chosen = [(episode, turn) for _, episode in kept for turn in range(len(episode.turns))]
+    if not chosen or not all(episode.turns[turn].logprobs for episode, turn in chosen):
+        raise InputError(
+            "These steps have no turns that a model sampled as tokens. "
+            "Ground truth needs a run of `agentrl train`, or an evaluation without eval.url."
+        )
+    return chosen[:wanted]
+
+
+def _nearest_policy(run: SavedRun, steps: Sequence[int]) -> dict[str, str]:
+    """Step n was played by the weights after step n - 1. Only the first and last are kept."""
+    last = max(run.files("train"), default=0)
+    finished = run.folder.summary.exists() and run.folder.model.exists()
+    version = last if finished and fmean(steps) - 1 > last / 2 else 0
+    if apart := max(abs(max(0, step - 1) - version) for step in steps):
+        Display().say(
+            f"Warning: the {'final' if version else 'starting'} model plays the continuations, and "
+            f"is up to {apart} training step(s) from the weights that played these episodes.",
+            "yellow",
+        )
+    return {"model.path": str(run.folder.model)} if version else {}
+
+
+async def _measure(
+    plan: Plan, chosen: Sequence[tuple[Episode, int]], samples: int
+) -> list[MeasuredTurn]:
+    def point(episode: Episode, turns: int) -> tuple[int, int, str]:
+        return episode.step, episode.group, _history(episode, turns)
+
+    # A group's episodes begin alike, so they share these points and what is measured there.
+    points = {point(ep, at): (ep, at) for ep, turn in chosen for at in (turn, turn + 1)}
+    display = Display()
+    with display.live():
+        for episode in {id(episode): episode for episode, _ in chosen}.values():
+            await check_replay(plan, episode)
+        from agentrl.run.workbench import open_workbench
+
+        async with open_workbench(plan, display) as bench:
+            display.say(f"Playing {samples} continuations from each of {len(points)} points")
+            display.phase("Playing", len(points))
+            model, values = bench.conversations(plan.recipe.rollout), {}
+            at_once, keys = max(1, plan.recipe.rollout.concurrency // samples), list(points)
+            for start in range(0, len(keys), at_once):
+                batch = keys[start : start + at_once]
+                playing = (_value(plan, model, *points[key], samples, display) for key in batch)
+                results = await asyncio.gather(*playing, return_exceptions=True)
+                for key, result in zip(batch, results, strict=True):
+                    if isinstance(result, BaseException):
+                        raise result
+                    values[key] = result
+    measured = []
+    for episode, turn in chosen:
+        before, after = values[point(episode, turn)], values[point(episode, turn + 1)]
+        place = episode.step, episode.group, episode.index, turn, fingerprint(episode, turn)
+        error = math.sqrt(before.variance + after.variance)
+        measured.append(MeasuredTurn(*place, before.mean, after.mean, error))
+    return measured
+
+
+async def _value(
+    plan: Plan, model: OpenConversation, saved: Episode, turns: int, samples: int, display: Display
+) -> _Value:
+    """The total reward to expect once the first `turns` turns are as saved."""
+    count = 1 if turns == len(saved.turns) else samples  # after the last turn nothing is open
+    branch = Branch(saved, turns, model)
+    loop = plan.agent_loop(branch, lambda: None)
+    (played,) = await loop.play_groups([task_of(saved)], count, saved.step)
+    branch.check()
+    display.advance()
+    whole = [episode for episode in played if not episode.failed]
+    if len(whole) < min(count, 2):
+        raise RunError(f"The continuations of a turn failed:\n{failure_causes(played)}")
+    if len(whole) < count:
+        display.say(f"Continuations failed, and are left out:\n{failure_causes(played)}", "yellow")
+    plan.estimator.shape(whole)
+    totals = [episode.reward for episode in whole]
+    return _Value(fmean(totals), variance(totals) / len(totals) if count > 1 else 0.0)
+
+
+def _history(episode: Episode, turns: int) -> str:
+    return repr([turn.sampled_ids for turn in episode.turns[:turns]])

@@ -1,0 +1,36 @@
+"""Lists on the command line, and tables in the terminal."""
+
+import re
+from collections.abc import Sequence
+
+from agentrl.errors import InputError
+
+_PIECES = re.compile(r"""(?<!\w)(?:"[^"]*"|'[^']*')|.""", re.DOTALL)
+
+
+def split_list(text: str) -> list[str]:
+    """At each comma that is outside quotes and brackets."""
+    items, depth = [""], 0
+    for piece in _PIECES.findall(text):
+        depth += (piece in ("(", "[", "{")) - (piece in (")", "]", "}"))
+        if piece == "," and depth <= 0:
+            items.append("")
+        else:
+            items[-1] += piece
+    return [item.strip() for item in items]
+
+
+def parse_steps(text: str) -> range:
+    match = re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", text)
+    steps = range(int(match[1]), int(match[2] or match[1]) + 1) if match else None
+    if not steps:
+        raise InputError(f"--steps: '{text}' is neither a step nor a range such as 10-20.")
+    return steps
+
+
+def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Aligned, so that it reads in a terminal as well."""
+    cells = [[cell.replace("|", r"\|") for cell in row] for row in (header, *rows)]
+    widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in cells)
