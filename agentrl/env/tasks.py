@@ -35,11 +35,15 @@ class TaskStream:
 
     def take(self, count: int) -> list[Task]:
         """The next tasks; fewer when the last epoch ends."""
+        tasks = self.peek(count)
+        self.taken += len(tasks)
+        return tasks
+
+    def peek(self, count: int) -> list[Task]:
         stop = self.taken + count if self.limit is None else min(self.taken + count, self.limit)
-        numbers, self.taken = range(self.taken, stop), stop
         return [
             _task("train", number, self._seed, self._rows, self._index(number))
-            for number in numbers
+            for number in range(self.taken, stop)
         ]
 
     def _index(self, number: int) -> int:

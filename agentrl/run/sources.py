@@ -1,16 +1,19 @@
 """Where a step's episodes come from: the model's play, a teacher's, or a file of chats."""
 
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import asdict, dataclass
 from functools import partial
+from statistics import fmean
 
 from agentrl.advantages.credit import assign_advantages, has_signal
 from agentrl.episode import Episode, Group, Turn
 from agentrl.errors import InputError, RunError
-from agentrl.rollout.conversations import OpenConversation
 from agentrl.rollout.players import TeacherPlayer
 from agentrl.rollout.written_chats import written_turns
+from agentrl.run.plan import Plan
+from agentrl.run.scheduler import Scheduler
 from agentrl.run.statistics import Metrics, failure_causes, step_metrics
 from agentrl.run.workbench import Workbench
 
@@ -26,66 +29,75 @@ class Batch:
     metrics: Metrics
 
 
-Source = Callable[[int], Awaitable[Batch]]
+Source = Callable[[int, int], Awaitable[Batch]]
+"""Gives the batch of a step, when told the version of the weights that the engine has."""
+Take = Callable[[int], Awaitable[list[Group]]]
 
 
-def make_source(bench: Workbench) -> Source:
-    if bench.plan.command == "train":
-        return partial(_from_play, bench)
-    return partial(_from_teacher, bench) if bench.plan.chats is None else _ChatFile(bench)
+@asynccontextmanager
+async def open_source(bench: Workbench) -> AsyncIterator[Source]:
+    plan, rollout = bench.plan, bench.plan.recipe.rollout
+    if plan.chats is not None:
+        yield _ChatFile(bench)
+        return
+    if plan.command == "train":
+        source, player, size = _from_play, None, rollout.group_size
+    else:
+        skill = plan.recipe.sft.skill
+        player = TeacherPlayer(bench.chat, 1.0 if skill is None else skill)
+        source, size = _from_teacher, 1
+    loop = plan.agent_loop(bench.conversations(rollout, player), bench.display.advance)
+    scheduler = Scheduler(loop.play, plan.tasks, plan.tasks_per_step, size, rollout.concurrency)
+    async with aclosing(scheduler):
+        yield partial(source, bench, scheduler)
 
 
-async def _from_play(bench: Workbench, step: int) -> Batch:
+async def _from_play(bench: Workbench, scheduler: Scheduler, step: int, version: int) -> Batch:
     recipe = bench.plan.recipe
+    last_step_in_bound = min(version + recipe.rollout.max_staleness + 1, bench.plan.steps)
+
+    def take(count: int) -> Awaitable[list[Group]]:
+        bench.display.phase("Playing", count * recipe.rollout.group_size)
+        return scheduler.take(count, step, max(0, last_step_in_bound - step))
 
     def worth_training(groups: list[Group]) -> list[Group]:
         assign_advantages(groups, bench.plan.estimator)
         return [g for g in groups if has_signal(g) or not recipe.advantage.drop_flat_groups]
 
-    bench.engine.take_counters()  # an evaluation's
-    groups, episodes = await _fill(
-        bench,
-        bench.conversations(recipe.rollout),
-        step,
-        recipe.rollout.tasks_per_step,
-        recipe.rollout.group_size,
-        worth_training,
-    )
+    groups, episodes = await _fill(bench.plan, take, step, worth_training)
     counters = asdict(bench.engine.take_counters())
+    turns = [turn for group in groups for ep in group if not ep.failed for turn in ep.turns]
+    lags = [version - turn.policy_version for turn in turns if turn.policy_version is not None]
     metrics = step_metrics(episodes) | {
         "groups": len(groups),
         "groups_with_signal": sum(map(has_signal, groups)),
+        "staleness": fmean(lags or [0]),
+        "staleness_max": max(lags, default=0),
         **{f"engine/{name}": count for name, count in counters.items()},
     }
     return Batch(groups, episodes, metrics)
 
 
-async def _from_teacher(bench: Workbench, step: int) -> Batch:
-    sft = bench.plan.recipe.sft
-    teacher = TeacherPlayer(bench.chat, 1.0 if sft.skill is None else sft.skill)
-    player = bench.conversations(bench.plan.recipe.rollout, teacher)
-    groups, episodes = await _fill(bench, player, step, sft.batch_size, 1, list)
+async def _from_teacher(bench: Workbench, scheduler: Scheduler, step: int, version: int) -> Batch:
+    def take(count: int) -> Awaitable[list[Group]]:
+        bench.display.phase("Playing", count)
+        return scheduler.take(count, step, steps_ahead=0)
+
+    groups, episodes = await _fill(bench.plan, take, step, list)
     return Batch(groups, episodes, step_metrics(episodes))
 
 
 async def _fill(
-    bench: Workbench,
-    player: OpenConversation,
-    step: int,
-    wanted: int,
-    size: int,
-    select: Callable[[list[Group]], list[Group]],
+    plan: Plan, take: Take, step: int, select: Callable[[list[Group]], list[Group]]
 ) -> tuple[list[Group], list[Episode]]:
-    """Play until `wanted` groups are usable, or the refills are used up."""
-    loop, stream = bench.plan.agent_loop(player, bench.display.advance), bench.plan.tasks
+    """Play until a step's groups are usable, or the refills are used up."""
+    stream, wanted = plan.tasks, plan.tasks_per_step
     played: list[Group] = []
     usable: list[Group] = []
-    for _ in range(1 + bench.plan.recipe.rollout.max_refills):
-        tasks = stream.take(wanted - len(usable))
-        if not tasks:
+    for _ in range(1 + plan.recipe.rollout.max_refills):
+        if len(usable) >= wanted or stream.exhausted:
             break
-        bench.display.phase("Playing", len(tasks) * size)
-        played += await loop.play_groups(tasks, size, step)
+        played += await take(wanted - len(usable))
         usable = select([group for group in played if not all(ep.failed for ep in group)])
     episodes = [episode for group in played for episode in group]
     causes = failure_causes(episodes)
@@ -108,7 +120,7 @@ class _ChatFile:
         for line in self._chats:  # so that a bad chat stops the run now, not hours in
             self._turns(line)
 
-    async def __call__(self, step: int) -> Batch:
+    async def __call__(self, step: int, version: int) -> Batch:
         plan = self._bench.plan
         episodes = [
             Episode(

@@ -3,7 +3,6 @@
 import time
 from contextlib import closing
 
-from agentrl.model.compute import ComputeThread
 from agentrl.run.checkpoints import Progress
 from agentrl.run.display import Display
 from agentrl.run.episode_files import episode_file, write_episodes
@@ -11,16 +10,15 @@ from agentrl.run.folder import RunFolder
 from agentrl.run.learner import Learner
 from agentrl.run.metrics_log import MetricsLog
 from agentrl.run.plan import Plan
-from agentrl.run.sources import make_source
+from agentrl.run.sources import open_source
 from agentrl.run.statistics import evaluation_of
-from agentrl.run.workbench import Workbench
+from agentrl.run.workbench import Workbench, open_workbench
 
 
 async def run_training(plan: Plan, folder: RunFolder, start: Progress, display: Display) -> int:
     """Train from `start` to the end, export and evaluate. Returns the last step."""
-    with ComputeThread() as compute:
-        bench = await compute.run(Workbench, plan, compute, display)
-        next_batch = make_source(bench)
+    async with open_workbench(plan, display) as bench, open_source(bench) as next_batch:
+        compute = bench.compute
         learner = await compute.run(Learner, bench, folder, start)
         folder.begin(plan.recipe, plan.command, start.step)
 
@@ -34,12 +32,15 @@ async def run_training(plan: Plan, folder: RunFolder, start: Progress, display: 
                     await _evaluate(bench, folder, log, step)
                     # Again, so that the next step finds the cache as it would after resuming.
                     await bench.engine.publish(learner.progress.policy_version)
+                    bench.engine.take_counters()
 
             await publish()
             try:
                 while learner.progress.step < plan.steps and not plan.tasks.exhausted:
                     started = time.monotonic()
-                    batch = await next_batch(learner.progress.step + 1)
+                    batch = await next_batch(
+                        learner.progress.step + 1, learner.progress.policy_version
+                    )
                     await compute.run(learner.learn, batch, started, log)
                     await publish()
             finally:  # also after a signal or a failure; it queues behind an update under way
