@@ -1,14 +1,19 @@
 """Recipe keys for a run's length, folder and logs."""
 
-from typing import Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
+    Field,
     NonNegativeInt,
     PositiveInt,
     model_validator,
 )
 
 from agentrl.config.section import Section, Text
+
+TrackerMode = Literal["online", "offline"]
+
+_PROJECT = "agentrl"
 
 
 class RunConfig(Section):
@@ -24,9 +29,25 @@ class RunConfig(Section):
     """Steps between checkpoints. The last step is always saved."""
     keep_checkpoints: PositiveInt = 2
     """Older ones are deleted."""
+    wandb: TrackerMode | None = None
+    """Also log to Weights & Biases: `online`, or `offline` into the run folder."""
+    swanlab: TrackerMode | None = None
+    """Also log to SwanLab: `online`, or `offline` into the run folder."""
+    project: Annotated[str, Field(pattern=r"^[A-Za-z0-9_+.-]{1,100}$")] = _PROJECT
+    """The project at Weights & Biases and at SwanLab."""
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
         if self.steps is not None and self.epochs is not None:
             raise ValueError("set steps or epochs, not both (run.steps=null unsets steps)")
         return self
+
+    @model_validator(mode="after")
+    def _project_has_a_tracker(self) -> Self:
+        if self.project != _PROJECT and not self.trackers():
+            raise ValueError("project needs wandb or swanlab")
+        return self
+
+    def trackers(self) -> dict[str, TrackerMode]:
+        modes = {"wandb": self.wandb, "swanlab": self.swanlab}
+        return {name: mode for name, mode in modes.items() if mode is not None}

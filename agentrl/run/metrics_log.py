@@ -1,6 +1,7 @@
-"""Where metrics go: `metrics.jsonl` and TensorBoard."""
+"""Where metrics go: `metrics.jsonl`, TensorBoard, the trackers, and the watch for trouble."""
 
 import json
+import logging
 import math
 import os
 
@@ -8,12 +9,21 @@ from torch.utils.tensorboard import SummaryWriter
 
 from agentrl.config.schema import Recipe
 from agentrl.run.folder import RunFolder
+from agentrl.run.saved_run import SavedRun
 from agentrl.run.statistics import Evaluation, Metrics
+from agentrl.run.trackers import Trackers
+from agentrl.run.warning_signs import WarningSigns
+
+_log = logging.getLogger(__name__)
 
 
 class MetricsLog:
     def __init__(self, folder: RunFolder, resumed_step: int, recipe: Recipe) -> None:
         self._file = folder.metrics
+        self._signs = WarningSigns(recipe)
+        for step, metrics in SavedRun(folder).metrics().items():
+            self._signs.after(step, metrics)
+        self._trackers = Trackers(recipe, folder.path, resumed=resumed_step > 0)
         # TensorBoard then hides what an interrupted run logged for the steps that are played again.
         self._board = SummaryWriter(
             folder.tensorboard, purge_step=resumed_step and resumed_step + 1
@@ -26,15 +36,19 @@ class MetricsLog:
             file.flush()
             os.fsync(file.fileno())
         self._plot(step, finite)
+        for warning in self._signs.after(step, finite):
+            _log.warning("%s", warning)
 
     def evaluation(self, step: int, result: Evaluation) -> None:
         self._plot(step, {"eval/success": result["success"], "eval/reward": result["reward"]})
 
     def close(self) -> None:
         self._board.close()
+        self._trackers.close()
 
     def _plot(self, step: int, metrics: Metrics) -> None:
-        for name, value in metrics.items():
-            if value is not None:
-                self._board.add_scalar(name, value, step)
+        known = {name: value for name, value in metrics.items() if value is not None}
+        for name, value in known.items():
+            self._board.add_scalar(name, value, step)
         self._board.flush()
+        self._trackers.log(step, known)

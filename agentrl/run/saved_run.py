@@ -1,6 +1,7 @@
 """Reading a run folder, finished or still being written. It needs no torch."""
 
 import json
+import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from agentrl.episode import Episode, Group, Split
 from agentrl.errors import InputError
 from agentrl.run.episode_files import episode_files, read_table
 from agentrl.run.folder import RunFolder
+from agentrl.run.statistics import Metrics
 from agentrl.textfiles import read_text
 
 Curve = dict[int, float]
@@ -48,38 +50,55 @@ class SavedRun:
             raise InputError(f"--steps: {self.folder.path} has steps {min(files)} to {max(files)}.")
         return chosen
 
-    def training_curves(self) -> dict[str, Curve]:
-        path, curves = self.folder.metrics, dict[str, Curve]()
+    def metrics(self) -> dict[int, Metrics]:
+        """Each step's finite numbers."""
+        path, steps = self.folder.metrics, dict[int, Metrics]()
         lines = read_text(path).split("\n") if path.exists() else []
         for number, line in enumerate(lines, start=1):
+            if not line.strip():
+                continue
             try:
-                metrics = json.loads(line.strip() or '{"step": 0}')
-                step = int(metrics.pop("step"))
-            except (ValueError, KeyError, TypeError, AttributeError) as error:
-                if number == len(lines):  # it is being written
-                    break
+                row = json.loads(line)
+                step = int(row.pop("step"))
+            except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
+                if number == len(lines) and line.startswith('{"step"'[: len(line)]):
+                    break  # it is being written
                 raise InputError(f"{path}, line {number}: not the metrics of a step.") from error
+            steps[step] = {
+                name: value
+                for name, value in row.items()
+                if isinstance(value, int | float) and math.isfinite(value)
+            }
+        return steps
+
+    def evaluations(self) -> dict[int, Metrics]:
+        """As in `summary.json`: a failed episode counts as 0."""
+        steps = dict[int, Metrics]()
+        for step, path in self.files("eval").items():
+            table = read_table(path, ["error", "success", "reward"])
+            played = table.filter(table["error"].is_null())
+            steps[step] = {
+                f"eval/{name}": sum(known) / len(table)
+                for name in ("success", "reward")
+                if (known := played[name].drop_null().to_pylist())
+            }
+        return steps
+
+    def curves(self) -> dict[str, Curve]:
+        curves = dict[str, Curve]()
+        for step, metrics in (*self.metrics().items(), *self.evaluations().items()):
             for name, value in metrics.items():
-                if isinstance(value, int | float):
+                if value is not None:
                     curves.setdefault(name, {})[step] = value
         return curves
 
-    def evaluation_curves(self) -> dict[str, Curve]:
-        """As in `summary.json`: a failed episode counts as 0."""
-        curves = dict[str, Curve]()
-        for step, path in self.files("eval").items():
-            rows = read_table(path, ["error", "success", "reward"]).to_pylist()
-            for name in ("success", "reward"):
-                known = [row[name] for row in rows if row["error"] is None]
-                if known := [value for value in known if value is not None]:
-                    curves.setdefault(f"eval/{name}", {})[step] = sum(known) / len(rows)
-        return curves
 
-
-def runs_under(path: Path) -> list[Path]:
-    """`path` if it is a run folder, and the run folders up to four levels below it."""
-    markers = (found for depth in range(5) for found in path.glob("*/" * depth + "run.json"))
-    return sorted(marker.parent for marker in markers if marker.is_file())
+def runs_under(path: Path, depth: int = 4) -> list[Path]:
+    """`path` if it is a run folder, and the run folders up to `depth` levels below it."""
+    if os.path.isfile(path / "run.json"):  # noqa: PTH113  (Path raises where it may not look)
+        return [path, *runs_under(path / "evals", 1)]
+    folders = sorted(path.glob("[!.]*/")) if depth else []
+    return [run for folder in folders for run in runs_under(folder, depth - 1)]
 
 
 def played_groups(episodes: list[Episode]) -> list[Group]:

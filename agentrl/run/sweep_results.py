@@ -33,7 +33,7 @@ class Variant:
 
     @cached_property
     def curves(self) -> list[dict[str, Curve]]:
-        return [run.training_curves() | run.evaluation_curves() for run in self.runs]
+        return [run.curves() for run in self.runs]
 
     def curves_of(self, metric: str) -> list[Curve]:
         return [curves[metric] for curves in self.curves if metric in curves]
