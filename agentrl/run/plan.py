@@ -19,6 +19,7 @@ from agentrl.rollout.judge import Judge
 from agentrl.rollout.loop import AgentLoop
 from agentrl.rollout.written_chats import read_chats
 from agentrl.run.plugin_checks import checked_host, construct
+from agentrl.run.trackers import check_trackers
 
 Command = Literal["train", "sft", "eval"]
 
@@ -112,6 +113,8 @@ def _eval_tasks(recipe: Recipe, training_rows: TaskTable | None) -> list[Task]:
 def _refuse_contradictions(
     command: Command, recipe: Recipe, tasks: TaskStream, eval_tasks: list[Task]
 ) -> None:
+    if command != "eval":
+        check_trackers(recipe.run)
     if command == "eval" and not eval_tasks:
         raise InputError("eval.tasks: 0 leaves nothing to evaluate.")
     if command != "eval" and recipe.run.epochs and tasks.limit is None:
