@@ -84,6 +84,7 @@ def step_metrics(episodes: Sequence[Episode]) -> Metrics:
         "turns": _mean([len(episode.turns) for episode in played]),
         "reply_tokens": _mean([len(turn.sampled_ids) for turn in turns]),
         "replies_cut": _mean([turn.finish_reason == "length" for turn in turns]),
+        "malformed_calls": _mean([any(c.error for c in t.action.tool_calls) for t in turns]),
         **parts,
         **{f"endings/{ending}": count for ending, count in _endings(episodes).items()},
         **{f"env/{name}": value for name, value in _environment_metrics(played).items()},

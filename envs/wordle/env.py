@@ -67,11 +67,12 @@ class Wordle(Env):
         over = game.won or left == 0
         closing = "You won." if game.won else f"You lost. The word was {game.secret}."
         parts = self._pay() if over or self._stepwise else {}
+        malformed = 1 - game.well_formed_turns / game.turns
         info = {
             "success": game.won,
             "state": self._state_key(),
             "rewards": parts,
-            "metrics": {"fouls": game.fouls / game.turns},
+            "metrics": {"fouls": game.fouls / game.turns, "malformed": malformed},
         }
         observation = f"{feedback}\n{closing if over else text.spell_guesses_left(left)}"
         return observation, math.fsum(parts.values()), over, False, info
