@@ -70,3 +70,18 @@ def ground_truth(
     ranking = compare(saved, named, range(min(measured), max(measured) + 1), top=0).ground_truth
     assert ranking is not None
     print(f"\n{ranking_report(ranking)}")
+
+
+@app.command()
+def view(
+    runs: Annotated[
+        list[Path],
+        typer.Argument(help="Run folders, or folders that hold some, as a sweep's does."),
+    ],
+    estimators: Estimators = None,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8642,
+) -> None:
+    """Show curves, episodes and each turn's credit in a browser on this machine."""
+    from agentrl.viewer.server import serve
+
+    serve(runs, estimators, port)

@@ -15,7 +15,7 @@ from agentrl.advantages.scoring import Ranking, rank, signs
 from agentrl.advantages.trajectory import Floats, trajectory_of
 from agentrl.config.loading import parse_overrides
 from agentrl.errors import InputError
-from agentrl.run.episode_files import read_episodes
+from agentrl.run.episode_files import read_episodes, read_table
 from agentrl.run.ground_truth import MeasuredTurn, fingerprint, read_ground_truth
 from agentrl.run.listing import split_list
 from agentrl.run.saved_run import SavedRun, played_groups
@@ -61,8 +61,7 @@ def named_estimators(run: SavedRun, text: str | None) -> dict[str, Estimator]:
     """From a list such as `grpo,gigpo(gamma=0.9)`. By default, the built-in ones that can run."""
     if text is None:
         files = run.files("train")
-        first = read_episodes(files[min(files)]) if files else []
-        critic = any(turn.value is not None for episode in first for turn in episode.turns)
+        critic = bool(files) and _has_values(files[min(files)])
         built_in = {name: load_estimator(name, {}) for name in ESTIMATORS}
         return {name: each for name, each in built_in.items() if critic or not each.needs_values}
     estimators = {}
@@ -120,6 +119,11 @@ def compare(
         ],
         ground_truth=_ranking(advantages, measured, group_of),
     )
+
+
+def _has_values(file: Path) -> bool:
+    episodes = read_table(file, ["turns.list.element.value"])["turns"].to_pylist()
+    return any(turn["value"] is not None for turns in episodes for turn in turns)
 
 
 def _spread(advantages: Floats, group_of: NDArray[np.intp]) -> Spread:

@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
+from agentrl.advantages.trajectory import Floats
 from agentrl.config.loading import load_recipe
 from agentrl.config.schema import Recipe
 from agentrl.episode import Episode, Group, Split
@@ -91,6 +94,13 @@ class SavedRun:
                 if value is not None:
                     curves.setdefault(name, {})[step] = value
         return curves
+
+
+def smoothed(values: Floats, reach: int) -> Floats:
+    """The mean of each value and those up to `reach` places to either side."""
+    sums, places = np.append(0, np.cumsum(values)), np.arange(len(values))
+    starts, ends = (places - reach).clip(min=0), (places + reach + 1).clip(max=len(values))
+    return (sums[ends] - sums[starts]) / (ends - starts) if reach else values
 
 
 def runs_under(path: Path, depth: int = 4) -> list[Path]:

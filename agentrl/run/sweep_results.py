@@ -13,7 +13,7 @@ import numpy as np
 from agentrl.advantages.trajectory import Floats
 from agentrl.run import atomic
 from agentrl.run.listing import markdown_table
-from agentrl.run.saved_run import Curve, SavedRun
+from agentrl.run.saved_run import Curve, SavedRun, smoothed
 
 _TITLES = {
     "success": "Training success",
@@ -125,9 +125,6 @@ def _plot(variants: Sequence[Variant], path: Path) -> None:
 def _aligned(curves: Sequence[Curve], smooth: bool) -> tuple[list[int], Floats]:
     """The steps that every seed has, and each seed's values at them."""
     steps = sorted(set.intersection(*map(set, curves))) if curves else []
-    seeds = np.array([[curve[step] for step in steps] for curve in curves], dtype=np.float64)
-    if reach := int(len(steps) * _SMOOTHED_OVER * smooth):
-        window = np.ones(2 * reach + 1)
-        weights = np.convolve(np.ones(len(steps)), window, "same")
-        seeds = np.array([np.convolve(seed, window, "same") / weights for seed in seeds])
-    return steps, seeds
+    reach = int(len(steps) * _SMOOTHED_OVER * smooth)
+    seeds = [smoothed(np.array([curve[step] for step in steps]), reach) for curve in curves]
+    return steps, np.array(seeds)

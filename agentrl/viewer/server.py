@@ -1,0 +1,96 @@
+"""The viewer's web server, for this machine alone."""
+
+import os
+import socket
+from collections.abc import Callable, Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, TypeVar
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from pydantic import BaseModel, ValidationError
+
+from agentrl.errors import InputError
+from agentrl.viewer.site import CurvesQuery, EpisodeQuery, EpisodesQuery, GroupQuery, Site
+
+Q = TypeVar("Q", bound=BaseModel)
+
+_LOOPBACK = "127.0.0.1"
+_HEADERS = {
+    # Were any model text to get past the escaping, it could still run nothing and load nothing.
+    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'self'; "
+    "frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
+_ASSETS = {"viewer.css": "text/css", "viewer.js": "text/javascript", "icon.svg": "image/svg+xml"}
+
+
+def serve(paths: Sequence[Path], estimators: str | None, port: int) -> None:
+    """Until Ctrl-C."""
+    app = make_app(Site(paths, estimators))
+    try:
+        listener = socket.create_server((_LOOPBACK, port))
+    except OSError as error:
+        raise InputError(
+            f"--port: cannot listen on {port}: {os.strerror(error.errno or 0)}. "
+            "Choose another, or 0 for any."
+        ) from error
+    url = f"http://{_LOOPBACK}:{listener.getsockname()[1]}"
+    web.run_app(app, sock=listener, print=lambda _: print(f"Open {url}  (Ctrl-C ends)", flush=True))
+
+
+def make_app(site: Site) -> web.Application:
+    def page(query_type: type[Q], render: Callable[[Q], str]) -> Handler:
+        async def handle(request: web.Request) -> web.Response:
+            try:
+                return _response(render(query_type.model_validate(_fields(request))))
+            except ValidationError as error:
+                causes = (f"{each['loc'][0]}: {each['msg']}." for each in error.errors())
+                return _response(site.problem(" ".join(causes)), status=400)
+            except InputError as error:
+                return _response(site.problem(str(error)), status=404)
+
+        return handle
+
+    async def version(request: web.Request) -> web.Response:
+        return _response(site.version(), "text/plain")
+
+    async def asset(request: web.Request) -> web.Response:
+        name = request.path.removeprefix("/")
+        return _response((files(__package__) / "pages" / name).read_text("utf-8"), _ASSETS[name])
+
+    app = web.Application(middlewares=[_only_by_a_local_name])
+    app.add_routes(
+        [
+            web.get("/", page(CurvesQuery, site.curves)),
+            web.get("/episodes", page(EpisodesQuery, site.episodes)),
+            web.get("/group", page(GroupQuery, site.group)),
+            web.get("/episode", page(EpisodeQuery, site.episode)),
+            web.get("/version", version),
+            *(web.get(f"/{name}", asset) for name in _ASSETS),
+        ]
+    )
+    return app
+
+
+@web.middleware
+async def _only_by_a_local_name(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Or a web site could point a name of its own at this machine, and read the runs."""
+    if request.host.partition(":")[0] not in (_LOOPBACK, "localhost"):
+        raise web.HTTPForbidden(text=f"Open the viewer as {_LOOPBACK} or localhost.")
+    return await handler(request)
+
+
+def _fields(request: web.Request) -> dict[str, Any]:
+    """A form sends its empty fields too."""
+    filled = {name: value for name, value in request.query.items() if value}
+    return filled | {"hide": request.query.getall("hide", [])}
+
+
+def _response(text: str, kind: str = "text/html", status: int = 200) -> web.Response:
+    body = text.encode(errors="replace")  # JSON can hold half a surrogate pair
+    return web.Response(
+        body=body, status=status, content_type=kind, charset="utf-8", headers=_HEADERS
+    )

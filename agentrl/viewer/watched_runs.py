@@ -1,0 +1,85 @@
+"""The runs under some paths, read again only where they have changed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from agentrl.config.schema import Recipe
+from agentrl.errors import InputError, suggest
+from agentrl.run.folder import RunFolder
+from agentrl.run.saved_run import Curve, SavedRun, runs_under
+from agentrl.run.warning_signs import WarningSigns
+from agentrl.viewer.episode_index import EpisodeIndex, Stamp, stamp
+
+
+@dataclass
+class Overview:
+    recipe: Recipe | None = None
+    curves: dict[str, Curve] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    problem: str | None = None
+    """Why something here is missing."""
+
+
+class WatchedRun:
+    def __init__(self, name: str, path: Path) -> None:
+        self.name, self.saved = name, SavedRun(RunFolder(path))
+        self.index = EpisodeIndex(self.saved.folder.episodes)
+        self._overview: tuple[list[Stamp | None], Overview] = [], Overview()
+
+    @property
+    def family(self) -> str:
+        """Shared by a sweep's runs that differ only in their seed."""
+        return self.name.rpartition("/seed-")[0] or self.name
+
+    def stamps(self) -> list[Stamp | None]:
+        folder = self.saved.folder
+        return list(map(stamp, (folder.recipe, folder.metrics, folder.episodes, folder.summary)))
+
+    def overview(self) -> Overview:
+        if (stamps := self.stamps()) != self._overview[0]:
+            self._overview = stamps, self._read()
+        return self._overview[1]
+
+    def _read(self) -> Overview:
+        found = Overview()
+        try:
+            found.curves = self.saved.curves()
+            found.recipe = self.saved.recipe()
+            signs = WarningSigns(found.recipe)
+            for step, metrics in self.saved.metrics().items():
+                found.warnings += signs.after(step, metrics)
+        except InputError as error:
+            found.problem = str(error)
+        return found
+
+
+class WatchedRuns:
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self._roots = [path.expanduser().resolve() for path in paths]
+        self._runs: dict[Path, WatchedRun] = {}
+        for path, root in zip(paths, self._roots, strict=True):
+            if not runs_under(root):
+                cause = "is no run folder, and holds none" if root.exists() else "does not exist"
+                raise InputError(f"{path} {cause}.")
+        # Names are paths from the nearest folder that holds all the runs.
+        above = [root.parent if runs_under(root, 0) else root for root in self._roots]
+        candidates = (above[0], *above[0].parents)
+        self._base = next(up for up in candidates if all(p.is_relative_to(up) for p in above))
+
+    def all(self) -> list[WatchedRun]:
+        """A sweep gains runs as it goes."""
+        self._runs = {
+            path: self._runs.get(path) or WatchedRun(path.relative_to(self._base).as_posix(), path)
+            for root in self._roots
+            for path in runs_under(root)
+        }
+        return list(self._runs.values())
+
+    def named(self, name: str | None) -> WatchedRun:
+        """By default the first."""
+        runs = {run.name: run for run in self.all()}
+        name = name or next(iter(runs), "")
+        if name not in runs:
+            raise InputError(f"There is no run '{name}'. {suggest(name, runs)}")
+        return runs[name]
