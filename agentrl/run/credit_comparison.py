@@ -66,6 +66,8 @@ def named_estimators(run: SavedRun, text: str | None) -> dict[str, Estimator]:
         return {name: each for name, each in built_in.items() if critic or not each.needs_values}
     estimators = {}
     for item in split_list(text):
+        if not item:
+            raise InputError(f"--estimators: '{text}' has an empty entry.")
         call = re.fullmatch(r"(.+?)\((.*)\)", item, re.DOTALL)
         name, options = (call[1], filter(None, split_list(call[2]))) if call else (item, ())
         try:

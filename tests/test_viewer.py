@@ -1,0 +1,160 @@
+"""What the viewer serves. tests/integration looks at it in a browser."""
+
+import asyncio
+import html
+import re
+import socket
+
+import pytest
+from aiohttp.test_utils import TestClient, TestServer
+from saved_runs import add_step, command, start_run, written_episode, written_group
+from tokenizers import Tokenizer
+
+from agentrl import Ending, InputError
+from agentrl.viewer import episode_index
+from agentrl.viewer.charts import Series, chart
+from agentrl.viewer.episode_index import EpisodeIndex, Filter
+from agentrl.viewer.server import make_app
+from agentrl.viewer.site import Site
+from agentrl.viewer.tokens import token_rows
+
+
+@pytest.fixture
+def run(tmp_path):
+    run = start_run(tmp_path / "run")
+    failed = written_episode([], index=2, ending=Ending.ENV_ERROR, error="down")
+    add_step(run, [*written_group([[3, 0], [0, 1]]), failed])
+    add_step(run, written_group([[1], [2]], step=2, group=1, ending=Ending.MAX_TURNS))
+    add_step(run, written_group([[5]], step=2, split="eval"))
+    return run
+
+
+def get(paths, url, status=200, **options):
+    async def fetch():
+        async with TestClient(TestServer(make_app(Site(paths, None)))) as client:
+            response = await client.get(url, **options)
+            assert response.status == status
+            return html.unescape(await response.text())
+
+    return asyncio.run(fetch())
+
+
+@pytest.mark.parametrize(
+    ("wanted", "rewards"),
+    [
+        ({}, [1, 2, 5, 3, 1, 0]),
+        ({"split": "train", "first_step": 2}, [1, 2]),
+        ({"last_step": 1, "order": "worst"}, [0, 1, 3]),
+        ({"ending": "max_turns", "order": "best"}, [2, 1]),
+        ({"min_reward": 2, "max_reward": 3, "order": "oldest"}, [3, 2]),
+        ({"page": 2}, []),
+    ],
+)
+def test_filters(wanted, rewards, run):
+    found = EpisodeIndex(run / "episodes").find(Filter(**wanted))
+    assert [row["reward"] for row in found.rows] == rewards
+
+
+def test_a_file_is_read_once_until_a_resumed_run_replaces_it(run, monkeypatch):
+    index, read, read_table = EpisodeIndex(run / "episodes"), [], episode_index.read_table
+    index.find(Filter())
+
+    def counted(path, columns):
+        read.append(path.name)
+        return read_table(path, columns)
+
+    monkeypatch.setattr(episode_index, "read_table", counted)
+    (run / "episodes/000002-eval.parquet").unlink()
+    add_step(run, written_group([[7, 1, 1]], step=2))
+    for _ in range(2):
+        found = index.find(Filter(first_step=2))
+        assert [(row["reward"], row["turns"]) for row in found.rows] == [(9, 3)]
+    assert read == ["000002-train.parquet"]
+
+
+def test_what_is_damaged_or_half_written_hides_nothing_else(run, tmp_path):
+    (run / "episodes/000002-train.parquet").write_bytes(b"PAR1")
+    page = get([run], "/episodes")
+    assert "000002-train.parquet is not a whole" in page and "4 of 4 episodes" in page
+    with (run / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 3, "rew')
+    (start_run(tmp_path / "other") / "metrics.jsonl").write_text("oops\n")
+    page = get([tmp_path], "/")
+    assert "run: 1.5 at step 2" in page and "other/metrics.jsonl, line 1" in page
+
+
+def test_runs_of_one_name_stay_apart(tmp_path):
+    runs = [start_run(tmp_path / folder / "rl") for folder in ("a", "b")]
+    add_step(runs[1], written_group([[1]]))
+    assert "0 of 0 episodes" in get(runs, "/episodes?run=a/rl")
+    assert "1 of 1 episodes" in get(runs, "/episodes?run=b/rl")
+
+
+@pytest.mark.parametrize(
+    ("url", "status", "message"),
+    [
+        ("/episodes?first_step=x", 400, "first_step: Input should be a valid integer"),
+        ("/episodes?min_reward=nan", 400, "min_reward"),
+        ("/episodes?run=../rum", 404, "There is no run"),
+        ("/group?step=9&group=0", 404, "no train group 0 in step 9"),
+        ("/group?step=1&group=0&estimator=os:getcwd", 404, "no advantages under 'os:getcwd'"),
+        ("/episode?step=1&group=0&index=7", 404, "no episode 7"),
+        ("/episode?step=1&group=0&index=2", 200, "not trained on: it failed"),
+        ("/episode?split=eval&step=2&group=0&index=0", 200, "it is an evaluation"),
+        ("/episode?step=1&group=0&index=0", 200, "These are ids"),
+    ],
+)
+def test_a_page_says_what_is_wrong(url, status, message, run):
+    assert message in get([run], url, status)
+
+
+def test_only_local_names_are_answered(run):
+    assert "localhost" in get([run], "/", 403, headers={"Host": "example.invalid"})
+    assert "Curves" in get([run], "/", headers={"Host": "localhost:9000"})
+
+
+def test_the_command_refuses_bad_arguments(run, tmp_path):
+    with pytest.raises(InputError, match="does not exist"):
+        command("view", run, tmp_path / "nothing")
+    with pytest.raises(InputError, match="is no run folder"):
+        command("view", run / "episodes")
+    with pytest.raises(InputError, match="Did you mean 'gigpo'"):
+        command("view", run, "--estimators", "gigp")
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(InputError, match="in use"):
+        command("view", run, "--port", taken.getsockname()[1])
+
+
+def test_tokens_spell_the_text_and_a_rewritten_context_is_masked(tiny_model):
+    tokenizer = Tokenizer.from_file(str(tiny_model / "tokenizer.json"))
+    episode = written_episode([0, 0])
+    first, second = episode.turns
+    first.added_ids, first.sampled_ids = (tokenizer.encode(t).ids for t in ("é?", "猫<|end|>"))
+    first.logprobs = []
+    second.kept, second.added_ids, second.sampled_ids = 0, first.sampled_ids, [99999, 50]
+    rows = token_rows(episode, tokenizer)
+    texts = [["".join(t.text for t in row if t.turn == n) for n in (None, 0, 1)] for row in rows]
+    assert texts == [["é?", "猫<|end|>", ""], ["猫<|end|>", "", tokenizer.decode([50])]]
+    assert [token.logprob for token in rows[1][-3:]] == [None, -0.1, -3.0]
+
+
+@pytest.mark.parametrize("values", [[0], [2.5, 2.5], [1e-7, 3e-7, 2e-7], [-4e6, 10, 3e6]])
+def test_a_point_reads_off_the_axes_as_its_value(values):
+    drawn = chart("x", [Series("run", 0, dict(enumerate(values, start=1)))], smoothing=1)
+
+    def read_off(place, ticks):
+        (a, low), (b, high) = ticks[0], ticks[-1]
+        return float(low) + (place - a) / (b - a) * (float(high) - float(low))
+
+    points = drawn.lines[0].points
+    steps = [read_off(x, drawn.x_ticks) for x, _ in points]
+    assert steps == pytest.approx(range(1, len(values) + 1), abs=0.01)
+    close = pytest.approx(values, abs=0.002 * max(map(abs, values)))
+    assert [read_off(y, drawn.y_ticks) for _, y in points] == close
+
+
+def test_a_long_curve_is_thinned_and_smoothing_averages(run):
+    zigzag = Series("run", 0, {step: step % 2 for step in range(20_000)})
+    assert len(chart("x", [zigzag], 1).lines[0].points) <= 400
+    page = get([run], "/?smoothing=5")
+    heights = re.findall(r",([\d.]+) ", re.search('points="(.*?)"', page)[1])
+    assert len(heights) == 2 and len(set(heights)) == 1
