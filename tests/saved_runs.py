@@ -44,7 +44,7 @@ def start_run(path, **overrides):
     return path
 
 
-def add_step(run, episodes, **metrics):
+def add_step(run, episodes, /, **metrics):
     step, split = episodes[0].step, episodes[0].split
     write_episodes(episode_file(run / "episodes", step, split), episodes)
     if split == "train":

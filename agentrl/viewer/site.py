@@ -159,7 +159,7 @@ class Site:
         return template.render(values, page=name, query=query.model_dump(), version=version)
 
 
-def _link(page: str, query: Query | None = None, **changes: object) -> str:
+def _link(page: str, query: Query | None = None, /, **changes: object) -> str:
     fields = {**(query or {}), **changes}
     return f"/{page}?{urlencode({k: v for k, v in fields.items() if v is not None}, doseq=True)}"
 
