@@ -6,6 +6,7 @@ The names below and `agentrl.advantages.estimate` are public. All other modules 
 from agentrl import advantages
 from agentrl.engines.endpoint import Endpoint, EndpointError
 from agentrl.env.contract import Env
+from agentrl.env.mcp_tools import McpServer
 from agentrl.env.registry import register
 from agentrl.env.tools import Toolbox, ToolError, tool
 from agentrl.env.workers import WorkerError, WorkerPool
@@ -27,6 +28,7 @@ __all__ = [
     "Env",
     "Episode",
     "InputError",
+    "McpServer",
     "Message",
     "Observation",
     "Prompt",

@@ -28,15 +28,19 @@ def load_plugin(key: str, name: str, group: str, also_known: Iterable[str] = ())
             "Your own class is named as file.py:Class or module:Class."
         )
     source, _, attribute = target.rpartition(":")
-    try:
-        is_file = source.endswith(".py")
-        module = _import_file(Path(source)) if is_file else importlib.import_module(source)
-    except Exception as error:
-        raise InputError(f"{key}: cannot import {source}. {describe(error)}") from error
+    module = import_source(key, source)
     if not hasattr(module, attribute):
         public = (name for name in vars(module) if not name.startswith("_"))
         raise InputError(f"{key}: {source} has no '{attribute}'. {suggest(attribute, public)}")
     return getattr(module, attribute)
+
+
+def import_source(key: str, source: str) -> ModuleType:
+    try:
+        is_file = source.endswith(".py")
+        return _import_file(Path(source)) if is_file else importlib.import_module(source)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{key}: cannot import {source}. {describe(error)}") from error
 
 
 def _import_file(path: Path) -> ModuleType:

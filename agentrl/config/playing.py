@@ -16,11 +16,12 @@ from agentrl.config.section import Options, Section, Share, Text, Url
 
 class EnvConfig(Section):
     id: Text
-    """A registered name, `module:Class` or `path/to/file.py:Class`."""
+    """A registered name, `module:Class` or `path/to/file.py:Class`. Or an async function, named
+    in the same way, that plays through the gateway."""
     options: Options = {}
     """Arguments of the environment's constructor."""
     timeout: PositiveFloat = 60
-    """Seconds that one call of the environment may take."""
+    """Seconds that one call of the environment may take, or a function between its calls."""
     runs_in: Literal["loop", "thread", "process"] = "loop"
     """`thread` suits calls that block, and `process` those that compute or may never return."""
     workers: PositiveInt = 16

@@ -3,7 +3,7 @@
 import json
 import math
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -52,7 +52,7 @@ def step_outcome(result: object) -> Outcome:
     observation, reward, terminated, truncated, info = result
     if not isinstance(info, Mapping):
         raise ContractError("info must be a dict", info)
-    success, state = info.get("success"), info.get("state")
+    success, state = info.get("success", info.get("is_success")), info.get("state")
     return Outcome(
         observation=_observation(observation),
         reward=_number("the reward", reward),
@@ -64,6 +64,10 @@ def step_outcome(result: object) -> Outcome:
         metrics=_named_numbers("metrics", info),
         info=info,
     )
+
+
+def finite_rewards(values: Iterable[object]) -> list[float]:
+    return [_number("the reward", value) for value in values]
 
 
 def as_message(value: object) -> Message:

@@ -3,18 +3,21 @@
 import copy
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from importlib.metadata import entry_points
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import gymnasium
+from gymnasium.envs.registration import EnvSpec
 
 from agentrl.config.playing import EnvConfig
 from agentrl.errors import InputError, suggest
-from agentrl.plugins import check_option_names, load_plugin
+from agentrl.plugins import check_option_names, import_source, load_plugin
 
 EnvClass = TypeVar("EnvClass", bound=type[gymnasium.Env[Any, Any]])
 EnvFactory = Callable[[], Any]
+AgentFunction = Callable[..., Awaitable[object]]
+"""`(task, base_url, **options)`: it plays a whole episode through the gateway."""
 
 
 def register(name: str) -> Callable[[EnvClass], EnvClass]:
@@ -28,15 +31,33 @@ def register(name: str) -> Callable[[EnvClass], EnvClass]:
     return decorate
 
 
-def env_factory(config: EnvConfig) -> EnvFactory:
-    """Builds the bare environment: Gymnasium's wrappers break on async methods."""
-    spec = gymnasium.registry.get(config.id)
+def env_spec(config: EnvConfig) -> EnvSpec | None:
+    """As in Gymnasium, `module:Name-v0` imports the module that registers that name."""
+    source, _, name = config.id.rpartition(":")
+    if not source or name.isidentifier() or config.python:
+        return gymnasium.registry.get(config.id)
+    import_source("env.id", source)
+    if name not in gymnasium.registry:
+        raise InputError(
+            f"env.id: {source} registers no '{name}'. {suggest(name, gymnasium.registry)}"
+        )
+    return gymnasium.registry[name]
+
+
+def env_creator(config: EnvConfig) -> Callable[..., Any]:
+    spec = env_spec(config)
     creator: Any = config.id if spec is None else spec.entry_point
     if isinstance(creator, str):
         registered = (name for name, s in gymnasium.registry.items() if callable(s.entry_point))
         creator = load_plugin("env.id", creator, "agentrl.envs", also_known=registered)
     if not callable(creator):
         raise InputError(f"env.id: {config.id} is not an environment class.")
+    return cast(Callable[..., Any], creator)
+
+
+def env_factory(config: EnvConfig) -> EnvFactory:
+    """Builds the bare environment: Gymnasium's wrappers break on async methods."""
+    spec, creator = env_spec(config), env_creator(config)
     check_option_names("env.options", config.id, creator, config.options)
     options = config.options if spec is None else spec.kwargs | config.options
     # Copied, so that an environment that edits its options cannot affect another episode.
@@ -45,9 +66,9 @@ def env_factory(config: EnvConfig) -> EnvFactory:
 
 def env_target(config: EnvConfig) -> tuple[str, dict[str, Any]]:
     """What a worker process must import, as `module:Class` or `file.py:Class`, and its options."""
-    if ":" in config.id:
+    spec = env_spec(config)
+    if spec is None and ":" in config.id:
         return config.id, config.options
-    spec = gymnasium.registry.get(config.id)
     if spec is None or config.python:
         installed = entry_points(group="agentrl.envs")
         if config.id not in installed.names:

@@ -2,11 +2,13 @@
 
 import copy
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from agentrl.config.playing import EnvConfig
 from agentrl.env.hosts import Seat
 from agentrl.env.outcomes import ContractError, Outcome, as_action, reset_outcome, step_outcome
+from agentrl.env.registry import env_spec
 from agentrl.env.tasks import Task
 from agentrl.env.workers import WorkerError
 from agentrl.episode import Action, Ending, EpisodeError
@@ -19,6 +21,8 @@ class RunningEnv:
         self._config = config
         self._seat = seat
         self._built = False
+        self._steps = 0
+        self._max_steps = getattr(env_spec(config), "max_episode_steps", None)
 
     async def reset(self, task: Task) -> Outcome:
         await self._call("__init__", None, _ignore)
@@ -27,7 +31,10 @@ class RunningEnv:
         return await self._call("reset", {"seed": task.seed, "options": options}, reset_outcome)
 
     async def step(self, action: Action) -> Outcome:
-        return await self._call("step", action, step_outcome)
+        outcome = await self._call("step", action, step_outcome)
+        self._steps += 1
+        # The work of Gymnasium's TimeLimit, which cannot wrap an async environment.
+        return replace(outcome, truncated=True) if self._steps == self._max_steps else outcome
 
     async def demonstrate(self, skill: float, seed: int) -> Action:
         return await self._call("demonstrate", {"skill": skill, "seed": seed}, as_action)

@@ -4,6 +4,7 @@ import copy
 import inspect
 import json
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any, Self, get_type_hints
@@ -38,7 +39,18 @@ class _WithoutTitles(GenerateJsonSchema):
         return False
 
 
-class Tool:
+class Tool(ABC):
+    def __init__(self, name: str, description: str, parameters: dict[str, Any]) -> None:
+        self.name = name
+        about = {"name": name, "description": description.strip(), "parameters": parameters}
+        self.schema = {"type": "function", "function": about}
+
+    @abstractmethod
+    async def run(self, arguments: dict[str, Any]) -> str:
+        """Raises ToolError for the model's mistake."""
+
+
+class FunctionTool(Tool):
     """What `tool` makes of a function. It can still be called as the function was."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -66,8 +78,7 @@ class Tool:
         self._arguments = create_model(self.name, __config__=strict, **fields)
         parameters = self._arguments.model_json_schema(schema_generator=_WithoutTitles)
         del parameters["title"]
-        about_tool = {"name": self.name, "description": docs.description.strip()}
-        self.schema = {"type": "function", "function": about_tool | {"parameters": parameters}}
+        super().__init__(self.name, docs.description, parameters)
 
     def __get__(self, instance: object, owner: type | None = None) -> Self:
         bound = copy.copy(self)
@@ -76,6 +87,12 @@ class Tool:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._function(*args, **kwargs)
+
+    async def run(self, arguments: dict[str, Any]) -> str:
+        result = self(**self._checked(arguments))
+        if inspect.isawaitable(result):
+            result = await result
+        return result if isinstance(result, str) else to_json(result, fallback=str).decode()
 
     def _checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
         try:
@@ -87,9 +104,9 @@ class Tool:
         return {name.removeprefix("argument_"): value for name, value in checked}
 
 
-def tool(function: Callable[..., Any]) -> Tool:
+def tool(function: Callable[..., Any]) -> FunctionTool:
     """Make a tool of a function or method, sync or async, from its types and its docstring."""
-    return Tool(function)
+    return FunctionTool(function)
 
 
 class Toolbox:
@@ -125,11 +142,7 @@ class Toolbox:
         if call.name not in self._tools:
             name = re.sub(r"\s+", " ", call.name[:64])
             raise ToolError(f"There is no tool '{name}'. {suggest(name, self._tools)}")
-        chosen = self._tools[call.name]
-        result = chosen(**chosen._checked(call.arguments))
-        if inspect.isawaitable(result):
-            result = await result
-        return result if isinstance(result, str) else to_json(result, fallback=str).decode()
+        return await self._tools[call.name].run(call.arguments)
 
 
 def _cut(text: str, limit: int) -> str:

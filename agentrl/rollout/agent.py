@@ -1,6 +1,7 @@
 """What an agent is: the go-between of an environment and a chat model."""
 
 import copy
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -59,6 +60,8 @@ AgentFactory = Callable[[], Agent]
 
 def agent_factory(config: AgentConfig) -> AgentFactory:
     agent_class = load_plugin("agent.id", config.id, "agentrl.agents")
+    if inspect.iscoroutinefunction(agent_class):
+        raise InputError("agent.id: a function that plays whole episodes goes in env.id.")
     if not (isinstance(agent_class, type) and issubclass(agent_class, Agent)):
         raise InputError(f"agent.id: {config.id} is not a subclass of agentrl.Agent.")
     check_option_names("agent.options", config.id, agent_class, config.options)

@@ -42,7 +42,7 @@ class Conversation(Protocol):
         """Raises ContextFullError if there is no room for a reply."""
 
 
-OpenConversation = Callable[[Episode, Agent, RunningEnv], Conversation]
+OpenConversation = Callable[[Episode, Agent, RunningEnv | None], Conversation]
 
 
 @dataclass(frozen=True)
@@ -54,19 +54,25 @@ class TokenSetup:
 
 
 class TokenConversation(Transcript):
-    def __init__(self, setup: TokenSetup, episode: Episode, agent: Agent, env: RunningEnv) -> None:
+    def __init__(
+        self, setup: TokenSetup, episode: Episode, agent: Agent, env: RunningEnv | None
+    ) -> None:
+        self.setup = setup
         self._group = episode.split, episode.group
-        self._setup, self._agent, self._env = setup, agent, env
-        self._stop = (*setup.limits.stop, *agent.stop)
-        super().__init__(setup.chat, agent.keep_reasoning, self._stop, agent.tools)
+        self._agent, self._env = agent, env
+        super().__init__(setup.chat, agent.keep_reasoning, tools=agent.tools)
 
-    async def next_move(self, seed: int) -> Move:
-        context, window = self.context(), self._setup.max_context
-        room = min(self._setup.limits.max_turn_tokens, window - len(context.ids))
+    async def next_move(
+        self, seed: int, max_tokens: int | None = None, stop: Sequence[str] = ()
+    ) -> Move:
+        """`max_tokens` and `stop` narrow the recipe's limits for this reply."""
+        context, window, limits = self.context(), self.setup.max_context, self.setup.limits
+        room = min(limits.max_turn_tokens, window - len(context.ids), max_tokens or window)
         if room < 1:
             raise ContextFullError(f"{len(context.ids)} tokens fill rollout.max_context ({window})")
-        cue = Cue(context.ids, room, seed, self._stop, self._env, self._agent, self._group)
-        completion = await self._setup.player.reply(cue)
+        self._stop_strings = stop = (*limits.stop, *self._agent.stop, *stop)
+        cue = Cue(context.ids, room, seed, stop, self._env, self._agent, self._group)
+        completion = await self.setup.player.reply(cue)
         reply = self.add_reply(context, completion.ids)
         return Move(context, completion, reply, _act(self._agent, reply, len(completion.ids)))
 
@@ -80,7 +86,7 @@ class EndpointConversation:
         limits: RolloutConfig,
         episode: Episode,
         agent: Agent,
-        env: RunningEnv,
+        env: RunningEnv | None,
     ) -> None:
         self.messages: list[Message] = []
         self._endpoint, self._limits, self._agent = endpoint, limits, agent
@@ -130,12 +136,14 @@ class EndpointConversation:
         if id(message) not in self._calls:
             return {name: value for name, value in vars(message).items() if value is not None}
         _, action = self._calls[id(message)]
-        calls = [
-            {"id": call.id, "type": "function"}
-            | {"function": {"name": call.name, "arguments": json.dumps(call.arguments)}}
-            for call in action.tool_calls
-        ]
+        calls = [sent_call(call) for call in action.tool_calls]
         return {"role": "assistant", "content": str(action), "tool_calls": calls}
+
+
+def sent_call(call: ToolCall) -> dict[str, Any]:
+    """In OpenAI's form."""
+    function = {"name": call.name, "arguments": json.dumps(call.arguments)}
+    return {"id": call.id, "type": "function", "function": function}
 
 
 def _act(agent: Agent, reply: Reply, tokens: int) -> Action:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -11,25 +12,24 @@ from agentrl.env.hosts import Host
 from agentrl.env.outcomes import Outcome, as_message, valid_unicode
 from agentrl.env.running import RunningEnv
 from agentrl.env.tasks import Task
-from agentrl.episode import Ending, Episode, EpisodeError, Group, Turn
+from agentrl.episode import Ending, Episode, EpisodeError, Group, Observation, Turn
 from agentrl.errors import describe
 from agentrl.rollout.agent import AgentFactory
-from agentrl.rollout.conversations import ContextFullError, OpenConversation
+from agentrl.rollout.conversations import ContextFullError, Move, OpenConversation
 from agentrl.rollout.judge import Judge
 from agentrl.seeds import derive_seed
 
 _log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class AgentLoop:
-    env_config: EnvConfig
-    host: Host
-    make_agent: AgentFactory
-    open_conversation: OpenConversation
+class Loop(ABC):
+    """Whatever plays episodes."""
+
     limits: RolloutConfig
-    judge: Judge | None = None
-    on_episode: Callable[[], None] = lambda: None
+
+    @abstractmethod
+    async def play(self, task: Task, index: int, step: int) -> Episode:
+        """Never raises for a failure: the episode's ending and error say what happened."""
 
     async def play_groups(self, tasks: Sequence[Task], size: int, step: int) -> list[Group]:
         """`size` episodes of each task, in the tasks' order however they finish."""
@@ -43,19 +43,19 @@ class AgentLoop:
             groups = [[running.create_task(play(task, i)) for i in range(size)] for task in tasks]
         return [[episode.result() for episode in group] for group in groups]
 
+
+@dataclass(frozen=True)
+class AgentLoop(Loop):
+    env_config: EnvConfig
+    host: Host
+    make_agent: AgentFactory
+    open_conversation: OpenConversation
+    limits: RolloutConfig
+    judge: Judge | None = None
+    on_episode: Callable[[], None] = lambda: None
+
     async def play(self, task: Task, index: int, step: int) -> Episode:
-        """Never raises for a failure: the episode's ending and error say what happened."""
-        episode = Episode(
-            env_id=self.env_config.id,
-            env_options=without_secrets(self.env_config.options),
-            task=task.row,
-            source=task.source,
-            seed=task.seed,
-            split=task.split,
-            step=step,
-            group=task.number,
-            index=index,
-        )
+        episode = new_episode(self.env_config, task, index, step)
         async with self.host.seat() as seat:
             await self._play_in(RunningEnv(self.env_config, seat), episode, task)
         self.on_episode()
@@ -88,27 +88,13 @@ class AgentLoop:
             if (rewritten := agent.rewrite(tuple(conversation.messages))) is not None:
                 conversation.rewrite(rewritten)
 
-            seed = derive_seed(episode.seed, episode.split, episode.group, episode.index, number)
             try:
-                context, completion, reply, action = await conversation.next_move(seed)
+                move = await conversation.next_move(turn_seed(episode, number))
             except ContextFullError as full:
                 if number:
                     return Ending.CONTEXT_FULL
                 raise EpisodeError(Ending.PROMPT_TOO_LONG, f"The first prompt: {full}") from full
-            turn = Turn(
-                observation=seen.observation,
-                state=seen.state,
-                kept=context.kept,
-                added_ids=context.ids[context.kept :],
-                sampled_ids=completion.ids,
-                logprobs=completion.logprobs,
-                versions=completion.versions,
-                finish_reason=completion.finish_reason,
-                reply=reply.text,
-                action=action,
-                previous=episode.turns[-1] if episode.turns else None,
-            )
-            episode.turns.append(turn)
+            turn = add_turn(episode, move, seen.observation, seen.state)
             episode.final_observation = None
 
             seen = await env.step(turn.action)
@@ -117,6 +103,43 @@ class AgentLoop:
             if seen.terminated or seen.truncated:
                 return Ending.TERMINATED if seen.terminated else Ending.TRUNCATED
         return Ending.MAX_TURNS
+
+
+def new_episode(env: EnvConfig, task: Task, index: int, step: int) -> Episode:
+    return Episode(
+        env_id=env.id,
+        env_options=without_secrets(env.options),
+        task=task.row,
+        source=task.source,
+        seed=task.seed,
+        split=task.split,
+        step=step,
+        group=task.number,
+        index=index,
+    )
+
+
+def turn_seed(episode: Episode, number: int) -> int:
+    return derive_seed(episode.seed, episode.split, episode.group, episode.index, number)
+
+
+def add_turn(episode: Episode, move: Move, observation: Observation, state: str | None) -> Turn:
+    context, completion = move.context, move.completion
+    turn = Turn(
+        observation=observation,
+        state=state,
+        kept=context.kept,
+        added_ids=context.ids[context.kept :],
+        sampled_ids=completion.ids,
+        logprobs=completion.logprobs,
+        versions=completion.versions,
+        finish_reason=completion.finish_reason,
+        reply=move.reply.text,
+        action=move.action,
+        previous=episode.turns[-1] if episode.turns else None,
+    )
+    episode.turns.append(turn)
+    return turn
 
 
 def _note(episode: Episode, outcome: Outcome) -> None:

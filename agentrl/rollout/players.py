@@ -20,7 +20,8 @@ class Cue:
     max_tokens: int
     seed: int
     stop: tuple[str, ...]
-    env: RunningEnv
+    env: RunningEnv | None
+    """None behind the gateway."""
     agent: Agent
     group: Hashable
 
@@ -50,6 +51,7 @@ class TeacherPlayer:
     skill: float
 
     async def reply(self, cue: Cue) -> Completion:
+        assert cue.env is not None
         action = await cue.env.demonstrate(self.skill, cue.seed)
         ids = self.chat.written_reply(cue.agent.spell(action))
         if len(ids) > cue.max_tokens:  # a cut reply would teach the model to stop halfway

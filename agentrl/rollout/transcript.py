@@ -22,6 +22,11 @@ class _SampledReply(NamedTuple):
     """What later contexts show of it."""
 
 
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((i for i, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
 def through_stop_string(text: str, stop: Sequence[str]) -> str:
     ends = [text.index(string) + len(string) for string in stop if string in text]
     return text[: min(ends, default=len(text))]
@@ -53,9 +58,7 @@ class Transcript:
             if suffix is not None:
                 return Context(self._ids + self._closed(self._ids, suffix), len(self._ids))
         ids = self._render_all()
-        pairs = enumerate(zip(ids, self._ids, strict=False))
-        kept = next((i for i, (new, old) in pairs if new != old), min(len(ids), len(self._ids)))
-        return Context(ids, kept)
+        return Context(ids, shared_length(ids, self._ids))
 
     def add_reply(self, context: Context, sampled: list[int]) -> Reply:
         stop = sampled[-1:] if sampled[-1] in self._chat.stop_ids else []

@@ -9,6 +9,7 @@ from typing import Literal
 from agentrl.advantages.credit import Estimator, recipe_estimator
 from agentrl.config.schema import Recipe
 from agentrl.env.hosts import Host
+from agentrl.env.registry import AgentFunction
 from agentrl.env.task_files import TaskTable, read_tasks
 from agentrl.env.tasks import Task, TaskStream, evaluation_tasks
 from agentrl.episode import Message
@@ -16,9 +17,9 @@ from agentrl.errors import InputError
 from agentrl.rollout.agent import AgentFactory, agent_factory
 from agentrl.rollout.conversations import OpenConversation
 from agentrl.rollout.judge import Judge
-from agentrl.rollout.loop import AgentLoop
+from agentrl.rollout.loop import AgentLoop, Loop
 from agentrl.rollout.written_chats import read_chats
-from agentrl.run.plugin_checks import checked_host, construct
+from agentrl.run.plugin_checks import agent_function, checked_host, construct
 
 Command = Literal["train", "sft", "eval"]
 
@@ -32,6 +33,8 @@ class Plan:
     recipe: Recipe
     directory: Path
     host: Host | None
+    function: AgentFunction | None
+    """In place of a host, for an agent that plays through the gateway."""
     make_agent: AgentFactory
     judge: Judge | None
     estimator: Estimator
@@ -42,10 +45,16 @@ class Plan:
     tasks_per_step: int
     steps: int
 
-    def agent_loop(self, player: OpenConversation, on_episode: Callable[[], None]) -> AgentLoop:
+    def agent_loop(self, player: OpenConversation, on_episode: Callable[[], None]) -> Loop:
         env, limits = self.recipe.env, self.recipe.rollout
-        assert env is not None and self.host is not None
-        return AgentLoop(env, self.host, self.make_agent, player, limits, self.judge, on_episode)
+        assert env is not None
+        rest = (self.make_agent, player, limits, self.judge, on_episode)
+        if self.function is not None:
+            from agentrl.rollout.gateway.loop import GatewayLoop  # aiohttp is slow to import
+
+            return GatewayLoop(env, self.function, *rest)
+        assert self.host is not None
+        return AgentLoop(env, self.host, *rest)
 
     def resumed(self, step: int, tasks_taken: int) -> "Plan":
         self.tasks.taken, limit = tasks_taken, self.tasks.limit
@@ -66,8 +75,10 @@ class Plan:
 async def make_plan(command: Command, recipe: Recipe, name: str) -> Plan:
     chats_file = recipe.sft.chats if command == "sft" else None
     chats = None if chats_file is None else read_chats(chats_file)
-    host = await checked_host(recipe, needs_teacher=command == "sft" and chats is None)
-    if host is None and chats is None:
+    needs_teacher = command == "sft" and chats is None
+    function = agent_function(recipe, needs_teacher)
+    host = None if function else await checked_host(recipe, needs_teacher)
+    if recipe.env is None and chats is None:
         raise InputError("env.id: required, but not set.")
     make_agent = agent_factory(recipe.agent)
     construct("agent", make_agent)
@@ -79,7 +90,7 @@ async def make_plan(command: Command, recipe: Recipe, name: str) -> Plan:
         for line in chats:
             rows.append({"line": line}, Path(chats_file).name)
     tasks = TaskStream(rows, recipe.run.seed, recipe.run.epochs)
-    eval_tasks = [] if host is None else _eval_tasks(recipe, task_rows)
+    eval_tasks = [] if recipe.env is None else _eval_tasks(recipe, task_rows)
     _refuse_contradictions(command, recipe, tasks, eval_tasks)
     per_step = recipe.sft.batch_size if command == "sft" else recipe.rollout.tasks_per_step
     steps = math.ceil(tasks.limit / per_step) if tasks.limit else recipe.run.steps
@@ -90,6 +101,7 @@ async def make_plan(command: Command, recipe: Recipe, name: str) -> Plan:
         recipe=recipe,
         directory=Path(recipe.run.dir or f"runs/{name}").expanduser(),
         host=host,
+        function=function,
         make_agent=make_agent,
         judge=None if recipe.judge is None else Judge(recipe.judge),
         estimator=recipe_estimator(recipe),

@@ -8,6 +8,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+from gymnasium.spaces import Discrete
 from pydantic import ValidationError
 
 from agentrl.config.playing import EnvConfig
@@ -15,12 +16,40 @@ from agentrl.config.problems import explain
 from agentrl.config.schema import Recipe
 from agentrl.env.contract import has_teacher
 from agentrl.env.hosts import Host, make_host
-from agentrl.env.registry import env_factory
+from agentrl.env.registry import AgentFunction, env_creator, env_factory
 from agentrl.env.workers import WorkerError
 from agentrl.errors import InputError, describe
-from agentrl.plugins import check_names
+from agentrl.plugins import check_names, check_option_names
 
 T = TypeVar("T")
+
+
+def agent_function(recipe: Recipe, needs_teacher: bool) -> AgentFunction | None:
+    """What `env.id` names, if that plays through the gateway."""
+    config = recipe.env
+    if config is None or config.python is not None:
+        return None
+    function = env_creator(config)
+    if not inspect.iscoroutinefunction(function):
+        if inspect.isfunction(function) and "base_url" in inspect.signature(function).parameters:
+            raise InputError(
+                f"env.id: declare {config.id} with `async def`. It may block if env.runs_in=thread."
+            )
+        return None
+    check_option_names("env.options", config.id, function, config.options, skip=2)
+    try:
+        inspect.signature(function).bind("task", "base_url", **config.options)
+    except TypeError as error:
+        raise InputError(
+            f"env.id: {config.id} is called with (task, base_url, **env.options): {error}."
+        ) from error
+    if config.runs_in not in ("loop", "thread"):
+        raise InputError(f"env.runs_in: the function {config.id} runs in a loop or a thread.")
+    if recipe.eval.url is not None:
+        raise InputError(f"eval.url: {config.id} needs no gateway for that. Call it with the URL.")
+    if needs_teacher:
+        raise InputError(f"{config.id} is a function, and has no teacher. Set sft.chats.")
+    return function
 
 
 async def checked_host(recipe: Recipe, needs_teacher: bool) -> Host | None:
@@ -36,6 +65,11 @@ async def checked_host(recipe: Recipe, needs_teacher: bool) -> Host | None:
             await asyncio.wait_for(pending, recipe.env.timeout)
     if not (hasattr(env, "reset") and hasattr(env, "step")):
         raise InputError(f"env.id: {recipe.env.id} is not an environment: it needs reset and step.")
+    if isinstance(getattr(env, "action_space", None), Discrete):
+        raise InputError(
+            f"env.id: {recipe.env.id} takes numbers, not text. Play it through the wrapper: "
+            f"env.id=gym env.options.id={recipe.env.id}"
+        )
     if needs_teacher and not has_teacher(env):
         raise InputError(
             f"{recipe.env.id} has no teacher. Give it a `demonstrate` method, or set sft.chats."

@@ -1,0 +1,132 @@
+"""One episode's calls to the gateway: answering them, and keeping them as turns."""
+
+import asyncio
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+
+from agentrl.config.playing import RolloutConfig
+from agentrl.episode import Action, Ending, Episode, EpisodeError, Message
+from agentrl.errors import InputError, describe
+from agentrl.rollout.conversations import ContextFullError, Move
+from agentrl.rollout.gateway.chats import Chats
+from agentrl.rollout.gateway.wire import Answer, ChatRequest, RefusalError
+from agentrl.rollout.loop import add_turn, turn_seed
+from agentrl.rollout.reasoning import CLOSE, OPEN
+from agentrl.rollout.transcript import Context, shared_length
+
+_log = logging.getLogger(__name__)
+
+
+class Calls:
+    def __init__(self, episode: Episode, chats: Chats, limits: RolloutConfig) -> None:
+        self.limit: Ending | None = None
+        """The limit that has refused a call."""
+        self.failure: EpisodeError | None = None
+        self._episode, self._chats, self._limits = episode, chats, limits
+        self._arrived = 0
+        self._answered: dict[int, tuple[list[Message], Move]] = {}
+        self._sampling: set[asyncio.Task[Move]] = set()
+        self._last_busy = asyncio.get_running_loop().time()
+
+    @property
+    def idle_seconds(self) -> float:
+        """Since the model last worked for this episode."""
+        return 0 if self._sampling else asyncio.get_running_loop().time() - self._last_busy
+
+    async def complete(self, request: ChatRequest) -> Answer:
+        if len(self._answered) + len(self._sampling) >= self._limits.max_turns:
+            self.limit = Ending.MAX_TURNS
+            message = f"This episode has had its rollout.max_turns ({self._limits.max_turns})."
+            raise RefusalError(message, code="max_turns")
+        number, self._arrived = self._arrived, self._arrived + 1
+        try:
+            return await self._answer(request, number)
+        except ContextFullError as full:
+            self.limit = Ending.CONTEXT_FULL
+            message = f"The maximum context length is exceeded: {full}."
+            raise RefusalError(message, param="messages", code="context_length_exceeded") from full
+        except InputError as error:  # the chat template or the recipe's agent refuses these
+            raise RefusalError(str(error), param="messages") from error
+        except EpisodeError as error:
+            self.failure = error
+        except Exception as error:
+            self.failure = EpisodeError(Ending.AGENT_ERROR, describe(error))
+        raise RefusalError(str(self.failure), 500)
+
+    def finish(self) -> None:
+        """Drop the calls under way, and make a turn of each other one, in order of arrival."""
+        for sampling in self._sampling:
+            sampling.cancel()
+        before: list[int] = []
+        for _, (unseen, move) in sorted(self._answered.items()):
+            ids = move.context.ids
+            chained = move._replace(context=Context(ids, shared_length(ids, before)))
+            add_turn(self._episode, chained, unseen, None)
+            before = ids + move.completion.ids
+
+    async def _answer(self, request: ChatRequest, number: int) -> Answer:
+        chat = self._chats.chat_for(request)
+        if self._episode.split == "train":
+            for name in ("temperature", "top_p"):
+                _warn_if_overruled(name, getattr(request, name), getattr(self._limits, name))
+        most = request.max_completion_tokens or request.max_tokens
+        sampling = asyncio.create_task(
+            chat.conversation.next_move(turn_seed(self._episode, number), most, request.stop)
+        )
+        self._sampling.add(sampling)
+        try:
+            move = await sampling
+        finally:
+            self._sampling.remove(sampling)
+            self._last_busy = asyncio.get_running_loop().time()
+        action = _as_returned(move, request, number)
+        self._chats.remember(chat, action, move.completion.ids)
+        self._answered[number] = chat.unseen, move._replace(action=action)
+        return Answer(
+            id=f"chatcmpl-{turn_seed(self._episode, number):x}",
+            model=request.model,
+            action=action,
+            reasoning=_reasoning(move),
+            finish_reason="tool_calls" if action.tool_calls else move.completion.finish_reason,
+            prompt_tokens=len(move.context.ids),
+            completion_tokens=len(move.completion.ids),
+        )
+
+
+def _as_returned(move: Move, request: ChatRequest, number: int) -> Action:
+    """As on a served model, a reply with a malformed call is plain text."""
+    parsed = move.action
+    if (
+        not request.tools
+        or request.tool_choice == "none"
+        or any(c.error for c in parsed.tool_calls)
+    ):
+        parsed = Action(move.reply.answer)
+    calls = parsed.tool_calls if request.parallel_tool_calls else parsed.tool_calls[:1]
+    action = Action(
+        _before_stop_string(parsed, request.stop),
+        (replace(call, id=f"call_{number}_{place}") for place, call in enumerate(calls)),
+    )
+    action.reply, action.reply_tokens = move.reply.text, len(move.completion.ids)
+    return action
+
+
+def _before_stop_string(text: str, stop: Sequence[str]) -> str:
+    return text[: min((text.index(each) for each in stop if each in text), default=len(text))]
+
+
+def _reasoning(move: Move) -> str:
+    if move.reply.text == move.reply.answer:
+        return ""
+    return re.sub(f"{OPEN}|{CLOSE}", "", move.reply.text.removesuffix(move.reply.answer)).strip()
+
+
+@cache  # once for each value
+def _warn_if_overruled(name: str, asked: float | None, used: float) -> None:
+    if asked not in (None, used):
+        _log.warning(
+            "The agent asks for %s %g, but rollout.%s (%g) applies.", name, asked, name, used
+        )

@@ -1,0 +1,101 @@
+"""From the messages that a client sends back to the ids that were sampled for them."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from hashlib import blake2b
+from itertools import groupby
+
+from agentrl.env.outcomes import as_message
+from agentrl.episode import Action, Episode, Message
+from agentrl.rollout.agent import Agent, AgentFactory
+from agentrl.rollout.conversations import OpenConversation, TokenConversation
+from agentrl.rollout.gateway.wire import ChatRequest, SentMessage
+
+
+@dataclass
+class Chat:
+    """A conversation that is ready for its next reply."""
+
+    agent: Agent
+    conversation: TokenConversation
+    key: bytes = b""
+    """A digest of the tools and of all messages so far."""
+    unseen: list[Message] = field(default_factory=list)
+    """The messages since the last sampled reply."""
+
+
+class Chats:
+    """One episode's chats. A reply keeps its ids wherever all that led to it is sent again."""
+
+    def __init__(
+        self, episode: Episode, make_agent: AgentFactory, open_conversation: OpenConversation
+    ) -> None:
+        self._episode, self._make_agent, self._open = episode, make_agent, open_conversation
+        self._sampled: dict[bytes, list[int]] = {}
+        # So that a chat that only grows is not rendered again. A second branch is rebuilt.
+        self._waiting: dict[bytes, Chat] = {}
+
+    def chat_for(self, request: ChatRequest) -> Chat:
+        sent = request.messages
+        keys = [_extended(b"", request.tools)]  # keys[n] stands for the first n messages
+        for message in sent:
+            keys.append(_extended(keys[-1], _gist(message.role, message.action())))
+        replies = [n for n, m in enumerate(sent) if keys[n + 1] in self._sampled or m.tool_calls]
+
+        done = next((n + 1 for n in reversed(replies) if keys[n + 1] in self._waiting), None)
+        if done is None:
+            done = next((n for n, m in enumerate(sent) if m.role == "assistant"), len(sent))
+            chat = self._begin(sent[:done], request)
+        else:
+            chat = self._waiting.pop(keys[done])
+        for place in (n for n in replies if n >= done):
+            _observe(chat, sent[done:place])
+            ids = self._sampled.get(keys[place + 1]) or chat.conversation.setup.chat.written_reply(
+                chat.agent.spell(sent[place].action())
+            )
+            chat.conversation.add_reply(chat.conversation.context(), ids)
+            chat.unseen, done = [], place + 1
+        _observe(chat, sent[done:])
+        chat.key = keys[-1]
+        return chat
+
+    def remember(self, chat: Chat, action: Action, ids: list[int]) -> None:
+        key = _extended(chat.key, _gist("assistant", action))
+        self._sampled[key] = ids
+        self._waiting[key] = Chat(chat.agent, chat.conversation)
+
+    def _begin(self, opening: Sequence[SentMessage], request: ChatRequest) -> Chat:
+        agent, seen = self._make_agent(), [_message(each) for each in opening]
+        messages = agent.start(seen, {"tools": request.tools}, self._episode.task)
+        conversation = self._open(self._episode, agent, None)
+        assert isinstance(conversation, TokenConversation)
+        conversation.messages += map(as_message, messages)
+        return Chat(agent, conversation, unseen=seen)
+
+
+def _observe(chat: Chat, sent: Sequence[SentMessage]) -> None:
+    """What the AgentLoop does before each reply."""
+    conversation, seen = chat.conversation, [_message(each) for each in sent]
+    chat.unseen += seen
+    for is_written_reply, run in groupby(seen, lambda message: message.role == "assistant"):
+        messages = list(run) if is_written_reply else chat.agent.observe(list(run), {})
+        conversation.messages += map(as_message, messages)
+    if (rewritten := chat.agent.rewrite(tuple(conversation.messages))) is not None:
+        conversation.rewrite(rewritten)
+
+
+def _message(sent: SentMessage) -> Message:
+    role = "system" if sent.role == "developer" else sent.role
+    return Message(role, sent.content, sent.tool_call_id)
+
+
+def _gist(role: str, said: Action) -> object:
+    """Without what clients change in a reply as they pass it back: spacing, and ids of calls."""
+    if role != "assistant":
+        return role, said
+    return role, said.strip(), [(call.name, call.arguments) for call in said.tool_calls]
+
+
+def _extended(key: bytes, value: object) -> bytes:
+    return blake2b(key + json.dumps(value, sort_keys=True).encode(), digest_size=16).digest()

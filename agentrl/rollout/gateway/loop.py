@@ -1,0 +1,135 @@
+"""Episodes that the user's own function plays, by calling the gateway."""
+
+import asyncio
+import copy
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from agentrl.config.playing import EnvConfig, RolloutConfig
+from agentrl.env.loop_thread import LoopThread
+from agentrl.env.outcomes import ContractError, finite_rewards, step_outcome, valid_unicode
+from agentrl.env.registry import AgentFunction
+from agentrl.env.tasks import Task
+from agentrl.env.worker_main import raised
+from agentrl.episode import Ending, Episode, EpisodeError
+from agentrl.errors import describe
+from agentrl.rollout.agent import AgentFactory
+from agentrl.rollout.conversations import OpenConversation
+from agentrl.rollout.gateway.calls import Calls
+from agentrl.rollout.gateway.chats import Chats
+from agentrl.rollout.gateway.server import Server
+from agentrl.rollout.judge import Judge
+from agentrl.rollout.loop import Loop, new_episode
+
+_RESULT_KEYS = {"reward", "success", "metrics"}
+
+
+@dataclass(frozen=True)
+class _Raised:
+    message: str
+
+
+@dataclass(frozen=True)
+class GatewayLoop(Loop):
+    env_config: EnvConfig
+    function: AgentFunction
+    make_agent: AgentFactory
+    """The recipe's agent gives tool calls their form in the model's text."""
+    open_conversation: OpenConversation
+    limits: RolloutConfig
+    judge: Judge | None = None
+    on_episode: Callable[[], None] = lambda: None
+    server: Server = field(default_factory=Server)
+
+    async def play(self, task: Task, index: int, step: int) -> Episode:
+        episode = new_episode(self.env_config, task, index, step)
+        chats = Chats(episode, self.make_agent, self.open_conversation)
+        calls = Calls(episode, chats, self.limits)
+        try:
+            async with self.server.serving(calls.complete) as base_url:
+                try:
+                    result = await self._run(task, base_url, calls)
+                finally:
+                    calls.finish()
+            episode.ending = self._settle(episode, calls, result)
+            if self.judge is not None:
+                await self.judge.add_reward(episode)
+        except EpisodeError as error:
+            episode.ending, episode.error = error.ending, valid_unicode(str(error))
+        except OSError as error:  # such as running out of sockets
+            episode.ending, episode.error = Ending.ENGINE_ERROR, f"The gateway: {describe(error)}"
+        self.on_episode()
+        return episode
+
+    async def _run(self, task: Task, base_url: str, calls: Calls) -> object:
+        """Off this loop, which must go on answering even if the function uses a blocking client."""
+        config = self.env_config
+        thread = LoopThread("agentrl-agent") if config.runs_in == "thread" else _shared_thread()
+        row = {"seed": task.seed} if task.row is None else copy.deepcopy(task.row)
+        work: Future[object] = thread.submit(self._guarded(row, base_url))
+        result = asyncio.wrap_future(work)
+        try:
+            while not result.done():
+                if (left := config.timeout - calls.idle_seconds) <= 0:
+                    raise EpisodeError(
+                        Ending.ENV_TIMEOUT,
+                        f"{config.id} made no call for env.timeout ({config.timeout:g} s)",
+                    )
+                await asyncio.wait([result], timeout=left)
+            return _Raised("was cancelled") if result.cancelled() else result.result()
+        finally:
+            work.cancel()
+            if config.runs_in == "thread":
+                thread.stop()
+
+    async def _guarded(self, row: dict[str, Any], base_url: str) -> object:
+        try:
+            return await self.function(row, base_url, **copy.deepcopy(self.env_config.options))
+        except (Exception, SystemExit) as error:
+            return _Raised(raised(error))
+
+    def _settle(self, episode: Episode, calls: Calls, result: object) -> Ending:
+        name = self.env_config.id
+        if calls.failure is not None:  # even if the function made light of it
+            raise calls.failure
+        if not episode.turns and calls.limit is Ending.CONTEXT_FULL:
+            raise EpisodeError(Ending.PROMPT_TOO_LONG, "The first call fills rollout.max_context")
+        if isinstance(result, _Raised):
+            if calls.limit is None or not episode.turns:
+                raise EpisodeError(Ending.AGENT_ERROR, f"{name} {result.message}")
+            return calls.limit  # the refusal stopped it, before it had earned anything
+        if not episode.turns:
+            raise EpisodeError(Ending.AGENT_ERROR, f"{name} made no call to its base URL")
+        try:
+            _pay(episode, result)
+        except ContractError as error:
+            raise EpisodeError(Ending.AGENT_ERROR, f"{name}: {error}") from error
+        return calls.limit or Ending.TERMINATED
+
+
+def _pay(episode: Episode, result: object) -> None:
+    fields = result if isinstance(result, Mapping) else {"reward": result}
+    if "reward" not in fields or not _RESULT_KEYS.issuperset(fields):
+        raise ContractError("a dict must hold reward, and may hold success and metrics", result)
+    given, turns = fields["reward"], episode.turns
+    if isinstance(given, np.ndarray):
+        given = given.tolist()
+    if not isinstance(given, list | tuple):
+        given = [0.0] * (len(turns) - 1) + [given]
+    if len(given) != len(turns):
+        raise ContractError(f"{len(turns)} calls were answered, and each needs a reward", given)
+    outcome = step_outcome(("", 0.0, True, False, fields))
+    for turn, reward in zip(turns, finite_rewards(given), strict=True):
+        turn.reward = reward
+    episode.success, episode.metrics = outcome.success, outcome.metrics
+
+
+@cache
+def _shared_thread() -> LoopThread:
+    """For the life of the process, as the clients and locks that the functions share are."""
+    return LoopThread("agentrl-agents")

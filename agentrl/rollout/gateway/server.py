@@ -1,0 +1,71 @@
+"""The gateway's HTTP server: on loopback, with an unguessable path for each episode."""
+
+import asyncio
+import json
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+
+from agentrl.rollout.gateway.wire import Answer, ChatRequest, RefusalError, parse_request
+
+Completer = Callable[[ChatRequest], Awaitable[Answer]]
+
+_HOST = "127.0.0.1"
+_MAX_BODY_BYTES = 2**28  # so that it is the context's limit that refuses a long chat
+_BACKLOG = 4096
+
+
+class Server:
+    """It listens only while an episode is in play, so nobody has to close it."""
+
+    def __init__(self) -> None:
+        self._episodes: dict[str, Completer] = {}
+        self._runner: web.ServerRunner | None = None
+        self._starting = asyncio.Lock()
+
+    @asynccontextmanager
+    async def serving(self, complete: Completer) -> AsyncIterator[str]:
+        """The base URL at which `complete` answers."""
+        key = secrets.token_urlsafe(24)
+        self._episodes[key] = complete
+        try:
+            async with self._starting:
+                self._runner = self._runner or await self._start()
+            yield f"http://{_HOST}:{self._runner.addresses[0][1]}/{key}/v1"
+        finally:
+            del self._episodes[key]
+            if not self._episodes and self._runner is not None:
+                runner, self._runner = self._runner, None
+                await runner.cleanup()
+
+    async def _start(self) -> web.ServerRunner:
+        # A call whose client has left is cancelled, and so is no turn.
+        server = web.Server(self._handle, handler_cancellation=True, access_log=None)
+        runner = web.ServerRunner(server, shutdown_timeout=0.1)
+        await runner.setup()
+        await web.TCPSite(runner, _HOST, 0, backlog=_BACKLOG).start()
+        return runner
+
+    async def _handle(self, request: web.BaseRequest) -> web.Response:
+        key, _, route = request.path.removeprefix("/").partition("/v1/")
+        try:
+            if key not in self._episodes:
+                raise RefusalError("No episode is in play at this URL.", 404)
+            complete = self._episodes[key]
+            if (request.method, route) == ("GET", "models"):
+                model = {"id": "policy", "object": "model", "created": 0, "owned_by": "agentrl"}
+                return web.json_response({"object": "list", "data": [model]})
+            if (request.method, route) != ("POST", "chat/completions"):
+                raise RefusalError(f"The gateway serves chat/completions, not {route}.", 404)
+            asked = parse_request(await request.clone(client_max_size=_MAX_BODY_BYTES).read())
+            answer = await complete(asked)
+        except RefusalError as refusal:
+            headers = {"x-should-retry": "false"}
+            return web.json_response(refusal.body, status=refusal.status, headers=headers)
+        if not asked.stream:
+            return web.json_response(answer.whole())
+        events = [*map(json.dumps, answer.chunks(asked.stream_options.include_usage)), "[DONE]"]
+        body = "".join(f"data: {event}\n\n" for event in events)
+        return web.Response(text=body, content_type="text/event-stream")
