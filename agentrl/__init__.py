@@ -4,6 +4,7 @@ The names below and `agentrl.advantages.estimate` are public. All other modules 
 """
 
 from agentrl import advantages
+from agentrl.authoring.checking import check_env
 from agentrl.engines.endpoint import Endpoint, EndpointError
 from agentrl.env.contract import Env
 from agentrl.env.mcp_tools import McpServer
@@ -41,6 +42,7 @@ __all__ = [
     "WorkerError",
     "WorkerPool",
     "advantages",
+    "check_env",
     "evaluate",
     "read_episodes",
     "read_text",

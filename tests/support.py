@@ -10,7 +10,9 @@ import torch
 from agentrl_agents.chat import ChatAgent
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
+from typer.testing import CliRunner
 
+from agentrl.cli import app
 from agentrl.config.playing import EnvConfig, RolloutConfig
 from agentrl.config.training import ModelConfig
 from agentrl.engines.protocol import Completion, Sampling
@@ -130,6 +132,13 @@ def agent_loop(chat, engine, make_env, make_agent=ChatAgent, context=4096, timeo
 def play(loop, size=1, row=None):
     (group,) = asyncio.run(loop.play_groups([Task("train", 0, 7, row)], size, step=1))
     return group if size > 1 else group[0]
+
+
+def command(*arguments, typed=None):
+    """Runs `agentrl` in this process, and returns what it printed."""
+    result = CliRunner().invoke(app, list(map(str, arguments)), typed, catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.output
 
 
 def read_metrics(run):

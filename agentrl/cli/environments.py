@@ -1,5 +1,61 @@
 """Commands for writing an environment."""
 
+import asyncio
+from typing import Annotated
+
 import typer
 
+from agentrl.authoring.checking import run_checks
+from agentrl.authoring.listing import describe_environments
+from agentrl.authoring.play import play_by_hand
+from agentrl.authoring.scaffold import write_package
+from agentrl.config.loading import parse_overrides
+
 app = typer.Typer()
+
+EnvName = Annotated[
+    str, typer.Argument(help="A name from `agentrl envs`, file.py:Class, module:Class or a recipe.")
+]
+EnvOverrides = Annotated[
+    list[str] | None, typer.Argument(help="Recipe keys, such as env.options.guesses=3.")
+]
+
+
+@app.command()
+def new_env(
+    name: Annotated[str, typer.Argument(help="Of the environment and its folder, as in my-game.")],
+) -> None:
+    """Write a small package to start from: an environment, a recipe and tests."""
+    print("Wrote", *write_package(name), sep="\n  ")
+    steps = [f"pip install -e ./{name}", f"agentrl check-env {name}", f"agentrl play {name}"]
+    print("Next", *steps, f"agentrl train {name}/recipe.yaml", sep="\n  ")
+
+
+@app.command()
+def envs() -> None:
+    """List the installed environments, with their options and defaults."""
+    print(*describe_environments(), sep="\n\n")
+
+
+@app.command()
+def check_env(
+    env: EnvName,
+    overrides: EnvOverrides = None,
+    tokenizer: Annotated[
+        str | None,
+        typer.Option(help="A model's folder or hub name, for the checks that count tokens."),
+    ] = None,
+    skip: Annotated[
+        list[str] | None, typer.Option(help="A check whose findings to ignore.")
+    ] = None,
+) -> None:
+    """Look for faults in an environment, without a model. The status is 1 if a check fails."""
+    report = run_checks(env, parse_overrides(overrides or []), tokenizer, skip or [])
+    print(report)
+    raise typer.Exit(int(report.failed))
+
+
+@app.command()
+def play(env: EnvName, overrides: EnvOverrides = None) -> None:
+    """Play an episode yourself, and see its rewards. run.seed chooses the task."""
+    asyncio.run(play_by_hand(env, parse_overrides(overrides or [])))

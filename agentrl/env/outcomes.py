@@ -20,6 +20,10 @@ class ContractError(ValueError):
         super().__init__(f"{rule}, got {reprlib.repr(value)}")
 
 
+class NumberError(ContractError):
+    """A reward or a metric is not a finite number."""
+
+
 @dataclass(frozen=True)
 class Outcome:
     """The checked result of `reset` or `step`."""
@@ -106,7 +110,7 @@ def _observation(value: object) -> Observation:
 
 def _number(name: str, value: object) -> float:
     if not isinstance(value, Real | np.bool_) or not math.isfinite(value):
-        raise ContractError(f"{name} must be a finite number", value)
+        raise NumberError(f"{name} must be a finite number", value)
     return float(value)
 
 

@@ -91,7 +91,7 @@ class Branch:
     model: OpenConversation
     strayed_at: list[int] = field(default_factory=list)
 
-    def __call__(self, episode: Episode, agent: Agent, env: RunningEnv) -> Conversation:
+    def __call__(self, episode: Episode, agent: Agent, env: RunningEnv | None) -> Conversation:
         conversation = self.model(episode, agent, env)
         assert isinstance(conversation, TokenConversation)
         return _Replayed(self, conversation, agent)

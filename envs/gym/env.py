@@ -70,7 +70,7 @@ class Gym(Env):
         return self._board(), float(reward), terminated, truncated or out_of_turns, info
 
     def close(self) -> None:
-        self._game.close()  # type: ignore[no-untyped-call]
+        self._game.close()
 
     def _info(self, rewards: dict[str, float], won: bool) -> dict[str, Any]:
         return {"state": self._state, "rewards": rewards, "success": won if self._known else None}

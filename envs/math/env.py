@@ -21,6 +21,8 @@ _ARITHMETIC = re.compile(r"[\d)}]\s*[-+*/^\u00d7]|\\(times|cdot|d?frac|div)")
 
 @register("math")
 class Math(Env):
+    """Solve a problem from a task file, or generated arithmetic."""
+
     @validate_call
     def __init__(
         self,

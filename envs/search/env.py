@@ -21,6 +21,8 @@ _RIGHT, _WRONG, _COST_OF_A_CALL = 4.0, -2.0, 0.01
 
 @register("search")
 class Search(Env):
+    """Answer a question by searching a generated person's apps. It offers tools."""
+
     @validate_call
     def __init__(
         self,

@@ -19,6 +19,8 @@ _RULES = str(Path(__file__).with_name("rules.jinja"))
 
 @register("wordle")
 class Wordle(Env):
+    """Find a five-letter word from the marks on your guesses."""
+
     @validate_call
     def __init__(
         self,

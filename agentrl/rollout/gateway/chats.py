@@ -79,7 +79,8 @@ def _observe(chat: Chat, sent: Sequence[SentMessage]) -> None:
     conversation, seen = chat.conversation, [_message(each) for each in sent]
     chat.unseen += seen
     for is_written_reply, run in groupby(seen, lambda message: message.role == "assistant"):
-        messages = list(run) if is_written_reply else chat.agent.observe(list(run), {})
+        said = list(run)
+        messages = said if is_written_reply else chat.agent.observe(said, {})
         conversation.messages += map(as_message, messages)
     if (rewritten := chat.agent.rewrite(tuple(conversation.messages))) is not None:
         conversation.rewrite(rewritten)

@@ -1,0 +1,111 @@
+"""Playing an environment with made-up actions, and keeping all that happened."""
+
+import math
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from random import Random
+
+from agentrl.authoring.probes import plausible_action
+from agentrl.authoring.stalls import StallWatch
+from agentrl.authoring.trial import Trial
+from agentrl.env.outcomes import Outcome
+from agentrl.env.running import RunningEnv
+from agentrl.env.tasks import Task
+from agentrl.episode import Action, EpisodeError
+from agentrl.seeds import derive_seed
+
+
+@dataclass
+class Playthrough:
+    task: Task
+    by_teacher: bool = False
+    actions: list[Action] = field(default_factory=list)
+    seen: list[Outcome] = field(default_factory=list)
+    """From `reset`, and then from each action."""
+    stalls: list[float] = field(default_factory=list)
+    """For each of `seen`: the longest that its call held up the event loop."""
+    error: EpisodeError | None = None
+
+    @property
+    def ended(self) -> bool:
+        return self.seen[-1].terminated or self.seen[-1].truncated
+
+    @property
+    def reward(self) -> float:
+        return math.fsum(outcome.reward for outcome in self.seen)
+
+    @property
+    def failed_in_step(self) -> bool:
+        return self.error is not None and 0 < len(self.seen) == len(self.actions)
+
+
+Chooser = Callable[[Playthrough, RunningEnv], Awaitable[Action | None]]
+"""The next action, or None to stop."""
+
+
+@dataclass(frozen=True)
+class Prober:
+    trial: Trial
+    watch: StallWatch
+
+    async def guess(self, task: Task, attempt: int) -> Playthrough:
+        rng = Random(derive_seed(task.seed, attempt))
+
+        async def choose(play: Playthrough, env: RunningEnv) -> Action:
+            return plausible_action(task, play.seen, rng)
+
+        return await self._whole(Playthrough(task), choose)
+
+    async def follow_teacher(self, task: Task) -> Playthrough:
+        async def choose(play: Playthrough, env: RunningEnv) -> Action:
+            return await env.demonstrate(1.0, derive_seed(task.seed, len(play.actions)))
+
+        return await self._whole(Playthrough(task, by_teacher=True), choose)
+
+    async def follow(self, task: Task, actions: list[Action]) -> Playthrough:
+        return await self._whole(Playthrough(task), _in_order(actions))
+
+    async def replay_together(self, *originals: Playthrough) -> list[Playthrough]:
+        """Call by call in turns, as a run's episodes are played."""
+        copies = [Playthrough(original.task) for original in originals]
+        playing = [
+            self._calls(copy, _in_order(original.actions))
+            for copy, original in zip(copies, originals, strict=True)
+        ]
+        while playing:
+            playing = [calls for calls in playing if await anext(calls, False)]
+        return copies
+
+    async def _whole(self, play: Playthrough, choose: Chooser) -> Playthrough:
+        async with aclosing(self._calls(play, choose)) as calls:
+            async for _ in calls:
+                pass
+        return play
+
+    async def _calls(self, play: Playthrough, choose: Chooser) -> AsyncGenerator[bool, None]:
+        """Pauses after each call of `reset` or `step`."""
+        try:
+            async with self.trial.instance() as env:
+                await self._record(play, env.reset(play.task))
+                yield True
+                while not play.ended and len(play.actions) < self.trial.recipe.rollout.max_turns:
+                    if (action := await choose(play, env)) is None:
+                        break
+                    play.actions.append(action)
+                    await self._record(play, env.step(action))
+                    yield True
+        except EpisodeError as error:
+            play.error = error
+
+    async def _record(self, play: Playthrough, call: Awaitable[Outcome]) -> None:
+        self.watch.take()
+        play.seen.append(await call)
+        play.stalls.append(self.watch.take())
+
+
+def _in_order(actions: list[Action]) -> Chooser:
+    async def choose(play: Playthrough, env: RunningEnv) -> Action | None:
+        return next(iter(actions[len(play.actions) :]), None)
+
+    return choose

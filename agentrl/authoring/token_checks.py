@@ -1,0 +1,119 @@
+"""The checks that need a tokenizer. They put a playthrough through the real AgentLoop."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, AutoTokenizer
+
+from agentrl.authoring.findings import Check, Finding
+from agentrl.authoring.playthroughs import Playthrough
+from agentrl.authoring.trial import Trial
+from agentrl.config.schema import Recipe
+from agentrl.engines.protocol import Completion
+from agentrl.episode import Action, Ending, Episode
+from agentrl.errors import InputError, describe
+from agentrl.rollout.chat_format import ChatFormat
+from agentrl.rollout.conversations import TokenConversation, TokenSetup
+from agentrl.rollout.loop import AgentLoop
+from agentrl.rollout.players import Cue
+from agentrl.textfiles import read_text
+
+_DEFAULT_CONTEXT = 4096
+_SHORTEN = "Shorten the observations and tool schemas, or raise rollout.max_context."
+
+
+@dataclass
+class _Script:
+    """A player that says a playthrough's actions."""
+
+    chat: ChatFormat
+    actions: Sequence[Action]
+    lengths: list[int] = field(default_factory=list)
+    """Of the replies, before they were cut."""
+
+    async def reply(self, cue: Cue) -> Completion:
+        action = self.actions[min(len(self.lengths), len(self.actions) - 1)]
+        ids = self.chat.written_reply(cue.agent.spell(action))
+        self.lengths.append(len(ids))
+        cut = len(ids) > cue.max_tokens
+        return Completion(ids[: cue.max_tokens], [], "length" if cut else "stop", [])
+
+
+class TokenChecks:
+    def __init__(self, path: str, recipe: Recipe) -> None:
+        path = str(Path(path).expanduser()) if path.startswith("~") else path
+        if path.startswith(("/", ".")) and not Path(path).is_dir():
+            raise InputError(f"--tokenizer: there is no folder {path}.")
+        try:
+            tokenizer: Any = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+        except Exception as error:
+            raise InputError(f"--tokenizer: cannot read {path}. {describe(error)}") from error
+        if recipe.model.chat_template is not None:
+            tokenizer.chat_template = read_text(recipe.model.chat_template)
+        if not tokenizer.chat_template:
+            raise InputError(f"{path} has no chat template. Name one in model.chat_template.")
+        eos_ids = frozenset({tokenizer.eos_token_id} - {None})
+        self._chat = ChatFormat(tokenizer, eos_ids, recipe.model.template_options)
+        window = _DEFAULT_CONTEXT
+        with suppress(OSError, ValueError, AttributeError):  # a tokenizer may come alone
+            config = AutoConfig.from_pretrained(path, trust_remote_code=False)
+            window = min(window, config.max_position_embeddings)
+        self._window = recipe.rollout.max_context or window
+        self._limits = recipe.rollout
+
+    async def findings(self, trial: Trial, play: Playthrough) -> list[Finding]:
+        script = _Script(self._chat, play.actions)
+        setup = TokenSetup(self._chat, script, self._limits, self._window)
+        loop = AgentLoop(
+            trial.env, trial.host, trial.make_agent, partial(TokenConversation, setup), self._limits
+        )
+        episode = await loop.play(play.task, index=0, step=0)
+        if episode.ending is Ending.PROMPT_TOO_LONG:
+            return [Finding(Check.BUDGET, f"{episode.error}.", _SHORTEN)]
+        if episode.ending is Ending.AGENT_ERROR:
+            fix = "Choose an agent.id and a model.chat_template that suit these messages."
+            return [Finding(Check.AGENT, str(episode.error), fix)]
+        return [*self._budget(episode, script, play.by_teacher), *_rows(episode)]
+
+    def _budget(self, episode: Episode, script: _Script, by_teacher: bool) -> Iterator[Finding]:
+        turns, most = episode.turns, self._limits.max_turn_tokens
+        limit = f"rollout.max_context ({self._window})"
+        if by_teacher and max(script.lengths, default=0) > most:
+            yield Finding(
+                Check.BUDGET,
+                f"A reply of the teacher has {max(script.lengths)} tokens, past "
+                f"rollout.max_turn_tokens ({most}).",
+                "Raise rollout.max_turn_tokens, or ask for shorter replies.",
+            )
+        if episode.ending is Ending.CONTEXT_FULL:
+            whose = "The teacher's episode" if by_teacher else "An episode"
+            problem = f"{whose} fills {limit} after turn {len(turns)}."
+            yield Finding(Check.BUDGET, problem, _SHORTEN, fails=by_teacher)
+        elif turns:
+            unused = sum(most - len(turn.sampled_ids) for turn in turns)
+            longest = turns[-1].context_length + len(turns[-1].sampled_ids) + unused
+            if longest > self._window:
+                yield Finding(
+                    Check.BUDGET,
+                    f"With replies of rollout.max_turn_tokens ({most}), an episode of "
+                    f"{len(turns)} turns would take {longest} tokens, past {limit}.",
+                    "Raise rollout.max_context or lower rollout.max_turn_tokens. Otherwise "
+                    "wordy episodes end as context_full.",
+                    fails=False,
+                )
+
+
+def _rows(episode: Episode) -> Iterator[Finding]:
+    if (rows := sum(turn.opens_row for turn in episode.turns)) > 1:
+        yield Finding(
+            Check.ROWS,
+            f"An episode of {len(episode.turns)} turns takes {rows} rows, because the agent or the "
+            "chat template changes the history. It trains correctly, but more slowly.",
+            "Unless that is meant, leave keep_reasoning on and keep_observations unset, and use "
+            "a model.chat_template that only appends.",
+            fails=False,
+        )
