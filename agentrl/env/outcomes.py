@@ -3,7 +3,7 @@
 import json
 import math
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -18,6 +18,10 @@ class ContractError(ValueError):
 
     def __init__(self, rule: str, value: object) -> None:
         super().__init__(f"{rule}, got {reprlib.repr(value)}")
+
+
+class NumberError(ContractError):
+    """A reward or a metric is not a finite number."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,7 @@ def step_outcome(result: object) -> Outcome:
     observation, reward, terminated, truncated, info = result
     if not isinstance(info, Mapping):
         raise ContractError("info must be a dict", info)
-    success, state = info.get("success"), info.get("state")
+    success, state = info.get("success", info.get("is_success")), info.get("state")
     return Outcome(
         observation=_observation(observation),
         reward=_number("the reward", reward),
@@ -64,6 +68,10 @@ def step_outcome(result: object) -> Outcome:
         metrics=_named_numbers("metrics", info),
         info=info,
     )
+
+
+def finite_rewards(values: Iterable[object]) -> list[float]:
+    return [_number("the reward", value) for value in values]
 
 
 def as_message(value: object) -> Message:
@@ -102,7 +110,7 @@ def _observation(value: object) -> Observation:
 
 def _number(name: str, value: object) -> float:
     if not isinstance(value, Real | np.bool_) or not math.isfinite(value):
-        raise ContractError(f"{name} must be a finite number", value)
+        raise NumberError(f"{name} must be a finite number", value)
     return float(value)
 
 
