@@ -19,14 +19,18 @@ from agentrl.engines.protocol import Completion, Sampling
 from agentrl.env.hosts import make_host
 from agentrl.env.tasks import Task
 from agentrl.episode import Action, Episode, Turn, VersionSpan
+from agentrl.model.building import Build
 from agentrl.model.decoder import Decoder
 from agentrl.model.files import open_model
 from agentrl.rollout.chat_format import ChatFormat
 from agentrl.rollout.conversations import TokenConversation, TokenSetup
 from agentrl.rollout.loop import AgentLoop
 from agentrl.rollout.players import ModelPlayer
+from agentrl.trainer.packing import expand, plan_trees
+from agentrl.trainer.rows import mini_batch
 
 PLUGINS = Path(__file__).with_name("plugins.py")
+MOE = {"head_dim": 8, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -56,7 +60,11 @@ def write_model(folder, tokenizer_from, model_type="qwen3", shard_size="1GB", **
 
 
 def load_decoder(folder, max_context=256, **options):
-    return Decoder(open_model(ModelConfig(path=str(folder))), max_context, **options)
+    return Decoder(open_model(ModelConfig(path=str(folder))), Build(max_context, **options))
+
+
+def micro_batches(groups, tokens, share=True):
+    return list(map(expand, plan_trees(mini_batch(groups, None).rows, tokens, share)))
 
 
 def load_oracle(folder):

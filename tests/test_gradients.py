@@ -1,5 +1,8 @@
 """Raw gradients against transformers', which sees each turn alone and nothing packed."""
 
+from contextlib import nullcontext
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -10,15 +13,15 @@ from support import (
     episode_of,
     load_decoder,
     load_oracle,
+    micro_batches,
     oracle_distributions,
     write_model,
 )
 
-from agentrl.config.training import LossConfig, TrainerConfig
+from agentrl.config.loss import LossConfig
+from agentrl.config.training import TrainerConfig
 from agentrl.model.weights import hugging_face_name
 from agentrl.trainer import head
-from agentrl.trainer.packing import micro_batches
-from agentrl.trainer.rows import mini_batch
 from agentrl.trainer.trainer import Trainer
 
 MODELS = {
@@ -71,7 +74,8 @@ def models(folder):
 
 def gradients_of(decoder, groups, config, loss, temperature=1.0, reference=None):
     """What the optimizer is given in a real update."""
-    trainer, seen = Trainer(decoder, config, loss, temperature, reference), {}
+    at_hand = reference and partial(nullcontext, reference)
+    trainer, seen = Trainer(decoder, config, loss, temperature, at_hand), {}
 
     def record(lr):
         seen.update({hugging_face_name(n): w.grad for n, w in decoder.weights().items()})
@@ -143,7 +147,7 @@ def test_gradients_equal_transformers_in_any_layout(
 @given(groups=forests(), share=st.booleans(), tokens=st.sampled_from([1, 40, 10_000]))
 def test_packed_logits_equal_transformers(models, groups, share, tokens):
     decoder, oracle = models[0][False], models[2]
-    for batch in micro_batches(mini_batch(groups, needs_advantage=False).rows, tokens, share):
+    for batch in micro_batches(groups, tokens, share):
         logits = decoder.logits(decoder.hidden(batch.tokens, batch.layout))[batch.nodes]
         rows = [oracle(torch.tensor(r.ids)[None]).logits[0, r.targets - 1] for r in batch.rows]
         assert_relatively_close(logits, torch.cat(rows))
@@ -174,7 +178,7 @@ def test_one_token_of_loss_4_and_three_of_loss_0_have_mean_1(models, lengths, to
 def test_editing_one_chat_changes_nothing_in_another(models):
     def logprobs_of_first(other):
         group = [episode_of(([1, 2, 3], [4, 5], 1.0)), episode_of((other, [9, 9], 1.0))]
-        (batch,) = micro_batches(mini_batch([group], True).rows, 100, share=False)
+        (batch,) = micro_batches([group], 100, share=False)
         return head.score(models[0][False], batch, 1.0).logprobs
 
     before, after = logprobs_of_first([6, 7, 8]), logprobs_of_first([8, 6, 6])

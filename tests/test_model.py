@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import SMOLLM, assert_relatively_close, load_decoder, load_oracle, write_model
+from support import MOE, SMOLLM, assert_relatively_close, load_decoder, load_oracle, write_model
 
 from agentrl import InputError
 from agentrl.config.training import ModelConfig
 from agentrl.model.attention import Layout, Segment
-from agentrl.model.files import open_model
-from agentrl.model.weights import export_model
+from agentrl.model.files import open_model, window
+from agentrl.model.weights import write_description, write_weights
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -22,6 +22,8 @@ MODELS = {
     "qwen2": {"rope_parameters": {"rope_type": "linear", "factor": 3.0}},
     "llama-llama3": {"rope_parameters": LLAMA3, "num_key_value_heads": 4},
     "llama-biases": {"attention_bias": True, "mlp_bias": True, "head_dim": 12},
+    "qwen3_moe": MOE | {"norm_topk_prob": True},
+    "qwen3_moe-some-layers": MOE | {"mlp_only_layers": [0], "norm_topk_prob": False},
 }
 
 
@@ -40,7 +42,8 @@ def test_logits_equal_transformers_before_and_after_export(name, tiny_model, tmp
     assert_relatively_close(logits_of(decoder, ids), expected)
 
     (out := tmp_path / "out").mkdir()
-    export_model(decoder.weights(), open_model(ModelConfig(path=str(folder))), out)
+    write_weights(decoder.whole_tensors(torch.float32), out, file_bytes=50_000)
+    write_description(open_model(ModelConfig(path=str(folder))), out, torch.float32)
     assert torch.equal(load_oracle(out)(torch.from_numpy(ids)[None]).logits[0], expected)
     assert torch.equal(logits_of(load_decoder(out), ids), logits_of(decoder, ids))
 
@@ -51,13 +54,20 @@ def test_a_real_models_logits_equal_transformers():
     assert_relatively_close(logits_of(load_decoder(SMOLLM), ids), expected)
 
 
-def test_the_real_qwen3_configs_are_accepted_and_moe_is_refused(real_data, tiny_model, tmp_path):
+def test_the_real_qwen3_configs_are_accepted(real_data, tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model, tmp_path / "model")
     shutil.copyfile(real_data / "configs/Qwen3-4B.json", folder / "config.json")
-    assert open_model(ModelConfig(path=str(folder))).window == 40960
+    assert window(open_model(ModelConfig(path=str(folder))).config) == 40960
     shutil.copyfile(real_data / "configs/Qwen3-30B-A3B.json", folder / "config.json")
-    with pytest.raises(InputError, match="qwen3_moe"):
-        open_model(ModelConfig(path=str(folder)))
+    assert open_model(ModelConfig(path=str(folder))).config.num_experts == 128
+
+
+def test_experts_load_from_files_that_hold_them_fused(tiny_model, tmp_path):
+    folder = write_model(tmp_path / "apart", tiny_model, "qwen3_moe", **MOE)
+    fused, ids = shutil.copytree(folder, tmp_path / "fused"), np.arange(20)
+    save_file(tensors := load_oracle(folder).state_dict(), fused / "model.safetensors")
+    assert "model.layers.0.mlp.experts.gate_up_proj" in tensors
+    assert torch.equal(logits_of(load_decoder(fused), ids), logits_of(load_decoder(folder), ids))
 
 
 @pytest.mark.parametrize(

@@ -1,19 +1,17 @@
 import math
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from support import episode_of, load_decoder, load_oracle, oracle_logprobs
+from support import episode_of, load_decoder, load_oracle, micro_batches, oracle_logprobs
 
 from agentrl import Ending
-from agentrl.config.training import LossConfig, TrainerConfig
+from agentrl.config.loss import LossConfig
+from agentrl.config.training import TrainerConfig
+from agentrl.model import layers
 from agentrl.model.weights import hugging_face_name
-from agentrl.trainer.losses import Tokens, policy_loss
-from agentrl.trainer.optimizer import learning_rate
-from agentrl.trainer.packing import micro_batches
-from agentrl.trainer.rows import mini_batch
+from agentrl.trainer.optimizer import schedule
 from agentrl.trainer.trainer import Trainer
 
 PROMPT = list(range(10, 30))
@@ -25,25 +23,6 @@ def group_of(prompt=PROMPT, advantages=(1.0, -1.0, 0.5)):
 
 def snapshot(decoder):
     return {name: weight.detach().clone() for name, weight in decoder.weights().items()}
-
-
-@given(
-    logp=st.floats(-60, 0),
-    old=st.floats(-60, 0),
-    reference=st.floats(-60, 0),
-    advantage=st.floats(-3, 3),
-    dual=st.sampled_from([None, 3.0]),
-)
-def test_the_policy_loss_equals_its_formula(logp, old, reference, advantage, dual):
-    ratio = math.exp(min(max(logp - old, -20), 20))
-    expected = max(-ratio * advantage, -min(max(ratio, 0.9), 1.28) * advantage)
-    if dual and advantage < 0:
-        expected = min(expected, -dual * advantage)
-    d = logp - reference
-    expected += 0.5 * min(math.exp(-d) + d - 1, 10) - 0.25 * 2.0
-    tensors = torch.tensor([[logp], [2.0], [advantage], [old], [reference]], dtype=torch.float64)
-    config = LossConfig(clip_low=0.1, clip_high=0.28, dual_clip=dual, kl=0.5, entropy=0.25)
-    assert policy_loss(Tokens(*tensors), config).values.item() == pytest.approx(expected, abs=1e-9)
 
 
 def test_mini_batches_and_passes_equal_plain_ppo_with_adamw(tiny_model):
@@ -77,28 +56,30 @@ def test_mini_batches_and_passes_equal_plain_ppo_with_adamw(tiny_model):
         assert (weight - expected).norm() < 1e-2 * (expected - start[name]).norm(), name
 
 
-def test_counters_agree_with_what_the_layers_and_the_head_are_given(tiny_model):
-    decoder, given_to = load_decoder(tiny_model), {"tok_embeddings": 0, "lm_head": 0}
-    for name in given_to:
-
-        def count(module, inputs, output, name=name):
-            given_to[name] += output.shape[-2]
-
-        decoder.module.get_submodule(name).register_forward_hook(count)
+def test_counters_agree_with_what_the_layers_and_the_head_are_given(tiny_model, monkeypatch):
+    decoder, embedded, projected = load_decoder(tiny_model), [], []
+    decoder.module.tok_embeddings.register_forward_hook(lambda _, __, out: embedded.extend(out[0]))
+    monkeypatch.setattr(
+        layers, "project", lambda w, hidden: projected.extend(hidden) or hidden @ w.T
+    )
     failed = episode_of((PROMPT, [99], 1.0))
     failed.ending = Ending.ENV_ERROR
     groups = [[*group_of(), failed], group_of([7, 8], advantages=(0.0, 0.0))]
     counters = Trainer(decoder, TrainerConfig(), LossConfig()).update(groups, 1e-3).counters
     assert (counters.rows, counters.skipped_rows, counters.scored_tokens) == (3, 2, 0)
     assert (counters.row_tokens, counters.trained_tokens) == (3 * 22, 9)
-    assert counters.forward_tokens == given_to["tok_embeddings"] == 20 + 3 * 2
-    assert counters.head_positions == given_to["lm_head"] == 1 + 3 * 2
+    assert counters.forward_tokens == len(embedded) == 20 + 3 * 2
+    assert counters.head_positions == len(projected) == 1 + 3 * 2
 
 
 @pytest.mark.parametrize("loss", [LossConfig(entropy=0.1), LossConfig(kl=0.1)])
 def test_rows_without_advantage_are_trained_when_another_term_touches_them(loss, tiny_model):
     trainer = Trainer(
-        load_decoder(tiny_model), TrainerConfig(), loss, 1.0, load_decoder(tiny_model)
+        load_decoder(tiny_model),
+        TrainerConfig(),
+        loss,
+        1.0,
+        lambda: nullcontext(load_decoder(tiny_model)),
     )
     counters = trainer.update([group_of(advantages=(0.0, 0.0))], 1e-3).counters
     assert (counters.rows, counters.skipped_rows) == (2, 0)
@@ -111,14 +92,13 @@ def test_by_default_even_a_long_prompt_is_shared(tiny_model):
 
 def test_the_planner_cuts_between_groups_and_keeps_its_caps():
     groups = [group_of([i] * 20) for i in range(7)]  # 26 tokens each when shared
-    rows = mini_batch(groups, True).rows
-    np.random.default_rng(0).shuffle(rows)
-    assert [len(b.tokens) for b in micro_batches(rows, 75, share=True)] == [52, 52, 52, 26]
+    episodes = [episode for group in groups for episode in group]
+    np.random.default_rng(0).shuffle(episodes)
+    assert [len(b.tokens) for b in micro_batches([episodes], 75)] == [52, 52, 52, 26]
 
     fan = [episode_of(([1] * 90, [2 + i, 1], 1.0)) for i in range(3000)]
-    rows = mini_batch([fan], True).rows
-    assert max(b.layout.cu_k[-1] for b in micro_batches(rows, 200, share=True)) <= 32 * 200
-    assert max(len(b.layout.cu_q) - 1 for b in micro_batches(rows, 10**6, share=True)) == 1024
+    assert max(b.layout.cu_k[-1] for b in micro_batches([fan], 200)) <= 32 * 200
+    assert max(len(b.layout.cu_q) - 1 for b in micro_batches([fan], 10**6)) == 1024
 
 
 def test_a_real_nan_skips_the_update_and_leaves_no_trace(tiny_model):
@@ -133,7 +113,7 @@ def test_a_real_nan_skips_the_update_and_leaves_no_trace(tiny_model):
 
 def test_masters_move_under_bf16_compute_and_a_small_rate(tiny_model):
     decoder, dtypes = load_decoder(tiny_model, bf16=True), set()
-    decoder.module.lm_head.register_forward_hook(lambda _, __, output: dtypes.add(output.dtype))
+    decoder.module.layers["0"].attention.register_forward_hook(lambda _, __, y: dtypes.add(y.dtype))
     start, trainer = snapshot(decoder), Trainer(decoder, TrainerConfig(), LossConfig())
     for _ in range(100):
         trainer.update([group_of()], 1e-6)
@@ -147,9 +127,9 @@ def test_the_schedule_equals_transformers_cosine_after_warm_up():
     from transformers.optimization import get_cosine_with_min_lr_schedule_with_warmup
 
     config = TrainerConfig(lr=2.0, warmup=0.07, final_lr_ratio=0.1)
-    rates = [learning_rate(config, step, 100) for step in range(1, 101)]
+    rates = [2 * schedule(config, step, 100) for step in range(1, 101)]
     sgd = torch.optim.SGD([torch.zeros(1)], lr=2.0)
     (factor,) = get_cosine_with_min_lr_schedule_with_warmup(sgd, 7, 100, min_lr_rate=0.1).lr_lambdas
     assert rates[:7] == pytest.approx([2 * step / 7 for step in range(1, 8)])
     assert rates[7:] == pytest.approx([2 * factor(step) for step in range(7, 100)])
-    assert {learning_rate(TrainerConfig(lr=2.0), step, 5) for step in range(1, 6)} == {2.0}
+    assert {schedule(TrainerConfig(), step, 5) for step in range(1, 6)} == {1.0}

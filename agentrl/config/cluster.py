@@ -1,7 +1,21 @@
 """Recipe keys for where the parts of a run are placed."""
 
-from agentrl.config.section import Section
+from typing import Literal
+
+from agentrl.config.section import Section, Text
+
+DeviceKind = Literal["cpu", "cuda", "npu"]
+
+VISIBILITY: dict[DeviceKind, str] = {
+    "cuda": "CUDA_VISIBLE_DEVICES",
+    "npu": "ASCEND_RT_VISIBLE_DEVICES",
+}
 
 
 class ClusterConfig(Section):
-    pass
+    device: DeviceKind | None = None
+    """By default an NPU if there is one, else a GPU, else the CPU."""
+    address: Text | None = None
+    """A Ray cluster to join: `host:port`, or `auto`. Without it, Ray is started here if needed."""
+    placement: dict[Text, Text] | None = None
+    """Each part's devices, as in `{"trainer,engine": all}` or `{trainer: "0-3,5", engine: 6-7}`."""

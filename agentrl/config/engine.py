@@ -1,16 +1,68 @@
 """Recipe keys for the engine that samples."""
 
-from typing import Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import (
-    PositiveInt,
-)
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from agentrl.config.section import Section
+from agentrl.config.section import Options, Section, Text, Url
+
+_FOR_STARTING = ("python", "replicas", "tensor_parallel", "expert_parallel", "memory_share")
+_FOR_BOTH_KINDS = ("kind", "cache_tokens", "max_logprob_gap")
 
 
 class EngineConfig(Section):
-    kind: Literal["embedded"] = "embedded"
-    """`embedded` samples from the trainer's own model."""
+    kind: Literal["embedded", "vllm"] = "embedded"
+    """`embedded` samples from the trainer's own model. `vllm` is vLLM or vLLM-Ascend."""
     cache_tokens: PositiveInt | None = None
-    """Tokens in the KV cache. By default what fits in 1 GiB, and at least one context."""
+    """For `embedded`: tokens in the KV cache. By default 1 GiB of them, or one context if more."""
+    max_logprob_gap: PositiveFloat | None = None
+    """A run stops past this mean gap to the trainer's log-probs: 0.01 in fp32, 0.2 in bf16."""
+    python: Text | None = None
+    """The Python that has vLLM. AgentRL starts and stops the servers with it."""
+    urls: list[Url] = []
+    """Servers that are running already, in place of `python`."""
+    replicas: PositiveInt | None = None
+    """Servers to start. By default as many as the engine's devices hold."""
+    tensor_parallel: PositiveInt = 1
+    """Devices for each server."""
+    expert_parallel: bool = False
+    """Divide a server's experts among its devices, instead of splitting each."""
+    memory_share: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Of each device, for vLLM. By default 0.5 where the trainer shares it, and else 0.9."""
+    flags: Options = {}
+    """Other flags of `vllm serve`, as in `{max_num_seqs: 512, enforce_eager: true}`."""
+    variables: Options = {}
+    """Environment variables for the servers."""
+    max_requests: PositiveInt = 256
+    """Requests under way at each server."""
+    timeout: PositiveFloat = 1800
+    """Seconds for a request or a weight sync."""
+    start_timeout: PositiveFloat = 1800
+    """Seconds for a server to start, or to come back."""
+    sync: Literal["files", "broadcast"] = "files"
+    """How weights reach vLLM. `broadcast` needs separate devices and matching NCCL or HCCL."""
+    sync_dir: Text | None = None
+    """For `files`: a folder that the trainer and the servers all see. By default the run folder."""
+    bucket_mb: PositiveFloat = 512
+    """Weights travel in files or broadcasts of this size. A larger tensor goes alone."""
+
+    def gap_limit(self, bf16: bool) -> float:
+        return self.max_logprob_gap or (0.2 if bf16 else 0.01)
+
+    @model_validator(mode="after")
+    def _every_key_counts(self) -> Self:
+        changed = [key for key in type(self).model_fields if self.differs(key)]
+        if self.kind == "embedded":
+            if idle := [key for key in changed if key not in _FOR_BOTH_KINDS]:
+                raise ValueError(f"{idle[0]} needs kind: vllm (engine=null clears the section)")
+            return self
+        if "cache_tokens" in changed:
+            raise ValueError("cache_tokens is for the embedded engine; vLLM takes memory_share")
+        starting = [key for key in changed if key in (*_FOR_STARTING, "flags", "variables")]
+        if self.urls and starting:
+            raise ValueError(f"{starting[0]} is for servers that AgentRL starts, not for urls")
+        if not self.urls and self.python is None:
+            raise ValueError("kind: vllm needs python (one that has vLLM) or urls")
+        if self.sync_dir is not None and self.sync != "files":
+            raise ValueError("sync_dir needs sync: files")
+        return self

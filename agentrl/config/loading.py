@@ -51,6 +51,9 @@ def load_recipe(source: RecipeSource, overrides: Mapping[str, Any] | None = None
             OmegaConf.update(tree, key, _plain(value), merge=True)
     with _reported_at("The recipe"):
         resolved = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
+    assert isinstance(resolved, dict)
+    for name in _DEFAULTS:  # null clears a section
+        resolved[name] = {} if resolved[name] is None else resolved[name]
     try:
         return Recipe.model_validate(resolved)
     except ValidationError as error:

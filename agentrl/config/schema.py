@@ -5,6 +5,7 @@ from typing import Any
 from agentrl.config.cluster import ClusterConfig
 from agentrl.config.credit import AdvantageConfig
 from agentrl.config.engine import EngineConfig
+from agentrl.config.loss import LossConfig
 from agentrl.config.playing import (
     AgentConfig,
     EnvConfig,
@@ -15,7 +16,7 @@ from agentrl.config.playing import (
 )
 from agentrl.config.run import RunConfig
 from agentrl.config.section import Section, without_secrets
-from agentrl.config.training import LossConfig, ModelConfig, SftConfig, TrainerConfig
+from agentrl.config.training import ModelConfig, SftConfig, TrainerConfig
 
 
 class Recipe(Section):

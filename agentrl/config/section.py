@@ -29,6 +29,10 @@ class Section(BaseModel):
         use_attribute_docstrings=True,
     )
 
+    def differs(self, key: str) -> bool:
+        """From its default. A stored recipe spells out every key, so being set says nothing."""
+        return bool(getattr(self, key) != type(self).model_fields[key].default)
+
     @field_validator("*", mode="before")
     @classmethod
     def _refuse_booleans_as_numbers(cls, value: object, info: ValidationInfo) -> object:

@@ -1,6 +1,6 @@
 """Recipe keys for the model, its loss and its trainer."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import (
     Field,
@@ -15,31 +15,80 @@ from agentrl.config.section import Beta, Options, Section, Share, Text
 
 class ModelConfig(Section):
     path: Text
-    """A Hugging Face model's name or folder: Qwen3, Qwen2 or Llama."""
+    """A Hugging Face model's name or folder: Qwen3, Qwen3-MoE, Qwen2 or Llama."""
+    hub: Literal["huggingface", "modelscope"] = "huggingface"
+    """Where a model that is no folder is downloaded from."""
     chat_template: Text | None = None
     """A jinja file to use in place of the tokenizer's chat template."""
     template_options: Options = {}
     """Variables for the chat template, such as `enable_thinking: false`."""
 
 
-class LossConfig(Section):
-    clip_low: Share = 0.2
-    """PPO clips the ratio below at 1 minus this."""
-    clip_high: NonNegativeFloat = 0.2
-    """PPO clips the ratio above at 1 plus this."""
-    dual_clip: Annotated[float, Field(gt=1)] | None = 3.0
-    """Under a negative advantage, the ratio counts up to this."""
-    kl: NonNegativeFloat = 0.0
-    """The weight of the k3 divergence from the starting model, which is then kept in memory."""
-    entropy: NonNegativeFloat = 0.0
-    """The weight of the entropy bonus."""
-
-
 class ParallelConfig(Section):
-    fsdp: Literal[1] = 1
-    """Ranks that shard the model. The trainer is one process."""
-    context: Literal[1] = 1
-    """Ranks that share a sequence. The trainer is one process."""
+    fsdp: PositiveInt = 1
+    """Ranks that shard the model, and train on different rows."""
+    replicas: PositiveInt = 1
+    """Copies of the sharded model, for hybrid sharding: one on each node, for example."""
+    context: PositiveInt = 1
+    """Ranks that share a micro-batch's tokens. They shard the model too."""
+    tensor: PositiveInt = 1
+    """Ranks that split each matmul. It must divide the model's key-value heads."""
+    expert: PositiveInt = 1
+    """Ranks that divide the experts, taken from among `fsdp` x `context` x `tensor`."""
+
+    @property
+    def ranks(self) -> int:
+        return self.replicas * self.fsdp * self.context * self.tensor
+
+    @model_validator(mode="after")
+    def _experts_fit(self) -> Self:
+        if (shards := self.ranks // self.replicas) % self.expert:
+            raise ValueError(
+                f"expert ({self.expert}) must divide fsdp x context x tensor ({shards})"
+            )
+        return self
+
+
+class OffloadConfig(Section):
+    parameters: bool = False
+    """Keep weights, gradients and AdamW on the host, and fetch each layer when it is needed."""
+    optimizer: bool = False
+    """Keep AdamW's state on the host, and fetch it a tensor at a time."""
+    reference: bool = False
+    """Keep the KL reference on the host, except while it scores."""
+
+
+class KernelsConfig(Section):
+    attention: bool = True
+    """Fused variable-length attention, on Ascend and CUDA. Off, plain SDPA runs."""
+    rms_norm: bool = True
+    """Ascend's fused RMSNorm."""
+    rope: bool = True
+    """Ascend's fused rotary embedding."""
+    swiglu: bool = True
+    """Ascend's fused SwiGLU."""
+
+
+Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+
+class LoraConfig(Section):
+    rank: PositiveInt
+    """Train adapters of this rank, and leave the model as it is."""
+    alpha: PositiveFloat | None = None
+    """An adapter's output is multiplied by alpha / rank. Twice the rank by default."""
+    targets: Annotated[list[Projection], Field(min_length=1)] = list(get_args(Projection))
+    """The projections to adapt. Experts are never adapted."""
+
+    @property
+    def scale(self) -> float:
+        return 2.0 if self.alpha is None else self.alpha / self.rank
+
+    @model_validator(mode="after")
+    def _keys_with_values(self) -> Self:
+        if ("k_proj" in self.targets) != ("v_proj" in self.targets):
+            raise ValueError("targets needs both k_proj and v_proj, or neither")
+        return self
 
 
 class TrainerConfig(Section):
@@ -65,9 +114,19 @@ class TrainerConfig(Section):
     """Compute a prefix that several rows share once. It changes speed, not the gradient."""
     activation_checkpointing: bool = False
     """Compute each layer again in the backward pass, to save memory."""
-    precision: Literal["fp32", "bf16"] = "fp32"
-    """Of the matmuls, in sampling too. Weights and optimizer state are always fp32."""
+    precision: Literal["fp32", "bf16"] | None = None
+    """Of the matmuls, in sampling too; weights stay fp32. By default bf16, but fp32 on a CPU."""
+    compile: bool = False
+    """Compile each layer with `torch.compile`."""
+    critic_lr: NonNegativeFloat | None = None
+    """The peak rate of the critic, where the estimator needs one. By default `lr`."""
+    lora: LoraConfig | None = None
     parallel: ParallelConfig = ParallelConfig()
+    offload: OffloadConfig = OffloadConfig()
+    kernels: KernelsConfig = KernelsConfig()
+
+    def uses_bf16(self, device: str) -> bool:
+        return device != "cpu" if self.precision is None else self.precision == "bf16"
 
 
 class SftConfig(Section):

@@ -1,14 +1,13 @@
 """Continuous batching on the trainer's model: each step prefills and decodes in one pass."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from agentrl.engines.protocol import EngineCounters, Request, Sampling
+from agentrl.engines.protocol import Decode, EngineCounters, Request, Sampling
 from agentrl.engines.sampling import distribution, draw
 from agentrl.engines.token_trie import Node, TokenTrie
 from agentrl.episode import FinishReason
@@ -19,8 +18,6 @@ from agentrl.model.files import head_size
 # These two bound the memory of a step: its activations and its logits.
 _TOKENS_PER_STEP = 1024
 _MAX_RUNNING = 128
-
-Decode = Callable[[Sequence[int]], str]
 
 
 class Generation:
@@ -45,19 +42,19 @@ class Generation:
 def cache_bytes_per_token(model: Decoder) -> int:
     config = model.config
     keys_and_values = 2 * config.num_hidden_layers * config.num_key_value_heads * head_size(config)
-    return int(keys_and_values * model.compute_dtype.itemsize + config.hidden_size * 4)
+    return int(keys_and_values * model.build.compute_dtype.itemsize + config.hidden_size * 4)
 
 
 class Batcher:
     def __init__(self, model: Decoder, decode: Decode, cache_tokens: int) -> None:
         self._model = model
         self._decode = decode
-        config = model.config
+        config, dtype, device = model.config, model.build.compute_dtype, model.device
         shape = (config.num_hidden_layers, cache_tokens, config.num_key_value_heads)
-        self._keys = torch.empty(*shape, head_size(config), dtype=model.compute_dtype)
+        self._keys = torch.empty(*shape, head_size(config), dtype=dtype, device=device)
         self._values = torch.empty_like(self._keys)
         # With its last hidden state cached too, a known prompt needs no forward pass at all.
-        self._hidden = torch.empty(cache_tokens, config.hidden_size)
+        self._hidden = torch.empty(cache_tokens, config.hidden_size, device=device)
         self._trie = TokenTrie(cache_tokens)
         self._counters = EngineCounters()
         self.waiting: deque[Generation] = deque()
@@ -126,7 +123,8 @@ class Batcher:
             return
         segments = [Segment(count, g.slots[: len(g.path)]) for g, count in work]
         tokens = np.array([node.token for g, count in work for node in g.path[-count:]])
-        slots = torch.from_numpy(np.concatenate([path[-count:] for count, path in segments]))
+        new_slots = np.concatenate([path[-count:] for count, path in segments])
+        slots = torch.as_tensor(new_slots, device=self._model.device)
 
         def store(layer: int, k_TNH: Tensor, v_TNH: Tensor) -> tuple[Tensor, Tensor]:
             return (
@@ -140,7 +138,7 @@ class Batcher:
         slots_U, row_B = torch.tensor([g.path[-1].slot for g in generations]).unique(
             return_inverse=True
         )
-        logits_UV = self._model.logits(self._hidden[slots_U])
+        logits_UV = self._model.logits(self._hidden[slots_U]).cpu()  # not every device has float64
         normalizer_B = logits_UV.logsumexp(1)[row_B]
         if not normalizer_B.isfinite().all():
             raise FloatingPointError("the model's logits are not finite")

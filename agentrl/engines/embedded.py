@@ -1,9 +1,10 @@
 """The engine that samples from the trainer's own model, off the event loop."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 
-from agentrl.engines.batcher import Batcher, Decode, Generation
-from agentrl.engines.protocol import Completion, EngineCounters, Request
+from agentrl.engines.batcher import Batcher, Generation
+from agentrl.engines.protocol import Completion, Decode, EngineCounters, Request
 from agentrl.episode import VersionSpan
 from agentrl.model.compute import ComputeThread
 from agentrl.model.decoder import Decoder
@@ -19,12 +20,15 @@ class EmbeddedEngine:
         compute: ComputeThread,
         max_context: int,
         cache_tokens: int,
+        refresh: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
+        """`refresh` brings `model` up to date, where it is a copy of a sharded one."""
+        self._refresh = refresh
         self._batcher = Batcher(model, decode, cache_tokens)
         self._compute = compute
         self._max_context = min(max_context, cache_tokens)
         self._vocabulary = model.config.vocab_size
-        self._version = 0
+        self._version: int | None = None
         self._arrivals: list[Generation] = []
         self._results: dict[Generation, asyncio.Future[None]] = {}
         self._driver: asyncio.Task[None] | None = None
@@ -42,12 +46,17 @@ class EmbeddedEngine:
             generation.abandoned = True
             raise
         assert generation.finish_reason is not None
-        spans = [VersionSpan(len(generation.logprobs), self._version)]
+        spans = [VersionSpan(len(generation.logprobs), self._version or 0)]
         return Completion(generation.sampled, generation.logprobs, generation.finish_reason, spans)
 
-    async def publish(self, version: int) -> None:
+    async def release(self) -> None:
         if self._driver is not None:
             await self._driver
+
+    async def publish(self, version: int) -> None:
+        await self.release()
+        if self._refresh is not None and version != self._version:
+            await self._refresh()
         self._batcher.clear()
         self._version = version
 

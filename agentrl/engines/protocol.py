@@ -1,10 +1,19 @@
 """What the rest of AgentRL knows about an engine."""
 
-from collections.abc import Hashable, Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
 
 from agentrl.episode import FinishReason, VersionSpan
+from agentrl.errors import RunError
+
+if TYPE_CHECKING:  # it imports torch
+    from agentrl.engines.vllm.standalone.agentrl_sync import Manifest
+
+Decode = Callable[[Sequence[int]], str]
 
 
 @dataclass(frozen=True)
@@ -48,13 +57,51 @@ class EngineCounters:
     """Prompt tokens that went through the model."""
     sampled_tokens: int = 0
     evicted_tokens: int = 0
+    retries: int = 0
+    restarts: int = 0
+    probe_gap: float | None = None
+    """The mean log-prob gap with which the latest weight sync passed."""
 
 
 class Engine(Protocol):
     async def generate(self, request: Request) -> Completion: ...
+
+    async def release(self) -> None:
+        """The trainer is about to work. An engine that shares its devices leaves them."""
 
     async def publish(self, version: int) -> None:
         """Sample from the trainer's current weights from now on, and call them `version`."""
 
     def take_counters(self) -> EngineCounters:
         """The counts since the last call."""
+
+
+class Weights(Protocol):
+    """The trainer, as an engine with a copy of its own sees it."""
+
+    async def manifest(self) -> Manifest: ...
+
+    async def logprobs_of(self, ids: Sequence[int]) -> list[float]: ...
+
+    async def write(self, folder: Path) -> None: ...
+
+    async def yield_device(self) -> None: ...
+
+    async def listen(self, engine_host: str) -> tuple[str, int]:
+        """Where an engine on that host can meet it, to open a channel."""
+
+    async def connect(self, channel: str, size: int) -> None: ...
+
+    async def broadcast(self, channels: Sequence[str]) -> None: ...
+
+
+def gap_error(what: str, gap: float, limit: float) -> RunError:
+    return RunError(
+        f"{what}: the engine's log-probs differ from the trainer's by {gap:.3g} on average, past "
+        f"engine.max_logprob_gap ({limit:g}). The likely causes:\n"
+        "  - the engine has other weights: another run shares it, or it restarted unnoticed\n"
+        "  - it computes differently: quantization, another dtype, or other RoPE settings\n"
+        "  - it reports log-probs after temperature or truncation, not plain ones\n"
+        "  - a kernel is wrong on this machine: run `agentrl doctor`\n"
+        "  - experts are routed differently in bf16: if the gap is steady, raise the limit"
+    )

@@ -1,43 +1,39 @@
-"""TorchTitan's Qwen3 decoder, configured to be a given Qwen3, Qwen2 or Llama."""
+"""A model with its weights loaded, or one rank's part of it."""
 
-import warnings
-import zlib
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 
-from agentrl.model import titan
+from agentrl.model import layers
 from agentrl.model.attention import AttentionInputs, Ints, KeyValueStore, Layout
-from agentrl.model.files import ModelFiles, head_size
-from agentrl.model.layers import HuggingFaceRoPE, TndAttention
-from agentrl.model.weights import load_weights
-
-# Under bf16, Qwen3's query and key norms get bf16 inputs and keep fp32 weights, as intended.
-warnings.filterwarnings("ignore", "Mismatch dtype between input and weight")
+from agentrl.model.building import Build, build_module
+from agentrl.model.files import ModelFiles
+from agentrl.model.lora import initial_adapter, is_adapter
+from agentrl.model.parallel import local, local_region, whole
+from agentrl.model.weights import HEAD, hugging_face_name, load_weights, stored_as
 
 
 class Decoder:
     """fp32 weights, with the head apart so that it runs only where it is needed."""
 
-    def __init__(
-        self, files: ModelFiles, max_context: int, bf16: bool = False, checkpointing: bool = False
-    ) -> None:
-        self.config = files.config
-        self.compute_dtype = torch.bfloat16 if bf16 else torch.float32
-        with torch.device("meta"):
-            module = _model_config(files.config, max_context).build()
-        if checkpointing:
-            titan.FullAC.Config(preserve_rng_state=False).build().apply(module)
-        module.to_empty(device="cpu")
-        module.init_states()
-        module._skip_lm_head = True
-        # As in transformers, looking up the padding token gives its embedding no gradient.
-        if (pad_id := files.config.pad_token_id) is not None and pad_id < files.config.vocab_size:
-            module.tok_embeddings.padding_idx = pad_id
-        self.module: torch.nn.Module = module
-        self._head: torch.nn.Module = module.lm_head
-        load_weights(self.weights(), files.folder)
+    def __init__(self, files: ModelFiles, build: Build) -> None:
+        self.config, self.build = files.config, build
+        self.device, self.mesh = build.device, build.mesh
+        self.module = build_module(files.config, build)
+        self._sharded = [part for part in self.module.modules() if isinstance(part, FSDPModule)]
+        stored = self.weights()
+        for name in filter(is_adapter, list(stored)):
+            weight = stored.pop(name)
+            local(weight).copy_(
+                initial_adapter(name, weight.shape, build.seed)[local_region(weight)]
+            )
+        if build.value_head:
+            local(stored.pop(HEAD)).zero_()
+        load_weights(stored, files.folder, skip_head=build.value_head)
 
     def weights(self) -> dict[str, torch.nn.Parameter]:
         """Each parameter once, under TorchTitan's name for it."""
@@ -46,89 +42,81 @@ class Decoder:
             for name, parameter in self.module.named_parameters()
         }
 
-    def checksum(self) -> int:
-        total = 0
-        for weight in self.weights().values():
-            total = zlib.crc32(weight.detach().numpy().data, total)
-        return total
+    def own_tokens(self, count: int) -> range:
+        """Those of a batch that this context rank holds. It may reach past them, into padding."""
+        degrees = self.mesh.degrees
+        share = -(-count // (degrees.context * degrees.tensor)) * degrees.tensor
+        return range(share * self.mesh.context_rank, share * (self.mesh.context_rank + 1))
+
+    def run(
+        self, tokens: Ints, layout: Layout, read: layers.Read, cache: KeyValueStore | None = None
+    ) -> Tensor:
+        """`read` is given the hidden states of `own_tokens`."""
+        own = self.own_tokens(len(tokens))
+        padding = len(own) * self.mesh.degrees.context - len(tokens)
+        layout = layout.padded(padding)
+        ids, positions = (
+            torch.as_tensor(array[None, own.start : own.stop], device=self.device)
+            for array in (np.pad(tokens, (0, padding)), layout.positions())
+        )
+        attend = self.mesh.over_whole_context(self.build.kernels.attention(layout, self.device))
+        with self._precision():
+            result: Tensor = self.module(ids, positions, AttentionInputs(attend, cache), read)
+        if not torch.is_grad_enabled():
+            # FSDP leaves the head whole for a backward pass, and would keep using that copy.
+            for part in self._sharded:
+                part.reshard()
+        return result
 
     def hidden(self, tokens: Ints, layout: Layout, cache: KeyValueStore | None = None) -> Tensor:
-        with self._precision():
-            hidden_BTD: Tensor = self.module(
-                torch.from_numpy(tokens)[None],
-                torch.from_numpy(layout.positions())[None],
-                AttentionInputs(layout, cache),
-            )
-        return hidden_BTD[0]
+        return self.run(tokens, layout, lambda hidden_TD, project: hidden_TD, cache)
 
     def logits(self, hidden_TD: Tensor) -> Tensor:
+        """Only for a model that is not sharded."""
         with self._precision():
-            logits_TV: Tensor = self._head(hidden_TD)
-        return logits_TV.float()
+            return layers.project(self.module.lm_head.weight, hidden_TD)
+
+    @contextmanager
+    def without_adapters(self) -> Iterator[None]:
+        adapted = [part for part in self.module.modules() if hasattr(part, "_lora_scaling")]
+        scales = [part._lora_scaling for part in adapted]
+        for part in adapted:
+            part._lora_scaling = 0.0
+        try:
+            yield
+        finally:
+            for part, scale in zip(adapted, scales, strict=True):
+                part._lora_scaling = scale
+
+    def manifest(self) -> dict[str, list[int]]:
+        """The names and shapes that `whole_tensors` gives."""
+        return {
+            stored_name: list(part.shape)
+            for name, weight in self.weights().items()
+            if not is_adapter(name)
+            for stored_name, part in stored_as(name, torch.empty(weight.shape, device="meta"))
+        }
+
+    def whole_tensors(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+        """As Hugging Face stores them, adapters merged, one at a time. All ranks must go along."""
+        weights = self.weights()
+        for name, weight in weights.items():
+            factors = [name.replace(".weight", f".lora_{factor}.weight") for factor in "ba"]
+            if self.build.lora and name.endswith(".weight") and factors[0] in weights:
+                base, b, a = (
+                    whole(weights[n], self.device, torch.float32) for n in [name, *factors]
+                )
+                yield from stored_as(name, base.addmm(b, a, alpha=self.build.lora.scale).to(dtype))
+            elif not is_adapter(name):
+                yield from stored_as(name, whole(weight, self.device, dtype))
+
+    def whole_adapters(self) -> list[tuple[str, Tensor]]:
+        return [
+            (hugging_face_name(name), whole(weight, self.device, torch.float32).cpu())
+            for name, weight in self.weights().items()
+            if is_adapter(name)
+        ]
 
     def _precision(self) -> torch.autocast:
-        return torch.autocast("cpu", torch.bfloat16, enabled=self.compute_dtype == torch.bfloat16)
-
-
-def _leave_for_loading(parameter: Tensor) -> None:
-    pass
-
-
-_LOADED = {"weight": _leave_for_loading, "bias": _leave_for_loading}
-
-
-def _linear(inputs: int, outputs: int, bias: bool = False) -> Any:
-    return titan.Linear.Config(
-        in_features=inputs, out_features=outputs, bias=bias, param_init=_LOADED
-    )
-
-
-def _norm(source: Any, size: int) -> Any:
-    return titan.RMSNorm.Config(normalized_shape=size, eps=source.rms_norm_eps, param_init=_LOADED)
-
-
-def _model_config(source: Any, max_context: int) -> Any:
-    width, vocabulary = source.hidden_size, source.vocab_size
-    return titan.Qwen3Model.Config(
-        dim=width,
-        vocab_size=vocabulary,
-        enable_weight_tying=source.tie_word_embeddings,
-        tok_embeddings=titan.Embedding.Config(
-            num_embeddings=vocabulary, embedding_dim=width, param_init=_LOADED
-        ),
-        layers=[_layer_config(source, i, max_context) for i in range(source.num_hidden_layers)],
-        norm=_norm(source, width),
-        lm_head=_linear(width, vocabulary),
-    )
-
-
-def _layer_config(source: Any, layer: int, max_context: int) -> Any:
-    width, inner, head = source.hidden_size, source.intermediate_size, head_size(source)
-    heads, kv_heads = source.num_attention_heads, source.num_key_value_heads
-    is_qwen2 = source.model_type == "qwen2"
-    qkv_bias = is_qwen2 or source.attention_bias
-    mlp_bias = source.model_type == "llama" and source.mlp_bias
-    return titan.Qwen3TransformerBlock.Config(
-        attention_norm=_norm(source, width),
-        attention=titan.GQAttention.Config(
-            dim=width,
-            n_heads=heads,
-            n_kv_heads=kv_heads,
-            head_dim=head,
-            qkv_linear=titan.QKVLinear.Config(
-                head_dim=head,
-                wq=_linear(width, heads * head, qkv_bias),
-                wkv=_linear(width, kv_heads * head, qkv_bias),
-            ),
-            qk_norm=_norm(source, head) if source.model_type == "qwen3" else None,
-            rope=HuggingFaceRoPE.Config(dim=head, max_seq_len=max_context, source=source),
-            inner_attention=TndAttention.Config(layer=layer),
-            wo=_linear(heads * head, width, qkv_bias and not is_qwen2),
-        ),
-        ffn_norm=_norm(source, width),
-        feed_forward=titan.FeedForward.Config(
-            w1=_linear(width, inner, mlp_bias),
-            w2=_linear(inner, width, mlp_bias),
-            w3=_linear(width, inner, mlp_bias),
-        ),
-    )
+        casts = self.build.bf16 and not self._sharded  # FSDP casts the weights as it gathers them
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=casts)

@@ -2,6 +2,8 @@
 
 import json
 from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ from agentrl.errors import InputError, describe
 from agentrl.textfiles import read_text
 
 _HUB_FILES = ["*.json", "model*.safetensors", "*.jinja", "merges.txt", "tokenizer.model"]
-_MODEL_TYPES = ("qwen3", "qwen2", "llama")
+_MODEL_TYPES = ("qwen3", "qwen3_moe", "qwen2", "llama")
 _STATIC_ROPE_TYPES = ("default", "linear", "yarn", "llama3")
 
 
@@ -31,28 +33,14 @@ class ModelFiles:
     tokenizer: Any
     eos_ids: frozenset[int]
 
-    @property
-    def window(self) -> int:
-        """The most tokens that the model can attend over."""
-        rope, window = self.config.rope_parameters, int(self.config.max_position_embeddings)
-        if rope["rope_type"] == "yarn":  # Qwen's instructions leave max_position_embeddings as is
-            stretched = rope["original_max_position_embeddings"] * (rope.get("factor") or 1)
-            return max(window, int(stretched))
-        return window
-
 
 def open_model(model: ModelConfig) -> ModelFiles:
-    folder = _locate(model.path)
-    if not (folder / "config.json").is_file():
-        raise InputError(f"model.path: {folder} has no config.json, so it is not a model's folder.")
+    folder = _locate(model, _HUB_FILES)
+    config = _read_config(folder)
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        _refuse_unsupported(config)
         tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         generation = folder / "generation_config.json"
         declared = json.loads(read_text(generation)) if generation.is_file() else {}
-    except InputError:
-        raise
     except Exception as error:
         raise InputError(f"model.path: cannot read {folder}. {describe(error)}") from error
     if model.chat_template is not None:
@@ -65,25 +53,60 @@ def open_model(model: ModelConfig) -> ModelFiles:
     return ModelFiles(folder, config, tokenizer, frozenset(eos_ids))
 
 
+def open_config(model: ModelConfig) -> Any:
+    """transformers' config, with nothing else downloaded."""
+    return _read_config(_locate(model, ["config.json"]))
+
+
+def window(config: Any) -> int:
+    """The most tokens that the model can attend over."""
+    rope, tokens = config.rope_parameters, int(config.max_position_embeddings)
+    if rope["rope_type"] == "yarn":  # Qwen's instructions leave max_position_embeddings as is
+        stretched = rope["original_max_position_embeddings"] * (rope.get("factor") or 1)
+        return max(tokens, int(stretched))
+    return tokens
+
+
 def head_size(config: Any) -> int:
     return int(getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads)
 
 
-def _locate(path: str) -> Path:
-    local = Path(path).expanduser()
+def expert_count(config: Any) -> int:
+    return int(config.num_experts) if config.model_type == "qwen3_moe" else 0
+
+
+def _locate(model: ModelConfig, patterns: list[str]) -> Path:
+    path, local = model.path, Path(model.path).expanduser()
     if local.is_dir():
         return local
     # What looks like a path is not sent to the hub.
     if local.is_absolute() or path.startswith(".") or Path(local.parts[0]).is_file():
         raise InputError(f"model.path: there is no folder {path}.")
+    # The hub's own bars would garble the progress display, and fill logs.
+    hub, download = "Hugging Face", partial(snapshot_download, tqdm_class=_NoBar)
+    if model.hub == "modelscope":
+        try:
+            hub, download = "ModelScope", import_module("modelscope").snapshot_download
+        except ImportError as error:
+            raise InputError("model.hub: ModelScope needs `pip install modelscope`.") from error
     try:
-        # The hub's own bars would garble the progress display, and fill logs.
-        return Path(snapshot_download(path, allow_patterns=_HUB_FILES, tqdm_class=_NoBar))
+        return Path(str(download(path, allow_patterns=patterns)))
     except Exception as error:
         raise InputError(
-            f"model.path: '{path}' is not a folder, and Hugging Face did not provide it "
+            f"model.path: '{path}' is not a folder, and {hub} did not provide it "
             f"({type(error).__name__}). Check the name, the network and your access to the model."
         ) from error
+
+
+def _read_config(folder: Path) -> Any:
+    if not (folder / "config.json").is_file():
+        raise InputError(f"model.path: {folder} has no config.json, so it is not a model's folder.")
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:
+        raise InputError(f"model.path: cannot read {folder}. {describe(error)}") from error
+    _refuse_unsupported(config)
+    return config
 
 
 def _refuse_unsupported(config: Any) -> None:

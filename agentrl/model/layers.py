@@ -1,14 +1,59 @@
-"""The two layers that replace TorchTitan's own."""
+"""The layers that replace TorchTitan's own."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate
+from torch.nn.functional import linear, silu
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from agentrl.model import titan
 from agentrl.model.attention import AttentionInputs
+from agentrl.model.parallel import on_shards
+
+Project = Callable[[Tensor], Tensor]
+"""From hidden states to fp32 logits."""
+Read = Callable[[Tensor, Project], Tensor]
+"""Given the last hidden states, it runs the head wherever it wants."""
+
+
+class Model(titan.Qwen3Model):  # type: ignore[misc]
+    """Its head is read within the forward pass, the only time that FSDP has the weights whole."""
+
+    @dataclass(kw_only=True, slots=True)
+    class Config(titan.Qwen3Model.Config):  # type: ignore[misc]
+        pass
+
+    _skip_lm_head = True
+
+    def forward(
+        self, tokens: Tensor, positions: Tensor, attention: AttentionInputs, read: Read
+    ) -> Any:
+        return self.lm_head(super().forward(tokens, positions, attention), read)
+
+
+class Head(titan.Linear):  # type: ignore[misc]
+    @dataclass(kw_only=True, slots=True)
+    class Config(titan.Linear.Config):  # type: ignore[misc]
+        pass
+
+    def forward(self, input: Tensor, read: Read) -> Tensor:
+        hidden_BTD = input.to_local() if isinstance(input, DTensor) else input
+        return read(hidden_BTD[0], partial(project, self.weight))
+
+
+def project(weight_VD: Tensor, hidden_TD: Tensor) -> Tensor:
+    if not isinstance(weight_VD, DTensor):
+        return linear(hidden_TD, weight_VD).float()
+    logits_TV = linear(
+        DTensor.from_local(hidden_TD, weight_VD.device_mesh, [Replicate()]), weight_VD
+    )
+    assert isinstance(logits_TV, DTensor)
+    return logits_TV.full_tensor().float()
 
 
 class TndAttention(titan.Module):  # type: ignore[misc]
@@ -23,6 +68,7 @@ class TndAttention(titan.Module):  # type: ignore[misc]
         self.layer = config.layer
 
     # TorchTitan's sharding rules refer to these arguments by name.
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(
         self,
         q_BLNH: Tensor,
@@ -30,13 +76,14 @@ class TndAttention(titan.Module):  # type: ignore[misc]
         v_BLNH: Tensor,
         *,
         attention_masks: AttentionInputs,
-        scale: float | None,
+        scale: float,
         **_: object,
     ) -> Tensor:
-        k_TNH, v_TNH = k_BLNH[0], v_BLNH[0]
+        v_TNH = v_BLNH[0]
+        q_TNH, k_TNH = q_BLNH[0].to(v_TNH.dtype), k_BLNH[0].to(v_TNH.dtype)  # norms may give fp32
         if attention_masks.cache is not None:
             k_TNH, v_TNH = attention_masks.cache(self.layer, k_TNH, v_TNH)
-        return attention_masks.layout.attend(q_BLNH[0], k_TNH, v_TNH, scale)[None]
+        return attention_masks.attend(q_TNH, k_TNH, v_TNH, scale)[None]
 
 
 class HuggingFaceRoPE(titan.CosSinRoPE):  # type: ignore[misc]
@@ -45,6 +92,13 @@ class HuggingFaceRoPE(titan.CosSinRoPE):  # type: ignore[misc]
     @dataclass(kw_only=True, slots=True)
     class Config(titan.CosSinRoPE.Config):  # type: ignore[misc]
         source: Any
+        kernel: Callable[..., Tensor] | None
+
+    def apply_rotary_emb(self, query: Tensor, key: Tensor, rope_cache: Tensor) -> Any:
+        if (kernel := self.config.kernel) is None:
+            return super().apply_rotary_emb(query, key, rope_cache)
+        cos, sin = rope_cache.chunk(2, dim=-1)
+        return on_shards(kernel, query, cos, sin), on_shards(kernel, key, cos, sin)
 
     def _precompute_cache(self) -> Tensor:
         source, size = self.config.source, self.config.dim
@@ -55,5 +109,51 @@ class HuggingFaceRoPE(titan.CosSinRoPE):  # type: ignore[misc]
         else:
             frequencies, factor = ROPE_INIT_FUNCTIONS[rope["rope_type"]](source)
         positions = torch.arange(self.config.max_seq_len, dtype=torch.float32)
-        angles = torch.outer(positions, frequencies).repeat(1, 2)
+        angles = torch.outer(positions, frequencies.to(positions.device)).repeat(1, 2)
         return torch.cat([angles.cos(), angles.sin()], dim=-1) * factor
+
+
+class FusedRMSNorm(titan.RMSNorm):  # type: ignore[misc]
+    @dataclass(kw_only=True, slots=True)
+    class Config(titan.RMSNorm.Config):  # type: ignore[misc]
+        kernel: Callable[..., Tensor]
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self._kernel = partial(config.kernel, epsilon=config.eps)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return on_shards(self._kernel, input, self.weight)
+
+
+class FusedFeedForward(titan.FeedForward):  # type: ignore[misc]
+    @dataclass(kw_only=True, slots=True)
+    class Config(titan.FeedForward.Config):  # type: ignore[misc]
+        kernel: Callable[..., Tensor]
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self._kernel = config.kernel
+
+    def forward(self, x: Tensor) -> Any:
+        return self.w2(on_shards(self._kernel, self.w1(x), self.w3(x)))
+
+
+class Experts(titan.GroupedExperts):  # type: ignore[misc]
+    """The stock class casts to bf16, for a grouped matmul that only CUDA has."""
+
+    @dataclass(kw_only=True, slots=True)
+    class Config(titan.GroupedExperts.Config):  # type: ignore[misc]
+        pass
+
+    def forward(self, x_RD: Tensor, num_tokens_per_expert_E: Tensor) -> Any:
+        if x_RD.is_cuda and x_RD.dtype == torch.bfloat16:
+            return super().forward(x_RD, num_tokens_per_expert_E)
+        stacks = self.w1_EFD, self.w2_EDF, self.w3_EFD
+        weights = ((w.to_local() if isinstance(w, DTensor) else w).unbind() for w in stacks)
+        inputs = x_RD.split(num_tokens_per_expert_E.tolist())
+        outputs = [
+            linear(silu(linear(x, gate)) * linear(x, up), down)
+            for x, gate, down, up in zip(inputs, *weights, strict=True)
+        ]
+        return torch.cat(outputs).type_as(x_RD)

@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -18,27 +19,52 @@ if importlib.util.find_spec("triton") is None:
     _kernels = "torchtitan.distributed.minimal_async_ep.kernels"
     sys.modules.setdefault(_kernels, _AbsentKernels(_kernels))
 
+from torch.distributed.fsdp import CPUOffloadPolicy
+from torchtitan.components.lora import LoRAConverter
+from torchtitan.distributed import fsdp, parallel_dims
 from torchtitan.distributed.activation_checkpoint import FullAC
+from torchtitan.distributed.fsdp import apply_fsdp_to_decoder
+from torchtitan.distributed.parallel_dims import ParallelDims
 from torchtitan.distributed.utils import set_spmd_backend
 from torchtitan.models.common import CosSinRoPE, Embedding, Linear
 from torchtitan.models.common.attention import GQAttention, QKVLinear
 from torchtitan.models.common.feed_forward import FeedForward
+from torchtitan.models.common.moe import GroupedExperts, MoE, RoutedExperts, TokenChoiceTopKRouter
 from torchtitan.models.common.nn_modules import RMSNorm
+from torchtitan.models.common.token_dispatcher import AllToAllTokenDispatcher
 from torchtitan.models.qwen3.model import Qwen3Model, Qwen3TransformerBlock
+from torchtitan.models.qwen3.sharding import set_qwen3_sharding_config
 from torchtitan.protocols.module import Module
 
 set_spmd_backend("partial_dtensor")
 
+
+def use_device(kind: str) -> None:
+    """TorchTitan takes CUDA for granted where it finds no accelerator."""
+    parallel_dims.device_type = kind
+    fsdp.CPUOffloadPolicy = partial(CPUOffloadPolicy, pin_memory=kind != "cpu")
+
+
 __all__ = [
+    "AllToAllTokenDispatcher",
     "CosSinRoPE",
     "Embedding",
     "FeedForward",
     "FullAC",
     "GQAttention",
+    "GroupedExperts",
     "Linear",
+    "LoRAConverter",
+    "MoE",
     "Module",
+    "ParallelDims",
     "QKVLinear",
     "Qwen3Model",
     "Qwen3TransformerBlock",
     "RMSNorm",
+    "RoutedExperts",
+    "TokenChoiceTopKRouter",
+    "apply_fsdp_to_decoder",
+    "set_qwen3_sharding_config",
+    "use_device",
 ]

@@ -20,7 +20,7 @@ from agentrl.run.episode_files import episode_files
 FORMAT = 1
 _log = logging.getLogger(__name__)
 
-# A run's length, its housekeeping, and what changes only speed or memory.
+# A run's length, its housekeeping, its hardware, and what is there for speed or memory.
 _MAY_CHANGE = (
     "run.dir",
     "run.steps",
@@ -36,8 +36,14 @@ _MAY_CHANGE = (
     "env.workers",
     "env.python",
     "rollout.concurrency",
+    "rollout.max_staleness",
     "rollout.max_refills",
-    "engine.cache_tokens",
+    "engine.",
+    "cluster.",
+    "trainer.parallel.",
+    "trainer.offload.",
+    "trainer.kernels.",
+    "trainer.compile",
     "trainer.micro_batch_tokens",
     "trainer.share_prefixes",
     "trainer.activation_checkpointing",
@@ -52,6 +58,7 @@ class RunFolder:
         self.tensorboard = path / "tensorboard"
         self.episodes = path / "episodes"
         self.model = path / "model"
+        self.adapter = path / "adapter"
         self.summary = path / "summary.json"
         self.checkpoints = Checkpoints(path / "checkpoints")
         self._marker = path / "run.json"
@@ -105,7 +112,7 @@ class RunFolder:
             atomic.write_text(self.metrics, "".join(lines[:step]))
 
     def _refuse_foreign_files(self) -> None:
-        ours = (self.recipe, self.metrics, self.summary, self.episodes, self.model)
+        ours = (self.recipe, self.metrics, self.summary, self.episodes, self.model, self.adapter)
         for path in (*ours, self.checkpoints.folder):
             if path.exists():
                 raise InputError(
@@ -126,7 +133,7 @@ class RunFolder:
         differences = [
             f"  {key}: {old.get(key)!r} there, {new.get(key)!r} here"
             for key in old | new
-            if old.get(key) != new.get(key) and key not in _MAY_CHANGE
+            if old.get(key) != new.get(key) and not key.startswith(_MAY_CHANGE)
         ]
         if differences:
             heading = (

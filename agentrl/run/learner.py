@@ -4,16 +4,24 @@ import logging
 import time
 from dataclasses import replace
 
+import torch
+
+from agentrl.advantages.credit import assign_advantages, has_signal
+from agentrl.engines.protocol import gap_error
+from agentrl.episode import Group
 from agentrl.errors import InputError, RunError
-from agentrl.model.weights import export_model
-from agentrl.run import atomic
+from agentrl.model.weights import fingerprint
 from agentrl.run.checkpoints import Progress
 from agentrl.run.episode_files import episode_file, write_episodes
+from agentrl.run.exporting import write_adapter, write_model
 from agentrl.run.folder import RunFolder
 from agentrl.run.metrics_log import MetricsLog
 from agentrl.run.sources import Batch
+from agentrl.run.statistics import Metrics
 from agentrl.run.workbench import Workbench
-from agentrl.trainer.optimizer import learning_rate
+from agentrl.trainer.optimizer import schedule
+from agentrl.trainer.rank import Rank
+from agentrl.trainer.rows import played
 
 _MAX_NONFINITE_STEPS = 3
 _log = logging.getLogger(__name__)
@@ -21,38 +29,47 @@ _log = logging.getLogger(__name__)
 
 class Learner:
     def __init__(self, bench: Workbench, folder: RunFolder, progress: Progress) -> None:
-        self._bench, self._folder = bench, folder
-        self._trainer = bench.make_trainer()
-        reference = self._trainer.reference
-        checksum = None if reference is None else reference.checksum()
+        assert bench.team is not None
+        self._bench, self._team, self._folder = bench, bench.team, folder
+        recipe = bench.plan.recipe
+        rests_on_start = recipe.trainer.lora or (recipe.loss.kl and bench.plan.command == "train")
+        checksum = fingerprint(bench.files.folder) if rests_on_start else None
         if progress.step and checksum != progress.reference_checksum:
+            role = "base for its adapters" if recipe.trainer.lora else "KL reference"
             raise InputError(
-                f"The weights in {bench.plan.recipe.model.path} have changed since this run began, "
-                "and they are its KL reference. Restore them, or choose another run.dir."
+                f"The weights in {recipe.model.path} have changed since this run began, "
+                f"and they are its {role}. Restore them, or choose another run.dir."
             )
         if progress.step:
-            self._trainer.optimizer.load(folder.checkpoints.path(progress.step))
+            self._team.run(Rank.load, folder.checkpoints.path(progress.step).resolve())
         self.progress = replace(progress, reference_checksum=checksum)
         self._unsaved = False
 
-    def learn(self, batch: Batch, started: float, log: MetricsLog) -> None:
+    def learn(self, batch: Batch, spent: Metrics, log: MetricsLog) -> None:
+        """`spent` has the seconds that the step took so far, by cause."""
         plan, before = self._bench.plan, self.progress
-        step, played = before.step + 1, time.monotonic()
+        step, started = before.step + 1, time.monotonic()
         self._bench.display.phase("Training")
-        lr = learning_rate(plan.recipe.trainer, step, plan.steps)
-        self._unsaved = False  # if this step breaks off, the weights belong to no step
-        report = self._trainer.update(batch.groups, lr)
-        trained = time.monotonic()
+        share, targets = schedule(plan.recipe.trainer, step, plan.steps), self._assess(batch.groups)
+        was_unsaved, self._unsaved = self._unsaved, False  # a step that breaks off is no step
+        report = self._team.run(Rank.update, batch.groups, share, before.policy_version, targets)
+        if report.gap_too_wide:
+            self._unsaved = was_unsaved
+            raise gap_error(f"Step {step}", report.total.gap or 0, self._bench.gap_limit)
+        spent = spent | {"time/training": time.monotonic() - started}
 
         write_episodes(episode_file(self._folder.episodes, step, "train"), batch.episodes)
         metrics = {
-            "seconds": trained - started,
+            "seconds": sum(seconds or 0 for seconds in spent.values()),
             **batch.metrics,
             **report.metrics(),
-            "lr": lr,
-            "time/playing": played - started,
-            "time/training": trained - played,
+            "lr": share * plan.recipe.trainer.lr,
+            **spent,
         }
+        if plan.command == "train":
+            metrics["groups_with_signal"] = sum(map(has_signal, batch.groups))
+            if metrics["logprob_gap"] is None:  # every token was sampled by an older version
+                metrics["logprob_gap"] = metrics["engine/probe_gap"]
         log.step(step, metrics)
         self._bench.display.step(step, plan.steps, metrics)
 
@@ -74,6 +91,8 @@ class Learner:
             )
         if counters.nonfinite_updates:
             _log.warning("Step %d skipped an update: its gradient was not finite.", step)
+        elif counters.guarded_updates:
+            _log.warning("Step %d skipped an update: its ratio passed loss.ratio_guard.", step)
         elif not self.progress.updates:
             _log.warning(
                 "The model is unchanged so far: in each group, all episodes earned the same."
@@ -87,9 +106,28 @@ class Learner:
             self._unsaved = False
             self._bench.display.phase("Saving")
             keep = self._bench.plan.recipe.run.keep_checkpoints
-            self._folder.checkpoints.save(self.progress, self._trainer.optimizer.save, keep)
+            self._folder.checkpoints.save(
+                self.progress, lambda folder: self._team.run(Rank.save, folder.resolve()), keep
+            )
 
     def export(self) -> None:
-        with atomic.replacing(self._folder.model) as partial:
-            partial.mkdir()
-            export_model(self._bench.model.weights(), self._bench.files, partial)
+        write_model(self._team, self._bench.files, self._folder.model, torch.float32)
+        if self._bench.plan.recipe.trainer.lora is not None:
+            write_adapter(self._team, self._bench.plan.recipe.model.path, self._folder.adapter)
+
+    def _assess(self, groups: list[Group]) -> list[list[float]]:
+        """Credit that needs the model: KL inside the reward, and values. Returns their targets."""
+        plan, loss = self._bench.plan, self._bench.plan.recipe.loss
+        if plan.command != "train" or not (plan.estimator.needs_values or loss.kl_in == "reward"):
+            return []
+        found, episodes = self._team.run(Rank.assess, groups), played(groups)
+        turns = (turn for episode in episodes for turn in episode.turns)
+        for turn, divergence in zip(turns, found.divergences, strict=False):
+            turn.rewards = turn.rewards | {"kl": -loss.kl * divergence}
+            turn.reward += turn.rewards["kl"]
+        for episode, (*values, last) in zip(episodes, found.values, strict=False):
+            episode.final_value = last
+            for turn, value in zip(episode.turns, values, strict=True):
+                turn.value = value
+        assign_advantages(groups, plan.estimator)
+        return [plan.estimator.value_targets(episode) for episode in episodes if found.values]

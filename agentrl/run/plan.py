@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from agentrl.advantages.credit import Estimator, recipe_estimator
+from agentrl.config.placement import place
 from agentrl.config.schema import Recipe
 from agentrl.env.hosts import Host
 from agentrl.env.registry import AgentFunction
@@ -45,6 +46,11 @@ class Plan:
     eval_tasks: list[Task]
     tasks_per_step: int
     steps: int
+
+    @property
+    def samples(self) -> bool:
+        """Whether the model ever plays."""
+        return self.command != "sft" or bool(self.eval_tasks)
 
     def agent_loop(self, player: OpenConversation, on_episode: Callable[[], None]) -> Loop:
         env, limits = self.recipe.env, self.recipe.rollout
@@ -127,6 +133,9 @@ def _refuse_contradictions(
 ) -> None:
     if command != "eval":
         check_trackers(recipe.run)
+    place(recipe, recipe.cluster.device or "cpu", trains=command != "eval")
+    if command == "train":
+        _refuse_idle_keys(recipe)
     if command == "eval" and not eval_tasks:
         raise InputError("eval.tasks: 0 leaves nothing to evaluate.")
     if command != "eval" and recipe.run.epochs and tasks.limit is None:
@@ -141,3 +150,16 @@ def _refuse_contradictions(
             f"rollout.group_size: {recipe.advantage.estimator} compares a task's episodes, "
             "so a group of 1 has no advantage. Use 2 or more."
         )
+
+
+def _refuse_idle_keys(recipe: Recipe) -> None:
+    if recipe.rollout.max_staleness and recipe.engine.kind == "embedded":
+        raise InputError(
+            "rollout.max_staleness needs engine.kind=vllm: the embedded engine samples from the "
+            "trainer's own weights, so it cannot go on during an update."
+        )
+    has_critic = recipe_estimator(recipe).needs_values
+    if recipe.trainer.critic_lr is not None and not has_critic:
+        raise InputError(f"trainer.critic_lr: {recipe.advantage.estimator} has no critic.")
+    if recipe.advantage.drop_flat_groups and has_critic:
+        raise InputError("advantage.drop_flat_groups: with a critic, no group is flat.")

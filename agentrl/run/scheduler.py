@@ -1,6 +1,7 @@
 """Which groups are in play. With staleness 0 those of this step; above 0, the next steps' too."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 
 from agentrl.env.tasks import Task, TaskStream
@@ -23,6 +24,9 @@ class Scheduler:
         self._tasks_per_step, self._size = tasks_per_step, size
         self._room = asyncio.Semaphore(concurrency)  # first come, first served
         self._in_play: dict[int, list[asyncio.Task[Episode]]] = {}
+        self._times: dict[int, list[float]] = {}
+        self.seconds = 0.0
+        """How long the groups that were taken were in play, added up over the calls of `take`."""
 
     async def take(self, count: int, step: int, steps_ahead: int) -> list[Group]:
         """The next groups. Those of `steps_ahead` more steps start too, and go on afterwards.
@@ -39,6 +43,8 @@ class Scheduler:
         playing = [episode for task in tasks for episode in self._in_play[task.number]]
         for episode in await asyncio.gather(*playing):
             episode.step = step
+        times = [moment for task in tasks for moment in self._times.pop(task.number)]
+        self.seconds += max(times, default=0) - min(times, default=0)
         return [[episode.result() for episode in self._in_play.pop(task.number)] for task in tasks]
 
     async def aclose(self) -> None:
@@ -50,4 +56,7 @@ class Scheduler:
 
     async def _play_one(self, task: Task, index: int, step: int) -> Episode:
         async with self._room:
-            return await self._play(task, index, step)
+            times = self._times.setdefault(task.number, [time.monotonic()])
+            episode = await self._play(task, index, step)
+            times.append(time.monotonic())
+            return episode

@@ -61,16 +61,19 @@ async def _from_play(bench: Workbench, scheduler: Scheduler, step: int, version:
         return scheduler.take(count, step, max(0, last_step_in_bound - step))
 
     def worth_training(groups: list[Group]) -> list[Group]:
-        assign_advantages(groups, bench.plan.estimator)
+        if not bench.plan.estimator.needs_values:  # those come with the update
+            assign_advantages(groups, bench.plan.estimator)
         return [g for g in groups if has_signal(g) or not recipe.advantage.drop_flat_groups]
 
+    scheduler.seconds = 0
     groups, episodes = await _fill(bench.plan, take, step, worth_training)
+    assert bench.engine is not None
     counters = asdict(bench.engine.take_counters())
     turns = [turn for group in groups for ep in group if not ep.failed for turn in ep.turns]
     lags = [version - turn.policy_version for turn in turns if turn.policy_version is not None]
     metrics = step_metrics(episodes) | {
         "groups": len(groups),
-        "groups_with_signal": sum(map(has_signal, groups)),
+        "time/sampling": scheduler.seconds,
         "staleness": fmean(lags or [0]),
         "staleness_max": max(lags, default=0),
         **{f"engine/{name}": count for name, count in counters.items()},

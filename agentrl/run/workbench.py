@@ -1,45 +1,55 @@
 """The model and all that stands on it, put together as a recipe says."""
 
+import asyncio
 import logging
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from itertools import chain
+from typing import Any, TypeVar
 
 from agentrl.config.playing import RolloutConfig
 from agentrl.config.schema import Recipe
-from agentrl.engines.batcher import cache_bytes_per_token
-from agentrl.engines.embedded import EmbeddedEngine
 from agentrl.engines.protocol import Engine, Sampling
 from agentrl.env.outcomes import valid_unicode
 from agentrl.episode import Episode
 from agentrl.errors import InputError
 from agentrl.model.compute import ComputeThread
-from agentrl.model.decoder import Decoder
-from agentrl.model.files import ModelFiles, open_model
+from agentrl.model.files import open_model, window
 from agentrl.rollout.chat_format import ChatFormat
 from agentrl.rollout.conversations import OpenConversation, TokenConversation, TokenSetup
 from agentrl.rollout.players import ModelPlayer, Player
+from agentrl.run.assembly import Assembly
 from agentrl.run.display import Display
 from agentrl.run.evaluation import play_evaluation
 from agentrl.run.plan import Plan
-from agentrl.trainer.trainer import Trainer
+from agentrl.trainer.rank import LocalTeam, Team
+
+T = TypeVar("T")
 
 _log = logging.getLogger(__name__)
 
 _DEFAULT_CONTEXT = 4096
-_DEFAULT_CACHE_BYTES = 2**30
-_DEFAULT_CACHE_TOKENS = 2**18
+_WATCH_SECONDS = 5
 
 
 @asynccontextmanager
 async def open_workbench(plan: Plan, display: Display) -> AsyncIterator["Workbench"]:
-    with ComputeThread() as compute:
-        yield await compute.run(Workbench, plan, compute, display)
+    async with AsyncExitStack() as stack:
+        compute = stack.enter_context(ComputeThread())
+        bench = await compute.run(Workbench, plan, compute, display)
+        assembly = Assembly(plan, bench.files, bench.chat, bench.max_context, compute, stack)
+        bench.team, bench.engine = await assembly.start()
+        bench.gap_limit = plan.recipe.engine.gap_limit(assembly.bf16)
+        if bench.team is None and bench.engine is not None:
+            await bench.engine.publish(0)
+        yield bench
 
 
 class Workbench:
-    """Build it on the compute thread."""
+    team: Team | None
+    engine: Engine | None
+    gap_limit: float
 
     def __init__(self, plan: Plan, compute: ComputeThread, display: Display) -> None:
         self.plan, self.compute, self.display = plan, compute, display
@@ -48,27 +58,21 @@ class Workbench:
         display.say(f"Loading {recipe.model.path}")
         self.files = files = open_model(recipe.model)
         self.chat = ChatFormat(files.tokenizer, files.eos_ids, recipe.model.template_options)
-        self.max_context = _max_context(recipe, files)
-        self.model = self._load_model(recipe.trainer.activation_checkpointing)
-        fitting = _DEFAULT_CACHE_BYTES // cache_bytes_per_token(self.model)
-        default_cache = max(self.max_context, min(fitting, _DEFAULT_CACHE_TOKENS))
-        self.engine: Engine = EmbeddedEngine(
-            self.model,
-            self.chat.decode,
-            compute,
-            self.max_context,
-            recipe.engine.cache_tokens or default_cache,
-        )
+        self.max_context = max_context(recipe, files.config)
         self._count_long_prompts()
 
-    def make_trainer(self) -> Trainer:
-        recipe = self.plan.recipe
-        if self.plan.command == "sft":
-            return Trainer(self.model, recipe.trainer, loss=None)
-        reference = self._load_model(checkpointing=False) if recipe.loss.kl else None
-        return Trainer(
-            self.model, recipe.trainer, recipe.loss, recipe.rollout.temperature, reference
-        )
+    async def watching_ranks(self, playing: Awaitable[T]) -> T:
+        """Episodes can take long, and a rank that is lost meanwhile ends the run at once."""
+        if self.team is None or isinstance(self.team, LocalTeam):
+            return await playing
+        task = asyncio.ensure_future(playing)
+        try:
+            while not (await asyncio.wait([task], timeout=_WATCH_SECONDS))[0]:
+                await asyncio.to_thread(self.team.check)
+            return task.result()
+        finally:
+            task.cancel()
+            await asyncio.wait([task])
 
     def conversations(
         self, rollout: RolloutConfig, player: Player | None = None
@@ -82,11 +86,14 @@ class Workbench:
             repetition_penalty=rollout.repetition_penalty,
             stop_ids=self.chat.stop_ids,
         )
-        player = player or ModelPlayer(self.engine, sampling)
+        if player is None:
+            assert self.engine is not None
+            player = ModelPlayer(self.engine, sampling)
         return partial(TokenConversation, TokenSetup(self.chat, player, rollout, self.max_context))
 
     async def evaluate(self, step: int) -> list[Episode]:
-        return await play_evaluation(self.plan, self.conversations, self.display, step)
+        playing = play_evaluation(self.plan, self.conversations, self.display, step)
+        return await self.watching_ranks(playing)
 
     def _count_long_prompts(self) -> None:
         """By the `prompt` column alone, so the environment and the agent may still add to them."""
@@ -104,10 +111,6 @@ class Workbench:
                 self.max_context,
             )
 
-    def _load_model(self, checkpointing: bool) -> Decoder:
-        bf16 = self.plan.recipe.trainer.precision == "bf16"
-        return Decoder(self.files, self.max_context, bf16, checkpointing)
-
 
 def _prompt_text(prompt: object) -> str:
     if isinstance(prompt, list):
@@ -115,11 +118,12 @@ def _prompt_text(prompt: object) -> str:
     return valid_unicode(prompt) if isinstance(prompt, str) else ""
 
 
-def _max_context(recipe: Recipe, files: ModelFiles) -> int:
-    tokens = recipe.rollout.max_context or min(files.window, _DEFAULT_CONTEXT)
-    if tokens > files.window:
+def max_context(recipe: Recipe, config: Any) -> int:
+    """`config` is the model's."""
+    tokens = recipe.rollout.max_context or min(window(config), _DEFAULT_CONTEXT)
+    if tokens > window(config):
         raise InputError(
-            f"rollout.max_context: {tokens} is past the model's {files.window} tokens."
+            f"rollout.max_context: {tokens} is past the model's {window(config)} tokens."
         )
     if (recipe.engine.cache_tokens or tokens) < tokens:
         raise InputError(

@@ -1,16 +1,23 @@
 """The output head, in chunks and only on tokens that predict a target."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from agentrl.model.attention import Ints
 from agentrl.model.decoder import Decoder
+from agentrl.model.layers import Project
 from agentrl.trainer.packing import MicroBatch
 
 _LOGITS_PER_CHUNK = 2**24
+_LOGITS_PER_CHUNK_ON_ACCELERATORS = 2**27
+
+_Reader = Callable[[Tensor, Project, Ints, Ints], Tensor]
+"""From hidden states, the head, and each target's row and label, to a column for each target."""
 
 
 class Scores(NamedTuple):
@@ -24,34 +31,65 @@ class Scores(NamedTuple):
 
 
 def score(
-    model: Decoder, batch: MicroBatch, temperature: float, entropy_gradient: bool = False
+    model: Decoder, batch: MicroBatch[Any], temperature: float, entropy_gradient: bool = False
 ) -> Scores:
-    def run_chunk(hidden_UD: Tensor, row_T: Tensor, label_T: Tensor) -> tuple[Tensor, ...]:
-        logits_UV = model.logits(hidden_UD)
+    def run_chunk(project: Project, hidden_UD: Tensor, row_T: Tensor, label_T: Tensor) -> Tensor:
+        logits_UV = project(hidden_UD)
         logprobs_UV = (logits_UV if temperature == 1 else logits_UV / temperature).log_softmax(1)
         with torch.set_grad_enabled(entropy_gradient and torch.is_grad_enabled()):
             # Clamped, since a token of probability 0 would add 0 * -inf.
             entropy_U = -(logprobs_UV.exp() * logprobs_UV.clamp(min=-1e4)).sum(1)
         with torch.no_grad():
-            plain_T = (logprobs_UV if temperature == 1 else logits_UV.log_softmax(1))[
-                row_T, label_T
-            ]
-        return logprobs_UV[row_T, label_T], entropy_U[row_T], plain_T
+            plain_UV = logprobs_UV if temperature == 1 else logits_UV.log_softmax(1)
+            plain_T = plain_UV[row_T, label_T]
+        return torch.stack([logprobs_UV[row_T, label_T], entropy_U[row_T], plain_T])
 
-    nodes, row_of_target = np.unique(batch.nodes, return_inverse=True)
-    hidden_UD = model.hidden(batch.tokens, batch.layout)[torch.from_numpy(nodes)]
-    size = max(1, _LOGITS_PER_CHUNK // model.config.vocab_size)
-    # A lone chunk's logits may as well be kept; otherwise the backward pass computes each again.
-    recompute = len(nodes) > size and torch.is_grad_enabled()
-    results, places = [], []
-    for number, chunk_UD in enumerate(hidden_UD.split(size)):
-        place = np.flatnonzero(row_of_target // size == number)
-        index = torch.from_numpy(row_of_target[place] % size), torch.from_numpy(batch.labels[place])
-        results.append(
-            checkpoint(run_chunk, chunk_UD, *index, use_reentrant=False, preserve_rng_state=False)
-            if recompute
-            else run_chunk(chunk_UD, *index)
+    def read(hidden_UD: Tensor, project: Project, rows: Ints, labels: Ints) -> Tensor:
+        logits = _LOGITS_PER_CHUNK if hidden_UD.is_cpu else _LOGITS_PER_CHUNK_ON_ACCELERATORS
+        size = max(1, logits // model.config.vocab_size)
+        # A lone chunk's logits may as well be kept; else the backward pass computes each again.
+        recompute = len(hidden_UD) > size and torch.is_grad_enabled()
+        results, places = [], []
+        for number, chunk_UD in enumerate(hidden_UD.split(size)):
+            place = np.flatnonzero(rows // size == number)
+            inputs = project, chunk_UD, *_on(model, rows[place] % size, labels[place])
+            results.append(
+                checkpoint(run_chunk, *inputs, use_reentrant=False, preserve_rng_state=False)
+                if recompute
+                else run_chunk(*inputs)
+            )
+            places.append(place)
+        return torch.cat(results, 1).index_select(
+            1, *_on(model, np.argsort(np.concatenate(places)))
         )
-        places.append(place)
-    order = torch.from_numpy(np.argsort(np.concatenate(places)))
-    return Scores(*(torch.cat(parts)[order] for parts in zip(*results, strict=True)))
+
+    logprobs, entropy, plain = _at_targets(model, batch, read)
+    return Scores(logprobs, entropy, plain.detach())
+
+
+def values(critic: Decoder, batch: MicroBatch[Any]) -> Tensor:
+    def read(hidden_UD: Tensor, project: Project, rows: Ints, labels: Ints) -> Tensor:
+        return project(hidden_UD).index_select(0, *_on(critic, rows)).T
+
+    return _at_targets(critic, batch, read)[0]
+
+
+def _at_targets(model: Decoder, batch: MicroBatch[Any], reader: _Reader) -> Tensor:
+    """A target is read by the context rank that holds its node, and all of them get the result."""
+    own = model.own_tokens(len(batch.tokens))
+    places = np.flatnonzero((batch.nodes >= own.start) & (batch.nodes < own.stop))
+    nodes, rows = np.unique(batch.nodes[places] - own.start, return_inverse=True)
+    if not len(nodes):  # the head must still run, since the other ranks wait for its gradient
+        nodes = np.zeros(1, dtype=np.int64)
+
+    def read(hidden_TD: Tensor, project: Project) -> Tensor:
+        hidden_UD = hidden_TD.index_select(0, *_on(model, nodes))
+        part = reader(hidden_UD, project, rows, batch.labels[places])
+        (index,) = _on(model, places)
+        return part.new_zeros(len(part), len(batch.nodes)).index_copy(1, index, part)
+
+    return model.mesh.sum_over_context(model.run(batch.tokens, batch.layout, read))
+
+
+def _on(model: Decoder, *arrays: Ints) -> list[Tensor]:
+    return [torch.as_tensor(array, device=model.device) for array in arrays]

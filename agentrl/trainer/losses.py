@@ -1,23 +1,37 @@
 """Losses, per token. Only trained tokens get here, so nothing needs a mask."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from agentrl.config.training import LossConfig
+from agentrl.config.loss import BUILT_IN_CLIPS, LossConfig
+from agentrl.errors import InputError, describe
+from agentrl.plugins import check_option_names, load_plugin
 
 _MAX_EXPONENT = 20.0
 
 
 @dataclass(frozen=True)
 class Tokens:
+    """What a loss is given: a number for each token. Only the first two carry a gradient."""
+
     logprobs: Tensor
     entropy: Tensor
     advantages: Tensor
     old_logprobs: Tensor
     """The trainer's own, from before the training step's first update."""
-    reference_logprobs: Tensor | None
+    reference_logprobs: Tensor | None = None
+    sequence_log_ratio: Tensor | None = None
+    """The mean of `logprobs - old_logprobs` over the token's `loss.sequence`."""
+    engine_log_ratio: Tensor | None = None
+    """The trainer's old log-prob minus the engine's, both at temperature 1."""
+
+    @property
+    def ratio(self) -> Tensor:
+        return _bounded_exp(self.logprobs - self.old_logprobs)
 
 
 @dataclass(frozen=True)
@@ -31,23 +45,101 @@ def likelihood_loss(tokens: Tokens) -> Loss:
     return Loss(-tokens.logprobs)
 
 
-def policy_loss(tokens: Tokens, config: LossConfig) -> Loss:
-    """PPO's clipped objective, with the divergence from the reference and the entropy bonus."""
-    advantages = tokens.advantages
-    ratio = _bounded_exp(tokens.logprobs - tokens.old_logprobs)
+def ppo(tokens: Tokens, low: float, high: float, dual_clip: float | None) -> Loss:
+    return _clipped(tokens.ratio, tokens.advantages, low, high, dual_clip)
+
+
+def gspo(tokens: Tokens, low: float, high: float) -> Loss:
+    assert tokens.sequence_log_ratio is not None
+    own_gradient = tokens.logprobs - tokens.logprobs.detach()
+    ratio = _bounded_exp(tokens.sequence_log_ratio + own_gradient)
+    return _clipped(ratio, tokens.advantages, low, high, dual_clip=None)
+
+
+def cispo(tokens: Tokens, low: float, high: float) -> Loss:
+    ratio = tokens.ratio.detach()
+    weight = ratio.clamp(1 - low, 1 + high)
+    metrics = {"ratio": ratio, "clip_fraction": (weight != ratio).float()}
+    return Loss(-weight * tokens.advantages * tokens.logprobs, metrics)
+
+
+def divergence(log_ratio: Tensor, form: str) -> Tensor:
+    """An estimate of the KL divergence, from the policy's log-probs minus the reference's."""
+    if form == "k3":
+        return (_bounded_exp(-log_ratio) + log_ratio - 1).clamp(-10, 10)
+    return log_ratio if form == "k1" else log_ratio.square() / 2
+
+
+class PolicyLoss:
+    """The policy's term with the engine correction, the divergence and the entropy bonus."""
+
+    def __init__(self, config: LossConfig) -> None:
+        self._config = config
+        self._policy = _users(config) if config.is_users_own else _built_in(config)
+
+    def __call__(self, tokens: Tokens) -> Loss:
+        config, policy = self._config, self._policy(tokens)
+        values, metrics = policy.values, dict(policy.metrics)
+        if config.engine_correction in ("cap", "band") and tokens.engine_log_ratio is not None:
+            weight = _bounded_exp(tokens.engine_log_ratio)
+            if config.engine_correction == "band":
+                weight = weight * ((weight >= config.engine_low) & (weight <= config.engine_high))
+            metrics["engine_weight"] = weight.clamp(max=config.engine_high)
+            values = values * metrics["engine_weight"]
+        if tokens.reference_logprobs is not None:
+            metrics["kl"] = divergence(tokens.logprobs - tokens.reference_logprobs, config.kl_form)
+            values = values + config.kl * metrics["kl"]
+        if config.entropy:
+            values = values - config.entropy * tokens.entropy
+        return Loss(values, metrics)
+
+
+def _built_in(config: LossConfig) -> Callable[[Tokens], Loss]:
+    low, high = BUILT_IN_CLIPS[config.policy]
+    low = low if config.clip_low is None else config.clip_low
+    high = high if config.clip_high is None else config.clip_high
+    if config.policy == "ppo":
+        return partial(ppo, low=low, high=high, dual_clip=config.dual_clip)
+    return partial(gspo if config.policy == "gspo" else cispo, low=low, high=high)
+
+
+def _users(config: LossConfig) -> Callable[[Tokens], Loss]:
+    name = config.policy
+    function = load_plugin("loss.policy", name, "agentrl.losses", BUILT_IN_CLIPS)
+    if not callable(function):
+        raise InputError(f"loss.policy: {name} is not a function.")
+    check_option_names("loss.options", name, function, config.options, skip=1)
+
+    def checked(tokens: Tokens) -> Loss:
+        try:
+            values = function(tokens, **config.options)
+        except Exception as error:
+            raise InputError(f"The loss {name} raised {describe(error)}") from error
+        if not isinstance(values, Tensor) or values.shape != tokens.logprobs.shape:
+            raise InputError(f"The loss {name} must return a tensor with a loss for each token.")
+        if tokens.logprobs.requires_grad and not values.requires_grad:
+            raise InputError(f"The loss {name} has no gradient. Use tokens.logprobs or .ratio.")
+        return Loss(values, {"ratio": tokens.ratio})
+
+    # Once on made-up tokens, so that a mistake shows before any episode is played.
+    zeros = torch.zeros(3)
+    reference = zeros if config.kl and config.kl_in == "loss" else None
+    sequence = zeros if config.sequence else None
+    with torch.enable_grad():
+        logprobs, entropy = torch.zeros(2, 3, requires_grad=True)
+        checked(Tokens(logprobs, entropy, zeros, zeros, reference, sequence, zeros))
+    return checked
+
+
+def _clipped(
+    ratio: Tensor, advantages: Tensor, low: float, high: float, dual_clip: float | None
+) -> Loss:
     unclipped = -ratio * advantages
-    clipped = -ratio.clamp(1 - config.clip_low, 1 + config.clip_high) * advantages
+    clipped = -ratio.clamp(1 - low, 1 + high) * advantages
     values = torch.where(clipped > unclipped, clipped, unclipped)
-    if config.dual_clip is not None:
-        values = torch.where(advantages < 0, values.minimum(-config.dual_clip * advantages), values)
-    metrics = {"ratio": ratio, "clip_fraction": (values != unclipped).float()}
-    if tokens.reference_logprobs is not None:
-        difference = tokens.logprobs - tokens.reference_logprobs
-        metrics["kl"] = (_bounded_exp(-difference) + difference - 1).clamp(-10, 10)
-        values = values + config.kl * metrics["kl"]
-    if config.entropy:
-        values = values - config.entropy * tokens.entropy
-    return Loss(values, metrics)
+    if dual_clip is not None:
+        values = torch.where(advantages < 0, values.minimum(-dual_clip * advantages), values)
+    return Loss(values, {"ratio": ratio, "clip_fraction": (values != unclipped).float()})
 
 
 def _bounded_exp(exponent: Tensor) -> Tensor:

@@ -1,87 +1,102 @@
-"""AdamW, its schedule, clipping, and their state on disk."""
+"""AdamW on each rank's shards, its schedule, and clipping."""
 
 import math
-import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.checkpoint.api import CheckpointException
-from torch.distributed.checkpoint.state_dict_loader import load
-from torch.distributed.checkpoint.state_dict_saver import save
+from torch.distributed.tensor import DTensor
+from torch.optim.adamw import adamw
 
 from agentrl.config.training import TrainerConfig
+from agentrl.model.decoder import Decoder
+from agentrl.model.parallel import local
 
 
-def learning_rate(config: TrainerConfig, step: int, steps: int) -> float:
-    """The rate of a step, counted from 1. The cosine reaches its floor just after the run."""
+def schedule(config: TrainerConfig, step: int, steps: int) -> float:
+    """A step's share of the peak rate. Steps count from 1, and the floor comes after the last."""
     warmup = math.ceil(round(config.warmup * steps, 9))
     if step <= warmup:
-        return config.lr * step / warmup
+        return step / warmup
     cosine = (1 + math.cos(math.pi * (step - warmup - 1) / (steps - warmup))) / 2
-    return config.lr * (config.final_lr_ratio + (1 - config.final_lr_ratio) * cosine)
+    return config.final_lr_ratio + (1 - config.final_lr_ratio) * cosine
 
 
 class Optimizer:
-    def __init__(self, weights: Mapping[str, torch.nn.Parameter], config: TrainerConfig) -> None:
-        self._weights = weights
-        self._max_norm = config.max_grad_norm
-        matrices = [weight for weight in weights.values() if weight.ndim > 1]
-        vectors = [weight for weight in weights.values() if weight.ndim == 1]
-        self._adam = torch.optim.AdamW(
-            [
-                {"params": matrices, "weight_decay": config.weight_decay},
-                {"params": vectors, "weight_decay": 0.0},
-            ],
-            betas=config.betas,
-            fused=True,
-        )
-        # Made now, not at the first step, so that every checkpoint holds the same tensors.
-        for weight in weights.values():
-            self._adam.state[weight] = {
-                "step": torch.zeros(()),
-                "exp_avg": torch.zeros_like(weight),
-                "exp_avg_sq": torch.zeros_like(weight),
-            }
+    def __init__(self, model: Decoder, config: TrainerConfig) -> None:
+        self._weights = {name: w for name, w in model.weights().items() if w.requires_grad}
+        self._config, self._device, self._ranks = config, model.device, model.mesh.degrees.ranks
+        home = torch.device("cpu") if config.offload.optimizer else None
+        self._moments = {
+            name: [torch.zeros_like(weight.detach(), device=home) for _ in range(2)]
+            for name, weight in self._weights.items()
+        }
+        self._steps = torch.zeros(())
 
     def step(self, lr: float) -> float:
         """Apply the gradient if it is finite, and clear it. Returns its norm before clipping."""
-        weights = list(self._weights.values())
-        norm = torch.nn.utils.get_total_norm([w.grad for w in weights if w.grad is not None])
-        if norm.isfinite():
-            if self._max_norm is not None and norm > self._max_norm:
-                torch.nn.utils.clip_grads_with_norm_(weights, self._max_norm, norm)
-            for group in self._adam.param_groups:
-                group["lr"] = lr
-            self._adam.step()
-        self._adam.zero_grad()
-        return float(norm)
+        norm, limit = self._gradient_norm(), self._config.max_grad_norm
+        if math.isfinite(norm):
+            scale = 1.0 if limit is None or norm <= limit else limit / (norm + 1e-6)
+            for name, weight in self._weights.items():
+                if weight.grad is not None and local(weight).numel():
+                    gradient = local(weight.grad) if scale == 1 else local(weight.grad).mul_(scale)
+                    self._apply(local(weight), gradient, list(map(local, self._moments[name])), lr)
+            self._steps += 1
+        self.clear()
+        return norm
 
-    def save(self, folder: Path) -> None:
-        """The weights and AdamW's state, as a PyTorch distributed checkpoint."""
-        with _one_process():
-            save(self._state(), checkpoint_id=folder, no_dist=True)
+    def clear(self) -> None:
+        for weight in self._weights.values():
+            weight.grad = None
 
-    def load(self, folder: Path) -> None:
-        with _one_process():
-            load(self._state(), checkpoint_id=folder, no_dist=True)
+    def state(self) -> dict[str, Tensor]:
+        """All that training changes. Filling these tensors restores it."""
+        state = {"steps": self._steps}
+        for name, weight in self._weights.items():
+            first, second = self._moments[name]
+            tensors = {"model": weight.detach(), "exp_avg": first, "exp_avg_sq": second}
+            state |= {f"{kind}.{name}": tensor for kind, tensor in tensors.items()}
+        return state
 
-    def _state(self) -> dict[str, Tensor]:
-        return {
-            f"{kind}.{name}": tensor
-            for name, weight in self._weights.items()
-            for kind, tensor in {"model": weight.detach(), **self._adam.state[weight]}.items()
-        }
+    def _apply(self, weight: Tensor, gradient: Tensor, moments: list[Tensor], lr: float) -> None:
+        first, second = fetched = [moment.to(weight.device) for moment in moments]
+        fused = weight.device.type != "npu"
+        adamw(
+            [weight],
+            [gradient],
+            [first],
+            [second],
+            [],
+            [self._steps.to(weight.device if fused else "cpu", copy=True)],
+            foreach=False,
+            fused=fused,
+            amsgrad=False,
+            beta1=self._config.betas[0],
+            beta2=self._config.betas[1],
+            lr=lr,
+            weight_decay=self._config.weight_decay if weight.ndim > 1 else 0.0,
+            eps=1e-8,
+            maximize=False,
+        )
+        for moment, updated in zip(moments, fetched, strict=True):
+            if moment is not updated:
+                moment.copy_(updated)
 
+    def _gradient_norm(self) -> float:
+        """The same on every rank, so that all of them skip an update or none does."""
+        gradients = [weight.grad for weight in self._weights.values() if weight.grad is not None]
+        norms = torch.stack([local(gradient).norm() for gradient in gradients]).tolist()
+        square = sum(n * n / self._copies(g) for n, g in zip(norms, gradients, strict=True))
+        if self._ranks == 1:
+            return math.sqrt(square)
+        total = torch.tensor(square, dtype=torch.float32, device=self._device)
+        dist.all_reduce(total)
+        return math.sqrt(total.item())
 
-@contextmanager
-def _one_process() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is disabled")
-        try:
-            yield
-        except CheckpointException as error:  # a BaseException that wraps each rank's error
-            cause, _ = next(iter(error.failures.values()))
-            raise OSError(f"checkpoint files: {cause}") from cause
+    def _copies(self, tensor: Tensor) -> int:
+        """How many ranks hold each of its numbers."""
+        if not isinstance(tensor, DTensor):
+            return 1
+        axes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
+        return self._ranks // math.prod(size for size, place in axes if not place.is_replicate())

@@ -4,30 +4,41 @@ Sorted rows are a trie in depth-first order: a row shares no more with any earli
 the one just before it. So a plan needs only that length for each row.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
+from torch import Tensor
 
 from agentrl.model.attention import Ints, Layout, Segment
-from agentrl.trainer.rows import Row
+from agentrl.trainer.rows import Floats, Targets
+
+R = TypeVar("R", bound=Targets)
 
 # Sharing shrinks the queries but hardly the keys, so those have a cap of their own.
-_KEYS_PER_QUERY_TOKEN = 32
-# The most that Ascend's fused attention takes.
+KEYS_PER_QUERY_TOKEN = 32
+# The most that one call of Ascend's fused attention takes.
 _MAX_SEGMENTS = 1024
 
 
-class Branch(NamedTuple):
-    row: Row
+class Branch(NamedTuple, Generic[R]):
+    row: R
     shared: int
     """How many leading inputs it has in common with the row before it."""
 
+    @property
+    def keys(self) -> int:
+        return len(self.row.ids) - 1  # the last token is only a label
+
+
+Tree = list[Branch[R]]
+"""The plan of a micro-batch, to be expanded only when its turn comes."""
+
 
 @dataclass(frozen=True)
-class MicroBatch:
-    rows: list[Row]
+class MicroBatch(Generic[R]):
+    rows: list[R]
     tokens: Ints
     layout: Layout
     nodes: Ints
@@ -35,24 +46,25 @@ class MicroBatch:
     labels: Ints
 
 
-def micro_batches(rows: Sequence[Row], max_tokens: int, share: bool) -> Iterator[MicroBatch]:
-    """Each is expanded only when its turn comes. A row over `max_tokens` goes alone."""
+def plan_trees(rows: Sequence[R], max_tokens: int, share: bool) -> list[Tree[R]]:
+    """A row over `max_tokens` goes alone."""
     branches = _trie(rows) if share else [Branch(row, 0) for row in rows]
-    start = 0
+    trees, start = [], 0
     while start < len(branches):
         stop = _cut(branches, start, max_tokens)
-        yield _expand([Branch(branches[start].row, 0), *branches[start + 1 : stop]])
+        trees.append(rooted(branches[start:stop]))
         start = stop
+    return trees
 
 
-def _inputs(row: Row) -> Ints:
-    return row.ids[:-1]  # the last token is only a label
+def rooted(branches: Sequence[Branch[R]]) -> Tree[R]:
+    return [Branch(branches[0].row, 0), *branches[1:]]
 
 
-def _trie(rows: Sequence[Row]) -> list[Branch]:
+def _trie(rows: Sequence[R]) -> list[Branch[R]]:
     branches, previous = [], np.empty(0, dtype=np.int64)
-    for row in sorted(rows, key=lambda row: _inputs(row).astype(">u4").tobytes()):
-        inputs = _inputs(row)
+    for row in sorted(rows, key=lambda row: row.ids[:-1].astype(">u4").tobytes()):
+        inputs = row.ids[:-1]
         length = min(len(inputs), len(previous))
         differs = np.flatnonzero(inputs[:length] != previous[:length])
         branches.append(Branch(row, int(differs[0]) if len(differs) else length))
@@ -60,37 +72,46 @@ def _trie(rows: Sequence[Row]) -> list[Branch]:
     return branches
 
 
-def _cut(branches: Sequence[Branch], start: int, max_tokens: int) -> int:
+def _cut(branches: Sequence[Branch[R]], start: int, max_tokens: int) -> int:
     """Where the micro-batch from `start` ends: once it is half full, where least is shared."""
-    queries = keys = len(_inputs(branches[start].row))
+    queries = keys = branches[start].keys
     segments, best = 1, None
     for stop in range(start + 1, len(branches)):
-        row, shared = branches[stop]
-        length = len(_inputs(row))
+        length, shared = branches[stop].keys, branches[stop].shared
         if length == shared:  # the same inputs again cost nothing
             continue
         if 2 * queries >= max_tokens and (best is None or shared <= branches[best].shared):
             best = stop
         queries, keys, segments = queries + length - shared, keys + length, segments + 1
-        too_many_keys = keys > _KEYS_PER_QUERY_TOKEN * max_tokens
+        too_many_keys = keys > KEYS_PER_QUERY_TOKEN * max_tokens
         if queries > max_tokens or too_many_keys or segments > _MAX_SEGMENTS:
             return stop if best is None else best
     return len(branches)
 
 
-def _expand(branches: Sequence[Branch]) -> MicroBatch:
-    tokens, segments, nodes = [], [], []
+def expand(tree: Tree[R]) -> MicroBatch[R]:
+    """An empty tree gives a filler: one token, and no target."""
     path, total = np.empty(0, dtype=np.int64), 0
-    for row, shared in branches:
-        suffix = _inputs(row)[shared:]
+    if not tree:
+        token = np.zeros(1, dtype=np.int64)
+        return MicroBatch([], token, Layout.of([Segment(1, token)]), path, path)
+    tokens, segments, nodes = [], [], []
+    for row, shared in tree:
+        suffix = row.ids[shared:-1]
         path = np.concatenate([path[:shared], total + np.arange(len(suffix))])
         total += len(suffix)
         if len(suffix):
             tokens.append(suffix)
             segments.append(Segment(len(suffix), path))
         nodes.append(path[row.targets - 1])
-    rows = [branch.row for branch in branches]
+    rows = [branch.row for branch in tree]
     labels = np.concatenate([row.ids[row.targets] for row in rows])
     return MicroBatch(
         rows, np.concatenate(tokens), Layout.of(segments), np.concatenate(nodes), labels
     )
+
+
+def by_row(batch: MicroBatch[R], values: Tensor) -> list[tuple[R, Floats]]:
+    """Each row with its targets' part of `values`."""
+    parts = np.split(values.detach().cpu().numpy(), np.cumsum([len(r.targets) for r in batch.rows]))
+    return list(zip(batch.rows, parts[:-1], strict=True))

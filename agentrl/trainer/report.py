@@ -1,14 +1,15 @@
 """What a training step measured."""
 
 import math
-from collections import defaultdict
-from dataclasses import asdict, dataclass, field
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, fields
 from statistics import fmean
 
 
 @dataclass
 class TrainerCounters:
-    """Totals over all of a step's passes."""
+    """Totals over all of a step's passes, and all ranks."""
 
     rows: int = 0
     skipped_rows: int = 0
@@ -25,29 +26,71 @@ class TrainerCounters:
     updates: int = 0
     nonfinite_updates: int = 0
     """Updates that were skipped because the gradient was not finite."""
+    guarded_updates: int = 0
+    """Updates that `loss.ratio_guard` skipped."""
+
+
+@dataclass
+class Tally:
+    """What one rank saw in one pass, or the sum of such."""
+
+    counters: TrainerCounters = field(default_factory=TrainerCounters)
+    loss: float = 0.0
+    token_sums: dict[str, float] = field(default_factory=dict)
+    gap_tokens: int = 0
+    gap_sum: float = 0.0
+    gap_max: float = 0.0
+
+    @classmethod
+    def sum_of(cls, parts: Sequence["Tally"]) -> "Tally":
+        names = [each.name for each in fields(TrainerCounters)]
+        token_sums: Counter[str] = Counter()
+        for part in parts:
+            token_sums.update(part.token_sums)
+        return cls(
+            TrainerCounters(*(sum(getattr(p.counters, name) for p in parts) for name in names)),
+            sum(part.loss for part in parts),
+            dict(token_sums),
+            sum(part.gap_tokens for part in parts),
+            sum(part.gap_sum for part in parts),
+            max(part.gap_max for part in parts),
+        )
+
+    @property
+    def gap(self) -> float | None:
+        return self.gap_sum / self.gap_tokens if self.gap_tokens else None
+
+    def token_mean(self, name: str) -> float:
+        return self.token_sums[name] / self.counters.trained_tokens
 
 
 @dataclass
 class UpdateReport:
-    counters: TrainerCounters = field(default_factory=TrainerCounters)
+    total: Tally = field(default_factory=Tally)
     losses: list[float] = field(default_factory=list)
     grad_norms: list[float] = field(default_factory=list)
-    token_sums: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
-    logprob_gaps: list[float] = field(default_factory=list)
+    gap_too_wide: bool = False
+    """If so, the weights were left as they were."""
+    critic: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def counters(self) -> TrainerCounters:
+        return self.total.counters
 
     def metrics(self) -> dict[str, float | None]:
-        gaps = self.logprob_gaps
+        total = self.total
         return {
-            "loss": _mean(self.losses),
-            "grad_norm": _mean(self.grad_norms),
-            "logprob_gap": _mean(gaps) if gaps else None,
-            "logprob_gap_max": max(gaps, default=None),
-            **{key: total / self.counters.trained_tokens for key, total in self.token_sums.items()},
+            "loss": mean(self.losses),
+            "grad_norm": mean(self.grad_norms),
+            "logprob_gap": total.gap,
+            "logprob_gap_max": total.gap_max if total.gap_tokens else None,
+            **{name: total.token_mean(name) for name in total.token_sums},
             **{f"trainer/{key}": count for key, count in asdict(self.counters).items()},
+            **{f"critic/{key}": value for key, value in self.critic.items()},
         }
 
 
-def _mean(values: list[float]) -> float:
+def mean(values: list[float]) -> float:
     if not all(map(math.isfinite, values)):
         return math.nan
     return fmean(values) if values else 0.0

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import count, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
+from agentrl.config.loss import LossConfig
 from agentrl.episode import Episode, Group, Turn
 from agentrl.model.attention import Ints
 
@@ -14,16 +15,25 @@ Floats = NDArray[np.float32]
 
 
 @dataclass(eq=False)
-class Row:
-    """A sequence that ends on a trained token. The other arrays have an entry for each target."""
+class Targets:
+    """A sequence, and where the head is read: at the token before each of `targets`."""
 
     ids: Ints
     targets: Ints
-    """The positions in `ids` of the tokens to train."""
+
+
+@dataclass(eq=False)
+class Row(Targets):
+    """It ends on a trained token. The other arrays have an entry for each target."""
+
     advantages: Floats
     weights: Floats
+    sequences: Ints
+    """The number of the token's `loss.sequence` in its mini-batch."""
+    versions: Ints
     engine_logprobs: Floats | None = None
     old_logprobs: Floats | None = None
+    engine_log_ratio: Floats | None = None
     reference_logprobs: Floats | None = None
 
 
@@ -35,34 +45,57 @@ class MiniBatch:
     skipped_rows: int = 0
 
 
-def mini_batch(groups: Sequence[Group], needs_advantage: bool) -> MiniBatch:
-    """The token mean over the groups. Turns that the loss cannot touch count, but are left out."""
-    episodes = [episode for group in groups for episode in group if not episode.failed]
-    tokens = sum(len(turn.sampled_ids) for episode in episodes for turn in episode.turns)
+def played(groups: Sequence[Group]) -> list[Episode]:
+    return [ep for group in groups for ep in group if ep.turns and not ep.failed]
+
+
+def mini_batch(groups: Sequence[Group], loss: LossConfig | None) -> MiniBatch:
+    """Turns that the loss cannot touch are left out, but count in the denominators."""
+    episodes, numbers = played(groups), count()
+    lengths = [sum(len(turn.sampled_ids) for turn in episode.turns) for episode in episodes]
+    unit, tokens = loss and loss.sequence_unit, sum(lengths)
     rows, skipped = [], 0
-    for episode in episodes:
-        for turns in _turns_by_row(episode):
-            if trained := [turn for turn in turns if turn.advantage or not needs_advantage]:
-                rows.append(row_of(trained, 1 / tokens))
+    for number, (episode, length) in enumerate(zip(episodes, lengths, strict=True)):
+        weight = 1 / tokens
+        if loss is not None and loss.aggregation != "token_mean":
+            divisor = length if loss.aggregation == "episode_mean" else loss.divisor
+            weight = 1 / (len(episodes) * divisor)
+        # An episode's ratio is over all its turns, with an advantage or not.
+        whole = _touches_all(loss) or (
+            unit == "episode" and any(t.advantage for t in episode.turns)
+        )
+        for turns in turns_by_row(episode):
+            if trained := [turn for turn in turns if whole or turn.advantage]:
+                sequences = [next(numbers) if unit == "turn" else number for _ in trained]
+                rows.append(row_of(trained, weight, sequences))
             else:
                 skipped += 1
     return MiniBatch(rows, skipped)
 
 
-def row_of(turns: Sequence[Turn], weight: float) -> Row:
+def _touches_all(loss: LossConfig | None) -> bool:
+    if loss is None or loss.is_users_own:
+        return True
+    return bool(loss.entropy or (loss.kl and loss.kl_in == "loss"))
+
+
+def row_of(turns: Sequence[Turn], weight: float = 0, sequences: Sequence[int] | None = None) -> Row:
     """The row that trains `turns`, each of which is in the context of the last."""
     lengths = [len(turn.sampled_ids) for turn in turns]
     logprobs = [logprob for turn in turns for logprob in turn.logprobs]
+    spans = np.array([span for turn in turns for span in turn.versions], np.int64).reshape(-1, 2)
     return Row(
         ids=np.array(turns[-1].context_ids + turns[-1].sampled_ids),
         targets=np.concatenate([t.context_length + np.arange(len(t.sampled_ids)) for t in turns]),
         advantages=np.repeat([turn.advantage or 0.0 for turn in turns], lengths).astype(np.float32),
         weights=np.full(sum(lengths), weight, dtype=np.float32),
+        sequences=np.repeat(sequences or [0] * len(turns), lengths),
+        versions=np.repeat(spans[:, 1], spans[:, 0]),
         engine_logprobs=np.array(logprobs, dtype=np.float32) if logprobs else None,
     )
 
 
-def _turns_by_row(episode: Episode) -> Iterator[list[Turn]]:
+def turns_by_row(episode: Episode) -> Iterator[list[Turn]]:
     starts = [i for i, turn in enumerate(episode.turns) if turn.opens_row]
     for start, stop in pairwise([*starts, len(episode.turns)]):
         yield episode.turns[start:stop]

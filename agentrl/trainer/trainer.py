@@ -1,22 +1,28 @@
 """The update. It knows no estimator: each token comes with an advantage and a weight."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from agentrl.config.training import LossConfig, TrainerConfig
+from agentrl.config.loss import LossConfig
+from agentrl.config.training import TrainerConfig
 from agentrl.episode import Group
 from agentrl.model.decoder import Decoder
+from agentrl.trainer.balancing import Deal, deal
 from agentrl.trainer.head import Scores, score
-from agentrl.trainer.losses import Tokens, likelihood_loss, policy_loss
+from agentrl.trainer.losses import PolicyLoss, Tokens, divergence, likelihood_loss
 from agentrl.trainer.optimizer import Optimizer
-from agentrl.trainer.packing import MicroBatch, micro_batches
-from agentrl.trainer.report import UpdateReport
-from agentrl.trainer.rows import Floats, Row, mini_batch, row_of
+from agentrl.trainer.packing import MicroBatch, by_row
+from agentrl.trainer.report import Tally, UpdateReport
+from agentrl.trainer.rows import Row, mini_batch, played, row_of, turns_by_row
 
-_LEAST_DEFAULT_TOKENS = 1024
+Reference = Callable[[], AbstractContextManager[Decoder]]
+"""Within it, the starting model is at hand."""
 
 
 class Trainer:
@@ -26,31 +32,42 @@ class Trainer:
         config: TrainerConfig,
         loss: LossConfig | None,
         temperature: float = 1.0,
-        reference: Decoder | None = None,
+        reference: Reference | None = None,
+        max_gap: float = np.inf,
     ) -> None:
         """With `loss` None it maximizes the replies' likelihood, which is SFT."""
-        self.optimizer = Optimizer(model.weights(), config)
-        self._model = model
-        self._config = config
-        self._loss = loss
-        self._temperature = temperature
-        self.reference = reference
+        self.optimizer = Optimizer(model, config)
+        self._model, self._config, self._loss = model, config, loss
+        self._objective = likelihood_loss if loss is None else PolicyLoss(loss)
+        self._temperature, self._reference, self._max_gap = temperature, reference, max_gap
+        self._version = 0
 
-    def update(self, groups: Sequence[Group], lr: float) -> UpdateReport:
-        """One training step: an optimizer step for each mini-batch of each pass."""
-        report = UpdateReport()
+    def update(self, groups: Sequence[Group], lr: float, version: int = 0) -> UpdateReport:
+        """An optimizer step for each mini-batch of each pass. The weights are `version` now."""
+        self._version, report = version, UpdateReport()
         size = self._config.mini_batch_tasks or max(len(groups), 1)
-        needs_advantage = self._loss is not None and not (self._loss.kl or self._loss.entropy)
         batches = [
-            mini_batch(groups[start : start + size], needs_advantage)
+            mini_batch(groups[start : start + size], self._loss)
             for start in range(0, len(groups), size)
         ]
-        report.counters.skipped_rows = sum(batch.skipped_rows for batch in batches)
-        trained = [batch.rows for batch in batches if batch.rows]
+        deals = [self._deal(batch.rows) for batch in batches if batch.rows]
         if self._loss is not None:
-            self._score_before_updating(trained, groups, report)
-        for rows in trained * self._config.passes:
-            self.accumulate_gradient(rows, report)
+            report.total = self._score_before_updating(deals, groups)
+        report.counters.skipped_rows = sum(batch.skipped_rows for batch in batches)
+        report.gap_too_wide = not deals and (report.total.gap or 0) > self._max_gap
+        for number, rows in enumerate(deals * self._config.passes):
+            tally = self._accumulate_gradient(rows, weights_moved=number > 0)
+            report.total = Tally.sum_of([report.total, tally])
+            report.losses.append(tally.loss)
+            if number == 0 and (report.total.gap or 0) > self._max_gap:
+                report.gap_too_wide = True
+                self.optimizer.clear()
+                break
+            guard = self._loss and self._loss.ratio_guard
+            if guard and tally.token_mean("ratio") > guard:
+                report.counters.guarded_updates += 1
+                self.optimizer.clear()
+                continue
             report.grad_norms.append(norm := self.optimizer.step(lr))
             if np.isfinite(norm):
                 report.counters.updates += 1
@@ -58,76 +75,145 @@ class Trainer:
                 report.counters.nonfinite_updates += 1
         return report
 
-    def accumulate_gradient(self, rows: Sequence[Row], report: UpdateReport) -> None:
-        total, counters = 0.0, report.counters
-        for batch in self._pack(rows):
-            with_entropy = self._loss is not None and self._loss.entropy > 0
-            scores = score(self._model, batch, self._temperature, with_entropy)
-            self._record_old_logprobs(batch, scores, report)
-            references = [row.reference_logprobs for row in batch.rows]
-            tokens = Tokens(
-                logprobs=scores.logprobs,
-                entropy=scores.entropy,
-                advantages=_joined([row.advantages for row in batch.rows]),
-                old_logprobs=_joined([row.old_logprobs for row in batch.rows]),
-                reference_logprobs=None if references[0] is None else _joined(references),
-            )
-            loss = (
-                likelihood_loss(tokens) if self._loss is None else policy_loss(tokens, self._loss)
-            )
-            weighted = (loss.values * _joined([row.weights for row in batch.rows])).sum()
+    @torch.no_grad()
+    def turn_divergences(self, groups: Sequence[Group]) -> list[float]:
+        """For each turn that was played, the sum over its tokens of the KL from the reference."""
+        assert self._loss is not None
+        rows, count = [], 0
+        for turns in (turns for episode in played(groups) for turns in turns_by_row(episode)):
+            rows.append(row_of(turns, sequences=range(count, count + len(turns))))
+            count += len(turns)
+        dealt, sums = self._deal(rows), np.zeros(count)
+        self._score_reference([dealt], Tally())
+        for batch in dealt:
+            logprobs = score(self._model, batch, self._temperature).logprobs.cpu()
+            for row, own in by_row(batch, logprobs):
+                terms = divergence(torch.tensor(own - row.reference_logprobs), self._loss.kl_form)
+                np.add.at(sums, row.sequences, terms.numpy())
+        return list(np.sum(self._model.mesh.from_data_ranks(sums), axis=0).tolist())
+
+    def _accumulate_gradient(self, rows: Deal[Row], weights_moved: bool) -> Tally:
+        tally, loss = Tally(), self._loss
+        by_sequence = loss is not None and loss.sequence_unit is not None
+        spread = by_sequence and weights_moved and _sequences_span_batches(rows)
+        log_ratios = self._sequence_log_ratios(rows, tally) if spread else None
+        for batch in rows:
+            scores = score(self._model, batch, self._temperature, _needs_entropy_gradient(loss))
+            if not batch.rows:  # a filler, so that this rank meets the others in every layer
+                scores.logprobs.sum().backward()
+                continue
+            self._record_old_logprobs(batch, scores, tally)
+            sequence_log_ratio = None
+            if by_sequence:
+                known = log_ratios
+                if known is None:
+                    known = _means([_sequence_sums(batch, scores, _sequence_count(batch.rows))])
+                sequence_log_ratio = self._joined([known[row.sequences] for row in batch.rows])
+            result = self._objective(self._tokens(batch, scores, sequence_log_ratio))
+            weighted = (result.values * self._joined([row.weights for row in batch.rows])).sum()
             weighted.backward()
 
-            total += weighted.item()
-            for name, values in {"entropy": scores.entropy, **loss.metrics}.items():
-                report.token_sums[name] += values.sum().item()
+            tally.loss += weighted.item()
+            for name, values in {"entropy": scores.entropy, **result.metrics}.items():
+                tally.token_sums[name] = tally.token_sums.get(name, 0) + values.sum().item()
+            counters = tally.counters
             counters.micro_batches += 1
             counters.rows += len(batch.rows)
             counters.row_tokens += sum(len(row.ids) - 1 for row in batch.rows)
             counters.forward_tokens += len(batch.tokens)
             counters.trained_tokens += len(batch.labels)
             counters.head_positions += len(np.unique(batch.nodes))
-        report.losses.append(total)
+        return Tally.sum_of(self._model.mesh.from_data_ranks(tally))
+
+    def _tokens(self, batch: MicroBatch[Row], scores: Scores, by_sequence: Tensor | None) -> Tokens:
+        def optional(arrays: list[NDArray[Any] | None]) -> Tensor | None:
+            return None if any(array is None for array in arrays) else self._joined(arrays)
+
+        return Tokens(
+            logprobs=scores.logprobs,
+            entropy=scores.entropy,
+            advantages=self._joined([row.advantages for row in batch.rows]),
+            old_logprobs=self._joined([row.old_logprobs for row in batch.rows]),
+            reference_logprobs=optional([row.reference_logprobs for row in batch.rows]),
+            sequence_log_ratio=by_sequence,
+            engine_log_ratio=optional([row.engine_log_ratio for row in batch.rows]),
+        )
 
     @torch.no_grad()
-    def _score_before_updating(
-        self, trained: list[list[Row]], groups: Sequence[Group], report: UpdateReport
-    ) -> None:
+    def _score_before_updating(self, deals: list[Deal[Row]], groups: Sequence[Group]) -> Tally:
         """The passes without gradients, each only where something needs it."""
+        assert self._loss is not None
         # The first mini-batch is trained on the old weights, so it scores itself.
-        unscored = [row for rows in trained[1:] for row in rows]
-        if not trained:  # nothing to train, but the gap to the engine is measured on every step
+        tally, unscored = Tally(), deals[1:]
+        if not deals:  # nothing to train, but the gap to the engine is measured on every step
             first_turns = [ep.turns[0] for group in groups for ep in group if ep.turns]
-            unscored = [row_of([turn], weight=0.0) for turn in first_turns[:1]]
-        for batch in self._pack(unscored):
-            self._record_old_logprobs(batch, score(self._model, batch, self._temperature), report)
-            report.counters.scored_tokens += len(batch.tokens)
-        if self.reference is not None:
-            for batch in self._pack([row for rows in trained for row in rows]):
-                logprobs = score(self.reference, batch, self._temperature).logprobs
-                for row, values in zip(batch.rows, _by_row(batch, logprobs), strict=True):
-                    row.reference_logprobs = values
-                report.counters.scored_tokens += len(batch.tokens)
+            unscored = [self._deal([row_of([turn]) for turn in first_turns[:1]])]
+        for batch in (batch for rows in unscored for batch in rows):
+            self._record_old_logprobs(batch, self._score(self._model, batch, tally), tally)
+        if self._reference is not None and self._loss.kl_in == "loss":
+            self._score_reference(deals, tally)
+        return Tally.sum_of(self._model.mesh.from_data_ranks(tally))
 
-    def _record_old_logprobs(self, batch: MicroBatch, scores: Scores, report: UpdateReport) -> None:
-        """A row's first scores are always those of the weights that sampled it."""
-        tempered, plain = _by_row(batch, scores.logprobs), _by_row(batch, scores.plain_logprobs)
-        for row, old, comparable in zip(batch.rows, tempered, plain, strict=True):
-            if row.old_logprobs is None:
-                row.old_logprobs = old
-                if row.engine_logprobs is not None:
-                    report.logprob_gaps += np.abs(comparable - row.engine_logprobs).tolist()
+    def _score_reference(self, deals: list[Deal[Row]], tally: Tally) -> None:
+        assert self._reference is not None
+        with self._reference() as reference:
+            for batch in (batch for rows in deals for batch in rows):
+                for row, logprobs in by_row(batch, self._score(reference, batch, tally).logprobs):
+                    row.reference_logprobs = logprobs
 
-    def _pack(self, rows: Sequence[Row]) -> Iterator[MicroBatch]:
-        # With room for two rows, the longest still shares its prefix with its group.
-        default = max([_LEAST_DEFAULT_TOKENS, *(2 * len(row.ids) for row in rows)])
-        tokens = self._config.micro_batch_tokens or default
-        return micro_batches(rows, tokens, self._config.share_prefixes)
+    @torch.no_grad()
+    def _sequence_log_ratios(self, rows: Deal[Row], tally: Tally) -> NDArray[np.float64]:
+        count = _sequence_count([branch.row for tree in rows.trees for branch in tree])
+        sums = sum(_sequence_sums(b, self._score(self._model, b, tally), count) for b in rows)
+        return _means(self._model.mesh.from_data_ranks(np.asarray(sums)))
+
+    def _score(self, model: Decoder, batch: MicroBatch[Row], tally: Tally) -> Scores:
+        tally.counters.scored_tokens += len(batch.tokens) if batch.rows else 0
+        return score(model, batch, self._temperature)
+
+    def _record_old_logprobs(self, batch: MicroBatch[Row], scores: Scores, tally: Tally) -> None:
+        """A row's first scores are always those of the step's starting weights."""
+        pairs = by_row(batch, scores.logprobs), by_row(batch, scores.plain_logprobs)
+        for (row, old), (_, comparable) in zip(*pairs, strict=True):
+            if row.old_logprobs is not None:
+                continue
+            row.old_logprobs = old
+            if row.engine_logprobs is not None:
+                row.engine_log_ratio = comparable - row.engine_logprobs
+                gaps = np.abs(row.engine_log_ratio[row.versions == self._version])
+                tally.gap_tokens += len(gaps)
+                tally.gap_sum += float(gaps.sum())
+                tally.gap_max = max(tally.gap_max, float(gaps.max(initial=0)))
+
+    def _deal(self, rows: Sequence[Row]) -> Deal[Row]:
+        return deal(rows, self._model, self._config)
+
+    def _joined(self, arrays: Sequence[Any]) -> Tensor:
+        return torch.tensor(np.concatenate(arrays), dtype=torch.float32, device=self._model.device)
 
 
-def _joined(arrays: Sequence[Floats | None]) -> Tensor:
-    return torch.cat([torch.from_numpy(array) for array in arrays])
+def _needs_entropy_gradient(loss: LossConfig | None) -> bool:
+    return loss is not None and (loss.entropy > 0 or loss.is_users_own)
 
 
-def _by_row(batch: MicroBatch, values: Tensor) -> list[Floats]:
-    return [part.numpy() for part in values.detach().split([len(r.targets) for r in batch.rows])]
+def _sequence_count(rows: Sequence[Row]) -> int:
+    return 1 + max(int(row.sequences.max()) for row in rows)
+
+
+def _sequences_span_batches(rows: Deal[Row]) -> bool:
+    held = [{n for row, _ in tree for n in np.unique(row.sequences)} for tree in rows.trees]
+    return sum(map(len, held)) > len(set().union(*held))
+
+
+def _sequence_sums(batch: MicroBatch[Row], scores: Scores, count: int) -> NDArray[np.float64]:
+    """For each sequence, its log-ratios and its tokens in this batch."""
+    sums = np.zeros((2, count))
+    for row, logprobs in by_row(batch, scores.logprobs):
+        np.add.at(sums[0], row.sequences, logprobs - row.old_logprobs)
+        np.add.at(sums[1], row.sequences, 1)
+    return sums
+
+
+def _means(parts: Sequence[NDArray[np.float64]]) -> NDArray[np.float64]:
+    log_ratios, tokens = np.sum(parts, axis=0)
+    return np.asarray(log_ratios / np.maximum(tokens, 1))

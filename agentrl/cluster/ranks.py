@@ -1,0 +1,108 @@
+"""Trainer ranks as Ray actors."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import ray
+import torch
+import torch.distributed as dist
+
+from agentrl.cluster.actors import ActorLostError
+from agentrl.cluster.reservation import Reservation
+from agentrl.config.cluster import DeviceKind
+from agentrl.errors import RunError
+from agentrl.model.devices import claim_device
+from agentrl.trainer.broadcasting import serve_store
+from agentrl.trainer.rank import Rank, RankSetup, join_ranks
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_CAUSE_SECONDS = 3
+
+
+class _Member:
+    def __init__(self, kind: DeviceKind, neighbours: int) -> None:
+        self._device = claim_device(kind)  # Ray shows each actor its own device alone
+        torch.set_num_threads(max(1, (os.cpu_count() or 1) // neighbours))
+
+    def host_meeting(self, address: str) -> int:
+        self._store = serve_store(address)
+        return self._store.port
+
+    def join(self, address: str, port: int, rank: int, ranks: int) -> None:
+        join_ranks(dist.TCPStore(address, port), rank, ranks, self._device)
+
+    def build(self, setup: RankSetup) -> None:
+        self._rank = Rank(setup)
+
+    def run(self, method: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        return method(self._rank, *args, **kwargs)
+
+
+class RayTeam:
+    def __init__(self, reservation: Reservation, devices: Sequence[int]) -> None:
+        places = [reservation.devices[device] for device in devices]
+        self._actors = [
+            reservation.actor(f"Trainer rank {rank} (on {places[rank].address})", device)
+            for rank, device in enumerate(devices)
+        ]
+        self._failure: Exception | None = None
+        addresses = [place.address for place in places]
+        pairs = zip(self._actors, addresses, strict=True)
+        self._gather([a.hold(_Member, reservation.kind, addresses.count(at)) for a, at in pairs])
+        meeting = addresses[0], self._actors[0].call(_Member.host_meeting, addresses[0])
+        self._gather(
+            [
+                actor.handle.call.remote(_Member.join, (*meeting, rank, len(devices)), {})
+                for rank, actor in enumerate(self._actors)
+            ]
+        )
+
+    def build(self, setup: RankSetup) -> None:
+        self._on_all(_Member.build, setup)
+
+    def run(
+        self, method: Callable[Concatenate[Rank, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        result: T = self._on_all(_Member.run, method, *args, **kwargs)
+        return result
+
+    def check(self) -> None:
+        pings = [actor.handle.__ray_ready__.remote() for actor in self._actors]
+        answered, _ = ray.wait(pings, num_returns=len(pings), timeout=1)
+        for ping in answered:
+            try:
+                self._actors[pings.index(ping)].result(ping)
+            except ActorLostError as error:
+                raise self._failure or error from None
+
+    def _on_all(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._failure is not None:
+            raise self._failure
+        once = ray.put(args)
+        return self._gather([a.handle.call.remote(method, once, kwargs) for a in self._actors])
+
+    def _gather(self, pending: list[Any]) -> Any:
+        waiting = pending
+        while waiting:
+            (done,), waiting = ray.wait(waiting)
+            if self._errors([done], pending):
+                # A lost rank makes the others fail too, and their errors may come first.
+                over, _ = ray.wait(pending, num_returns=len(pending), timeout=_CAUSE_SECONDS)
+                errors = self._errors(over, pending)
+                self._failure = min(errors, key=lambda e: not isinstance(e, ActorLostError))
+                for actor in self._actors:  # the others would wait in a collective
+                    actor.kill()
+                raise self._failure
+        return ray.get(pending[0])
+
+    def _errors(self, done: list[Any], pending: list[Any]) -> list[Exception]:
+        errors: list[Exception] = []
+        for each in done:
+            try:
+                self._actors[pending.index(each)].result(each)
+            except (ValueError, RunError, OSError) as error:
+                errors.append(error)
+        return errors

@@ -1,0 +1,129 @@
+"""One vLLM server's HTTP routes: token ids in, token ids out."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+
+from agentrl.engines.protocol import Request, Sampling
+from agentrl.errors import RunError, describe
+
+_HEALTH_SECONDS = 60
+
+
+class UnavailableError(Exception):
+    """No answer came, or one that another try may change."""
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """What one request sampled."""
+
+    ids: list[int]
+    logprobs: list[float]
+    finish_reason: str
+    """`stop`, `length`, or `abort` after a pause."""
+    cached_tokens: int
+
+
+class Client:
+    def __init__(self, session: aiohttp.ClientSession, url: str, timeout: float) -> None:
+        self.url, self._session, self._timeout = url, session, timeout
+
+    async def is_healthy(self) -> bool:
+        try:
+            await self._request("GET", "/health", timeout=min(self._timeout, _HEALTH_SECONDS))
+        except (UnavailableError, RunError):
+            return False
+        return True
+
+    async def window(self) -> int:
+        return int((await self._request("GET", "/v1/models"))["data"][0]["max_model_len"])
+
+    async def sample(self, request: Request, salt: str) -> Stretch:
+        answer = await self._complete(request, salt, logprobs=0)
+        (choice,) = answer["choices"]
+        ids = choice.get("token_ids") or []
+        logprobs = (choice.get("logprobs") or {}).get("token_logprobs") or []
+        reason = choice.get("finish_reason")
+        is_whole = reason == "abort" or (reason in ("stop", "length") and ids)
+        if not is_whole or len(ids) != len(logprobs) or None in logprobs:
+            raise UnavailableError(
+                f"{len(ids)} ids, {len(logprobs)} log-probs and the finish reason {reason!r}"
+            )
+        cached = ((answer.get("usage") or {}).get("prompt_tokens_details") or {}).get(
+            "cached_tokens"
+        )
+        return Stretch(ids, logprobs, reason, cached or 0)
+
+    async def logprobs_of(self, ids: Sequence[int], salt: str) -> list[float]:
+        """Of each token but the first."""
+        answer = await self._complete(Request(ids, 1, 0, Sampling()), salt, prompt_logprobs=0)
+        given = answer["choices"][0]["prompt_logprobs"][1:]
+        return [each[str(token)]["logprob"] for token, each in zip(ids[1:], given, strict=True)]
+
+    async def control(self, route: str, **query: str | int) -> None:
+        await self._request("POST", route, query=query)
+
+    async def call_workers(self, method: str, *arguments: object) -> list[int]:
+        """A method of the extension. Returns the count of tensors on each worker's receipt."""
+        body = {"method": method, "args": [str(argument) for argument in arguments]}
+        answer = await self._request("POST", "/collective_rpc", body)
+        receipts = (answer.get("results") if isinstance(answer, dict) else None) or [None]
+        for receipt in receipts:
+            if not isinstance(receipt, dict) or "tensors" not in receipt:
+                problem = (
+                    receipt.get("error") if isinstance(receipt, dict) else "it gave no receipt"
+                )
+                raise RunError(f"vLLM at {self.url} did not take the weights: {problem}")
+        return [receipt["tensors"] for receipt in receipts]
+
+    async def _complete(self, request: Request, salt: str, **wanted: int) -> Any:
+        sampling = request.sampling
+        # Every field is spelt out, since a missing one comes from the checkpoint's settings.
+        body = {
+            "prompt": list(request.prompt_ids),
+            "max_tokens": request.max_tokens,
+            "min_tokens": 0,
+            "n": 1,
+            "seed": request.seed,
+            "temperature": sampling.temperature,
+            "top_k": sampling.top_k or -1,
+            "top_p": sampling.top_p,
+            "min_p": sampling.min_p,
+            "repetition_penalty": sampling.repetition_penalty,
+            "presence_penalty": 0,
+            "frequency_penalty": 0,
+            "ignore_eos": True,
+            "stop_token_ids": sorted(sampling.stop_ids),
+            "stop": list(sampling.stop_strings),
+            "skip_special_tokens": False,
+            "spaces_between_special_tokens": False,
+            "add_special_tokens": False,
+            "return_token_ids": True,
+            "return_tokens_as_token_ids": True,
+            "cache_salt": salt,
+        }
+        return await self._request("POST", "/v1/completions", body | wanted)
+
+    async def _request(
+        self, method: str, route: str, body: Any = None, query: Any = None, timeout: float = 0
+    ) -> Any:
+        deadline = aiohttp.ClientTimeout(total=timeout or self._timeout)
+        try:
+            async with self._session.request(
+                method, self.url + route, json=body, params=query, timeout=deadline
+            ) as response:
+                text = await response.text(errors="replace")
+            if response.ok:
+                return json.loads(text) if text else None
+        except (aiohttp.ClientError, TimeoutError, json.JSONDecodeError) as error:
+            raise UnavailableError(f"{route}: {describe(error)}") from error
+        problem = f"{route} answered {response.status}: {text[:400]}"
+        if response.status >= 500 or response.status in (408, 429):
+            raise UnavailableError(problem)
+        if response.status == 404 and not route.startswith("/v1"):
+            problem += " Was it started with VLLM_SERVER_DEV_MODE=1?"
+        raise RunError(f"vLLM at {self.url}: {problem}")

@@ -1,0 +1,90 @@
+"""One server, the requests under way at it, and whether it may be given more."""
+
+import asyncio
+import time
+
+import aiohttp
+
+from agentrl.config.engine import EngineConfig
+from agentrl.engines.protocol import Request
+from agentrl.engines.vllm.client import Client, Stretch
+from agentrl.engines.vllm.launch import Server
+from agentrl.errors import InputError, RunError
+
+_POLL_SECONDS = 0.25
+_WATCH_SECONDS = 2
+_STRAGGLER_SECONDS = 2
+
+
+class Replica:
+    def __init__(self, server: Server, session: aiohttp.ClientSession, config: EngineConfig):
+        self.server, self._session, self._config = server, session, config
+        self.client = Client(session, "", config.timeout)
+        self.is_up = False
+        self.serving: tuple[int, str] | None = None
+        """The version that it was checked to have, and that version's cache key."""
+        self.asleep = False
+        self.channel: str | None = None
+        self.last_probe: tuple[list[float], list[float]] | None = None
+        """Its own log-probs, and the trainer's."""
+        self.load = self.groups = 0
+        self.room = asyncio.Semaphore(config.max_requests)
+        self._under_way: set[asyncio.Task[Stretch]] = set()
+        self._given_up = asyncio.Event()
+
+    async def start(self, max_context: int) -> None:
+        url, seconds = await asyncio.to_thread(self.server.start), self._config.start_timeout
+        self.client = Client(self._session, url, self._config.timeout)
+        deadline = time.monotonic() + seconds
+        while not await self.client.is_healthy():
+            if death := await asyncio.to_thread(self.server.death):
+                raise RunError(f"vLLM ended while it was starting. {death}")
+            if time.monotonic() > deadline:
+                raise RunError(
+                    f"vLLM at {url} did not answer within engine.start_timeout ({seconds:g} s)."
+                )
+            await asyncio.sleep(_POLL_SECONDS)
+        if (window := await self.client.window()) < max_context:
+            raise InputError(f"rollout.max_context is past the {window} tokens of vLLM at {url}.")
+        self._given_up.clear()
+        self.is_up, self.asleep, self.channel, self.last_probe = True, False, None, None
+
+    async def until_lost(self) -> None:
+        while self.is_up:
+            try:
+                await asyncio.wait_for(self._given_up.wait(), _WATCH_SECONDS)
+            except TimeoutError:
+                await self.check()
+
+    async def check(self) -> None:
+        client = self.client
+        # Twice, since a kept connection may have just been closed at the other end.
+        if not (await client.is_healthy() or await client.is_healthy()) and client is self.client:
+            self.give_up()
+
+    def give_up(self) -> None:
+        self.is_up, self.serving = False, None
+        self._given_up.set()
+        for request in self._under_way:
+            request.cancel()
+
+    async def sample(self, request: Request, salt: str) -> Stretch | None:
+        """None if it was withdrawn, and should be sent again."""
+        sent = asyncio.create_task(self.client.sample(request, salt))
+        self._under_way.add(sent)
+        try:
+            await asyncio.wait([sent])
+        finally:
+            sent.cancel()
+            self._under_way.discard(sent)
+        return None if sent.cancelled() else sent.result()
+
+    async def pause(self) -> None:
+        """Requests under way come back with the tokens that they have."""
+        self.serving = None
+        await self.client.control("/pause", mode="abort")
+        if self._under_way:
+            # Those that arrived after the pause would run on the new weights, under the old name.
+            _, held = await asyncio.wait(self._under_way, timeout=_STRAGGLER_SECONDS)
+            for request in held:
+                request.cancel()

@@ -1,0 +1,89 @@
+"""Ascend's fused operators, behind the same signatures as the plain ones."""
+
+import importlib
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from agentrl.model.attention import Layout
+
+_MAX_SEGMENTS = 1024
+_MAX_TOKENS = 10**6
+_BOTTOM_RIGHT_CAUSAL = 3
+
+
+def _operators() -> Any:
+    return importlib.import_module("torch_npu")
+
+
+@cache
+def _compressed_mask(device: torch.device) -> Tensor:
+    """Always this size, whatever the lengths. Without it the operator is not causal."""
+    return torch.ones(2048, 2048, dtype=torch.bool, device=device).triu(1)
+
+
+class AscendAttention:
+    def __init__(self, layout: Layout, device: torch.device) -> None:
+        self._gather = torch.as_tensor(layout.gather, device=device)
+        self._mask = _compressed_mask(device)
+        self._calls = list(_ends_for_each_call(layout))
+
+    def __call__(self, q_TNH: Tensor, k_TNH: Tensor, v_TNH: Tensor, scale: float) -> Tensor:
+        keys = [k_ends[-1] for _, k_ends in self._calls]
+        inputs = zip(
+            self._calls,
+            q_TNH.contiguous().split([q_ends[-1] for q_ends, _ in self._calls]),
+            k_TNH.index_select(0, self._gather).split(keys),
+            v_TNH.index_select(0, self._gather).split(keys),
+            strict=True,
+        )
+        outputs = [
+            _operators().npu_fusion_attention(
+                q,
+                k,
+                v,
+                q.shape[1],
+                "TND",
+                atten_mask=self._mask,
+                scale=scale,
+                actual_seq_qlen=q_ends,
+                actual_seq_kvlen=k_ends,
+                sparse_mode=_BOTTOM_RIGHT_CAUSAL,
+            )[0]
+            for (q_ends, k_ends), q, k, v in inputs
+        ]
+        return torch.cat(outputs)
+
+
+def _ends_for_each_call(layout: Layout) -> Iterator[tuple[list[int], list[int]]]:
+    """Cumulative ends without a leading 0, in runs of segments that one call can take."""
+    cu_q, cu_k = layout.cu_q, layout.cu_k
+    first, count = 0, len(cu_q) - 1
+    for stop in range(1, count + 1):
+        is_full = stop - first == _MAX_SEGMENTS
+        if stop == count or is_full or cu_k[stop + 1] - cu_k[first] > _MAX_TOKENS:
+            yield (
+                [end - cu_q[first] for end in cu_q[first + 1 : stop + 1]],
+                [end - cu_k[first] for end in cu_k[first + 1 : stop + 1]],
+            )
+            first = stop
+
+
+def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    output: Tensor = _operators().npu_rms_norm(x, weight.to(x.dtype), epsilon)[0]
+    return output
+
+
+def rope(x_BLNH: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    # In fp32, as TorchTitan's own: bf16 cosines would move far positions.
+    inputs = x_BLNH.float(), cos.contiguous(), sin.contiguous()
+    output: Tensor = _operators().npu_rotary_mul(*inputs, rotary_mode="half")
+    return output.type_as(x_BLNH)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    output: Tensor = _operators().npu_swiglu(torch.cat([gate, up], dim=-1), dim=-1)
+    return output

@@ -1,0 +1,80 @@
+"""Which accelerator this process has, and which kernels go with it."""
+
+import importlib
+import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from agentrl.config.cluster import DeviceKind
+from agentrl.config.training import KernelsConfig
+from agentrl.errors import InputError, describe
+from agentrl.model import ascend
+from agentrl.model.attention import Attend, Layout
+from agentrl.model.cuda import CudaAttention
+from agentrl.model.sdpa import SdpaAttention
+
+BACKENDS: dict[DeviceKind, str] = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """Where one is None, TorchTitan's own code runs."""
+
+    attention: Callable[[Layout, torch.device], Attend] = SdpaAttention
+    rms_norm: Callable[[Tensor, Tensor, float], Tensor] | None = None
+    rope: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
+    swiglu: Callable[[Tensor, Tensor], Tensor] | None = None
+
+
+def kernels_for(kind: DeviceKind, bf16: bool, wanted: KernelsConfig) -> Kernels:
+    if kind == "npu":
+        return Kernels(
+            ascend.AscendAttention if wanted.attention else SdpaAttention,
+            ascend.rms_norm if wanted.rms_norm else None,
+            ascend.rope if wanted.rope else None,
+            ascend.swiglu if wanted.swiglu else None,
+        )
+    if kind == "cuda" and bf16 and wanted.attention:  # flash attention has no fp32
+        return Kernels(CudaAttention)
+    return Kernels()
+
+
+def find_device(wanted: DeviceKind | None) -> DeviceKind:
+    """An NPU before a GPU before the CPU, unless one kind is wanted."""
+    candidates: list[DeviceKind] = [wanted] if wanted else ["npu", "cuda", "cpu"]
+    for kind in candidates:
+        if device_count(kind):
+            return kind
+    hint = " Install the `ascend` extra, and source CANN's set_env.sh." if wanted == "npu" else ""
+    raise InputError(f"cluster.device: torch finds no {wanted} device here.{hint}")
+
+
+def device_count(kind: DeviceKind) -> int:
+    if kind == "npu":
+        if importlib.util.find_spec("torch_npu") is None:
+            return 0
+        try:
+            importlib.import_module("torch_npu")  # it registers the device
+        except Exception as error:
+            raise InputError(
+                f"torch-npu is installed, but does not load. {describe(error)}\n"
+                "Source CANN's set_env.sh, and check that torch and torch-npu have one version."
+            ) from error
+    module = torch.get_device_module(kind)
+    return int(module.device_count()) if module.is_available() else 0
+
+
+def claim_device(kind: DeviceKind, index: int = 0) -> torch.device:
+    """Make it this thread's current device."""
+    if find_device(kind) == "cpu":
+        return torch.device("cpu")
+    torch.get_device_module(kind).set_device(index)
+    return torch.device(kind, index)
+
+
+def release_cached_memory(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.get_device_module(device.type).empty_cache()

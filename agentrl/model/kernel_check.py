@@ -1,0 +1,118 @@
+"""Each kernel, forward and backward, against a plain statement of it in float64 on the CPU."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from agentrl.errors import RunError, describe
+from agentrl.model.attention import Layout, Segment
+from agentrl.model.devices import Kernels
+
+_TOLERANCES = {torch.float32: 2e-3, torch.bfloat16: 5e-2}  # an NPU's fp32 matmul may round
+_Function = Callable[..., Tensor]
+
+
+class Finding(NamedTuple):
+    kernel: str
+    """Its key under `trainer.kernels`."""
+    is_right: bool
+    detail: str
+
+
+def require_right_kernels(kernels: Kernels, device: torch.device, dtype: torch.dtype) -> None:
+    if device.type == "cpu" and kernels == Kernels():
+        return
+    for finding in check_kernels(kernels, device, dtype, heads=(4, 2, 64)):
+        if not finding.is_right:
+            raise RunError(
+                f"The {finding.kernel} kernel is wrong on this machine: {finding.detail}. Run "
+                f"`agentrl doctor`, or go without it: trainer.kernels.{finding.kernel}=false."
+            )
+
+
+def check_kernels(
+    kernels: Kernels, device: torch.device, dtype: torch.dtype, heads: tuple[int, int, int]
+) -> Iterator[Finding]:
+    """`heads` is the count of query heads, that of key heads, and their size."""
+    query_heads, key_heads, size = heads
+    generator = torch.Generator().manual_seed(0)
+
+    def compare(name: str, kernel: _Function, plain: _Function, *shapes: Sequence[int]) -> Finding:
+        inputs = [torch.randn(*shape, generator=generator).to(dtype) for shape in shapes]
+        expected = _with_gradients(plain, [each.double() for each in inputs])
+        try:
+            found = _with_gradients(kernel, [each.to(device) for each in inputs])
+        except Exception as error:
+            return Finding(name, False, f"it raised {describe(error)}")
+        errors = [_relative_error(*pair) for pair in zip(found, expected, strict=True)]
+        detail = f"relative error {errors[0]:.0e} forward, {np.max(errors[1:]):.0e} backward"
+        return Finding(name, bool(np.max(errors) <= _TOLERANCES[dtype]), detail)
+
+    # A long row; fewer queries than keys, before and past position 512; and a lone token.
+    trunk = np.arange(600)
+    branches = [np.r_[trunk[:550], 600:680], np.r_[trunk[:7], 680:700], np.r_[trunk, 700]]
+    segments = [Segment(600, trunk), *map(Segment, (80, 20, 1), branches), Segment(1, np.r_[701])]
+    layout, scale = Layout.of(segments), size**-0.5
+    queries, keys = (702, query_heads, size), (702, key_heads, size)
+    yield compare(
+        "attention",
+        lambda q, k, v: kernels.attention(layout, device)(q, k, v, scale),
+        partial(_plain_attention, segments, scale),
+        queries,
+        keys,
+        keys,
+    )
+    if (rms_norm := kernels.rms_norm) is not None:
+        yield compare(
+            "rms_norm",
+            lambda x, weight: rms_norm(x, weight, 0.25),  # large, so that ignoring it shows
+            lambda x, weight: weight * x * (x.square().mean(-1, keepdim=True) + 0.25).rsqrt(),
+            (1, *queries),
+            (size,),
+        )
+    if (rope := kernels.rope) is not None:
+        angles = torch.randn(1, 702, 1, size // 2, generator=generator).repeat(1, 1, 1, 2)
+        cos, sin = angles.cos(), angles.sin()
+        yield compare(
+            "rope",
+            lambda x: rope(x, cos.to(device), sin.to(device)),
+            lambda x: x * cos + torch.cat([-x[..., size // 2 :], x[..., : size // 2]], -1) * sin,
+            (1, *queries),
+        )
+    if kernels.swiglu is not None:
+        shape = (1, 702, 4 * size)
+        yield compare("swiglu", kernels.swiglu, lambda a, b: a * a.sigmoid() * b, shape, shape)
+
+
+def _plain_attention(
+    segments: Sequence[Segment], scale: float, q: Tensor, k: Tensor, v: Tensor
+) -> Tensor:
+    k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for each in (k, v))
+    outputs = []
+    for queries, path in segments:
+        scores = torch.einsum("qnh,knh->nqk", q[path[-queries:]], k[path]) * scale
+        future = torch.ones(queries, len(path), dtype=torch.bool).triu(len(path) - queries + 1)
+        weights = scores.masked_fill(future, -torch.inf).softmax(-1)
+        outputs.append(torch.einsum("nqk,knh->qnh", weights, v[path]))
+    return torch.cat(outputs)
+
+
+def _with_gradients(function: _Function, inputs: list[Tensor]) -> list[Tensor]:
+    inputs = [each.detach().requires_grad_() for each in inputs]
+    with torch.enable_grad():
+        output = function(*inputs)
+        weights = torch.randn(output.shape, generator=torch.Generator().manual_seed(1))
+        gradients = torch.autograd.grad(output, inputs, weights.to(output))
+    return [each.detach().cpu().double() for each in (output, *gradients)]
+
+
+def _relative_error(found: Tensor, expected: Tensor) -> float:
+    """Of the worst token, so that a fault at a few positions is not averaged away."""
+    if found.shape != expected.shape:
+        return np.inf
+    differences, sizes = (found - expected).norm(dim=-1), expected.norm(dim=-1)
+    return float((differences / sizes.clamp(min=sizes.mean())).max())

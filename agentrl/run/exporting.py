@@ -1,0 +1,65 @@
+"""Writing a trained model as a Hugging Face folder, or its adapters as a PEFT one."""
+
+from pathlib import Path
+
+import torch
+import yaml
+
+from agentrl.config.loading import load_recipe
+from agentrl.errors import InputError
+from agentrl.model.building import Build
+from agentrl.model.decoder import Decoder
+from agentrl.model.files import ModelFiles, open_model
+from agentrl.model.lora import write_adapter as write_peft
+from agentrl.model.weights import fingerprint, write_description, write_weights
+from agentrl.run import atomic
+from agentrl.run.folder import RunFolder
+from agentrl.trainer.rank import Rank, Team
+from agentrl.trainer.state_files import load_state
+
+_FILE_BYTES = 2**31
+
+
+def write_model(team: Team, source: ModelFiles, target: Path, dtype: torch.dtype) -> None:
+    with atomic.replacing(target) as partial:
+        partial.mkdir()
+        team.run(Rank.write_weights, partial.resolve(), dtype, _FILE_BYTES)
+        write_description(source, partial, dtype)
+
+
+def write_adapter(team: Team, base_model: str, target: Path) -> None:
+    with atomic.replacing(target) as partial:
+        partial.mkdir()
+        team.run(Rank.write_adapter, partial.resolve(), base_model)
+
+
+def export_checkpoint(run: Path, target: Path | None, adapter: bool, bf16: bool) -> Path:
+    """The last whole checkpoint, in this process and on the CPU, however many ranks wrote it."""
+    folder = RunFolder(run.expanduser())
+    if not folder.recipe.is_file() or (progress := folder.checkpoints.latest()) is None:
+        raise InputError(f"{run} is not a run folder with a checkpoint.")
+    recipe = load_recipe(yaml.safe_load(folder.recipe.read_bytes()))
+    trainer = recipe.trainer
+    if adapter and (trainer.lora is None or bf16):
+        raise InputError("--adapter needs a run with trainer.lora, and is always fp32.")
+    kind = "adapter" if adapter else "model"
+    target = (target or folder.path / f"{kind}-{progress.step:06d}").expanduser()
+    if target.exists():
+        raise InputError(f"{target} exists already. Name another folder with --to.")
+    files = open_model(recipe.model)
+    if trainer.lora is not None and fingerprint(files.folder) != progress.reference_checksum:
+        raise InputError(f"The weights in {recipe.model.path}, this run's base, have changed.")
+    model, dtype = (
+        Decoder(files, Build(2, lora=trainer.lora)),
+        torch.bfloat16 if bf16 else torch.float32,
+    )
+    trained = {f"model.{n}": w.detach() for n, w in model.weights().items() if w.requires_grad}
+    load_state(trained, folder.checkpoints.path(progress.step), alone=True)
+    with atomic.replacing(target) as partial:
+        partial.mkdir()
+        if adapter and trainer.lora is not None:
+            write_peft(model.whole_adapters(), trainer.lora, recipe.model.path, partial)
+        else:
+            write_weights(model.whole_tensors(dtype), partial, _FILE_BYTES)
+            write_description(files, partial, dtype)
+    return target

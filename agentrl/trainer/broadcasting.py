@@ -1,0 +1,83 @@
+"""The sending end of a weight broadcast."""
+
+import logging
+import socket
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+
+from agentrl.engines.vllm.standalone.agentrl_sync import Channel, Manifest
+from agentrl.model.decoder import Decoder
+from agentrl.model.weights import in_buckets
+from agentrl.processes import address_towards
+
+_SAME_IN_THE_ENGINE = (
+    "model_type",
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "tie_word_embeddings",
+)
+_log = logging.getLogger(__name__)
+
+
+def serve_store(host: str) -> dist.TCPStore:
+    """On that address alone. Left to itself, torch's store listens on every interface."""
+    listener = socket.create_server((host, 0), backlog=1024)
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+
+
+def manifest_of(model: Decoder, bucket_bytes: int) -> Manifest:
+    dtype = model.build.compute_dtype
+    empty = (
+        (name, torch.empty(shape, dtype=dtype, device="meta"))
+        for name, shape in model.manifest().items()
+    )
+    return Manifest(
+        config={field: getattr(model.config, field) for field in _SAME_IN_THE_ENGINE},
+        dtype=str(dtype).removeprefix("torch."),
+        buckets=[
+            {name: list(tensor.shape) for name, tensor in bucket.items()}
+            for bucket in in_buckets(empty, bucket_bytes)
+        ],
+    )
+
+
+class Broadcaster:
+    """A channel for each server, so that one can die or restart and the others not notice."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._store: dist.TCPStore | None = None
+        self._channels: dict[str, Channel] = {}
+
+    def listen(self, engine_host: str) -> tuple[str, int]:
+        host = address_towards(engine_host)
+        if self._store is None or self._store.host != host:
+            self._store = serve_store(host)
+        return host, self._store.port
+
+    def connect(self, name: str, size: int, seconds: float) -> None:
+        self._channels[name] = Channel(self._store, name, 0, size, self._device.type, seconds)
+
+    def send(self, model: Decoder, names: Sequence[str], bucket_bytes: int) -> None:
+        """Ranks with no channel only help to gather each tensor."""
+        open_names = list(names)
+        for bucket in in_buckets(model.whole_tensors(model.build.compute_dtype), bucket_bytes):
+            if not open_names:
+                continue
+            flat = torch.cat([tensor.flatten() for tensor in bucket.values()])
+            for name in list(open_names):
+                try:
+                    self._channels[name].broadcast(flat)
+                except RuntimeError as error:  # the engine's side finds out what happened
+                    _log.debug("A broadcast failed: %s", error)
+                    open_names.remove(name)
+                    del self._channels[name]

@@ -1,0 +1,93 @@
+"""A second copy of the model, whose head gives a value where each turn begins."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+import torch
+
+from agentrl.config.training import TrainerConfig
+from agentrl.episode import Ending, Episode, Group
+from agentrl.model.attention import Ints
+from agentrl.model.decoder import Decoder
+from agentrl.trainer import head
+from agentrl.trainer.balancing import Deal, deal
+from agentrl.trainer.optimizer import Optimizer
+from agentrl.trainer.packing import by_row
+from agentrl.trainer.report import mean
+from agentrl.trainer.rows import Targets, played, turns_by_row
+
+
+@dataclass(eq=False)
+class _Row(Targets):
+    places: Ints
+    """In the list of all values: for each episode, one before each turn and one after the last."""
+    is_start: Ints
+    """A target is a turn's start, or its end. An end learns the next start's value."""
+
+
+class Critic:
+    """After an episode's last turn no context is built, so its value is read at the reply's end."""
+
+    def __init__(self, model: Decoder, config: TrainerConfig) -> None:
+        self.optimizer = Optimizer(model, config)
+        self._model, self._config = model, config
+
+    @torch.no_grad()
+    def values(self, groups: Sequence[Group]) -> list[list[float]]:
+        """For each episode that was played: a value for each turn, and one after the last."""
+        episodes = played(groups)
+        ends = np.cumsum([len(episode.turns) + 1 for episode in episodes], dtype=np.int64)
+        found = np.zeros(ends.max(initial=0))
+        for batch in self._deal(episodes):
+            for row, values in by_row(batch, head.values(self._model, batch)):
+                wanted = (row.is_start == 1) | np.isin(row.places + 1, ends)
+                found[row.places[wanted]] = values[wanted]
+        found = np.sum(self._model.mesh.from_data_ranks(found), axis=0)
+        return [part.tolist() for part in np.split(found, ends)[:-1]]
+
+    def update(
+        self, groups: Sequence[Group], targets: Sequence[Sequence[float]], lr: float
+    ) -> dict[str, float]:
+        """Regress on `targets`: for each episode that was played, a number for each turn."""
+        size, remaining = self._config.mini_batch_tasks or max(len(groups), 1), iter(targets)
+        batches = []
+        for start in range(0, len(groups), size):
+            if episodes := played(groups[start : start + size]):
+                # What follows an episode that was cut short is unknown.
+                last = [0.0 if ep.ending is Ending.TERMINATED else math.nan for ep in episodes]
+                wanted = np.concatenate([[*next(remaining), after] for after in last])
+                batches.append((self._deal(episodes), wanted))
+        losses, norms = [], []
+        for rows, wanted in batches * self._config.passes:
+            count = sum(np.isfinite(wanted[b.row.places]).sum() for t in rows.trees for b in t)
+            total = 0.0
+            for batch in rows:
+                values = head.values(self._model, batch)
+                goal = values.new_tensor([x for row in batch.rows for x in wanted[row.places]])
+                loss = (values - goal)[goal.isfinite()].square().sum() / (2 * count)
+                loss.backward()
+                total += loss.item()
+            losses.append(sum(self._model.mesh.from_data_ranks(total)))
+            norms.append(self.optimizer.step(lr))
+        return {"loss": mean(losses), "grad_norm": mean(norms)}
+
+    def _deal(self, episodes: Sequence[Episode]) -> Deal[_Row]:
+        rows = []
+        firsts = accumulate((len(episode.turns) + 1 for episode in episodes), initial=0)
+        for episode, place in zip(episodes, firsts, strict=False):
+            for turns in turns_by_row(episode):
+                starts = np.array([turn.context_length for turn in turns])
+                ends = starts + [len(turn.sampled_ids) for turn in turns]
+                places = place + np.arange(len(turns))
+                place += len(turns)
+                row = _Row(
+                    ids=np.array([*turns[-1].context_ids, *turns[-1].sampled_ids, 0]),  # a label
+                    targets=np.concatenate([starts, ends]),
+                    places=np.concatenate([places, places + 1]),
+                    is_start=np.repeat([1, 0], len(turns)),
+                )
+                rows.append(row)
+        return deal(rows, self._model, self._config)

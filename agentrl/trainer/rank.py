@@ -1,0 +1,239 @@
+"""All that one trainer rank holds. Its methods are collective: every rank runs each of them."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from agentrl.config.cluster import DeviceKind
+from agentrl.config.loss import LossConfig
+from agentrl.config.training import ModelConfig, TrainerConfig
+from agentrl.engines.vllm.standalone.agentrl_sync import Manifest
+from agentrl.episode import Group
+from agentrl.model.building import Build
+from agentrl.model.decoder import Decoder
+from agentrl.model.devices import BACKENDS, claim_device, kernels_for
+from agentrl.model.files import open_model
+from agentrl.model.kernel_check import require_right_kernels
+from agentrl.model.lora import write_adapter
+from agentrl.model.parallel import Mesh
+from agentrl.model.parking import Parking
+from agentrl.model.weights import write_weights
+from agentrl.processes import LOOPBACK_INTERFACE
+from agentrl.trainer.broadcasting import Broadcaster, manifest_of
+from agentrl.trainer.critic import Critic
+from agentrl.trainer.head import score
+from agentrl.trainer.packing import Branch, expand
+from agentrl.trainer.report import UpdateReport
+from agentrl.trainer.rows import Targets
+from agentrl.trainer.state_files import load_state, save_state
+from agentrl.trainer.trainer import Trainer
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class RankSetup:
+    model: ModelConfig
+    trainer: TrainerConfig
+    loss: LossConfig | None
+    """None for SFT."""
+    max_context: int
+    device: DeviceKind = "cpu"
+    temperature: float = 1.0
+    seed: int = 0
+    has_critic: bool = False
+    max_gap: float = np.inf
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.trainer.parallel.ranks > 1 or self.trainer.offload.parameters
+
+
+class Assessment(NamedTuple):
+    """Of the episodes that were played. A part that the recipe does not need is empty."""
+
+    divergences: list[float]
+    values: list[list[float]]
+
+
+def join_ranks(store: dist.Store, rank: int, ranks: int, device: torch.device) -> None:
+    kind = device.type
+    backend = "gloo" if kind == "cpu" else f"{kind}:{BACKENDS[kind]},cpu:gloo"  # type: ignore[index]
+    dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)
+
+
+class Rank:
+    """Several must have joined each other first."""
+
+    def __init__(self, setup: RankSetup, device_index: int = 0) -> None:
+        self._setup, config, loss = setup, setup.trainer, setup.loss
+        device, bf16 = claim_device(setup.device, device_index), config.uses_bf16(setup.device)
+        self._owns_group = setup.is_sharded and not dist.is_initialized()
+        if self._owns_group:  # FSDP does the offloading, and needs a group even of one
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK_INTERFACE)
+            join_ranks(dist.HashStore(), 0, 1, device)
+        files = open_model(setup.model)
+        build = Build(
+            setup.max_context,
+            bf16=bf16,
+            checkpointing=config.activation_checkpointing,
+            compile=config.compile,
+            offload=config.offload.parameters,
+            lora=config.lora,
+            seed=setup.seed,
+            device=device,
+            kernels=kernels_for(setup.device, bf16, config.kernels),
+            mesh=Mesh(config.parallel, setup.device) if setup.is_sharded else Mesh(),
+        )
+        require_right_kernels(build.kernels, device, build.compute_dtype)
+        self._reference: Decoder | None = None
+        self._reference_parking = Parking([], device)
+        if loss is not None and loss.kl and config.lora is None:
+            self._reference = Decoder(files, replace(build, checkpointing=False))
+            self._reference.module.requires_grad_(False)
+            self._reference_parking = Parking(self._reference.weights().values(), device)
+            self._put_reference_away()
+        self.model = Decoder(files, build)
+        reference = self._starting_model if loss is not None and loss.kl else None
+        self.trainer = Trainer(
+            self.model, config, loss, setup.temperature, reference, setup.max_gap
+        )
+        models, self._critic = [self.model], None
+        if setup.has_critic:
+            models.append(Decoder(files, replace(build, value_head=True)))
+            self._critic = Critic(models[-1], config)
+        moments = [tensor for tensor in self._state().values() if tensor.ndim]
+        weights = [weight for model in models for weight in model.weights().values()]
+        self._parking = Parking([*weights, *moments], device)
+        self._broadcaster = Broadcaster(device)
+        self._is_first = build.mesh.rank == 0
+
+    def assess(self, groups: Sequence[Group]) -> Assessment:
+        self._parking.fetch()
+        loss = self._setup.loss
+        charges_reward = loss is not None and loss.kl > 0 and loss.kl_in == "reward"
+        return Assessment(
+            self.trainer.turn_divergences(groups) if charges_reward else [],
+            self._critic.values(groups) if self._critic else [],
+        )
+
+    def update(
+        self,
+        groups: Sequence[Group],
+        schedule: float,
+        version: int = 0,
+        value_targets: Sequence[Sequence[float]] = (),
+    ) -> UpdateReport:
+        """`schedule` is the share of the peak rates that this step uses."""
+        self._parking.fetch()
+        config = self._setup.trainer
+        report = self.trainer.update(groups, schedule * config.lr, version)
+        if self._critic is not None and not report.gap_too_wide:
+            peak = config.lr if config.critic_lr is None else config.critic_lr
+            report.critic = self._critic.update(groups, value_targets, schedule * peak)
+        return report
+
+    def save(self, folder: Path) -> None:
+        self._parking.fetch()
+        save_state(self._state(), folder, alone=not self._setup.is_sharded)
+
+    def load(self, folder: Path) -> None:
+        self._parking.fetch()
+        load_state(self._state(), folder, alone=not self._setup.is_sharded)
+
+    def park(self) -> None:
+        """Leave the device to the engine, until the next call that needs it."""
+        self._parking.park()
+        self._reference_parking.park()
+
+    @torch.no_grad()
+    def logprobs_of(self, ids: Sequence[int]) -> list[float]:
+        self._parking.fetch()
+        row = Targets(np.array(ids), np.arange(1, len(ids)))
+        return list(score(self.model, expand([Branch(row, 0)]), 1.0).logprobs.tolist())
+
+    def write_weights(self, folder: Path, dtype: torch.dtype, file_bytes: int) -> None:
+        self._parking.fetch()
+        tensors = self.model.whole_tensors(dtype)
+        try:
+            if self._is_first:
+                write_weights(tensors, folder, file_bytes)
+        finally:  # the other ranks wait in each gather
+            for _ in tensors:
+                pass
+
+    def write_adapter(self, folder: Path, base_model: str) -> None:
+        self._parking.fetch()
+        tensors, lora = self.model.whole_adapters(), self._setup.trainer.lora
+        if self._is_first and lora is not None:
+            write_adapter(tensors, lora, base_model, folder)
+
+    def manifest(self, bucket_bytes: int) -> Manifest:
+        return manifest_of(self.model, bucket_bytes)
+
+    def listen(self, engine_host: str) -> tuple[str, int]:
+        return self._broadcaster.listen(engine_host) if self._is_first else ("", 0)
+
+    def connect(self, channel: str, size: int, seconds: float) -> None:
+        if self._is_first:
+            self._broadcaster.connect(channel, size, seconds)
+
+    def broadcast(self, channels: Sequence[str], bucket_bytes: int) -> None:
+        self._parking.fetch()
+        self._broadcaster.send(self.model, channels if self._is_first else [], bucket_bytes)
+
+    def close(self) -> None:
+        if self._owns_group:
+            dist.destroy_process_group()
+
+    @contextmanager
+    def _starting_model(self) -> Iterator[Decoder]:
+        if self._reference is None:
+            with self.model.without_adapters():
+                yield self.model
+            return
+        self._reference_parking.fetch()
+        yield self._reference
+        self._put_reference_away()
+
+    def _put_reference_away(self) -> None:
+        if self._setup.trainer.offload.reference:
+            self._reference_parking.park()
+
+    def _state(self) -> dict[str, Tensor]:
+        critic = self._critic.optimizer.state() if self._critic else {}
+        return self.trainer.optimizer.state() | {f"critic.{k}": v for k, v in critic.items()}
+
+
+class Team(Protocol):
+    """The ranks, wherever they are. Use it on the compute thread."""
+
+    def run(
+        self, method: Callable[Concatenate[Rank, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """On every rank. Returns the first rank's result."""
+
+    def check(self) -> None:
+        """Raises if a rank was lost. It may be called from any thread, and waits for no rank."""
+
+
+@dataclass(frozen=True)
+class LocalTeam:
+    rank: Rank
+
+    def run(
+        self, method: Callable[Concatenate[Rank, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        return method(self.rank, *args, **kwargs)
+
+    def check(self) -> None:
+        pass
