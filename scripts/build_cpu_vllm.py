@@ -84,7 +84,8 @@ def main() -> None:
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         sys.exit("This build of vLLM needs Linux on x86-64.")
     pip = [sys.executable, "-m", "pip", "install", "--quiet"]
-    run(*pip, "--no-deps", "--force-reinstall", f"vllm=={VERSION}")
+    # Without the CUDA packages that both ask for.
+    run(*pip, "--no-deps", "--force-reinstall", f"vllm=={VERSION}", "xgrammar==0.2.9")
     site = Path(str(distribution("vllm").locate_file("")))
     for cuda_library in (site / "vllm").rglob("*.so"):
         if cuda_library.name != "spinloop.abi3.so":

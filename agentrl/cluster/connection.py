@@ -3,10 +3,12 @@
 import atexit
 import logging
 import os
+import secrets
 import shutil
 import socket
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -20,6 +22,8 @@ from agentrl.processes import LOOPBACK, LOOPBACK_INTERFACE, Guarded, free_port
 
 _START_SECONDS = 120
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0"}
+# Ray's own would print a stack for SIGTERM, which a run answers by saving.
+_OUR_SIGNALS = {"RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}
 # Otherwise Ray replaces 127.0.0.1 with the machine's address. It is read when Ray is imported.
 _ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
@@ -60,6 +64,8 @@ def start_node(folder: Path, options: Mapping[str, object], name: str = "head") 
 
 
 def start_head(folder: Path, options: Mapping[str, object]) -> tuple[Guarded, str]:
+    # Keeps this machine's other users out. Ray reads it once, so it stays set.
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     port = free_port()
     head = {"head": None, "port": port, "include-dashboard": False, "disable-usage-stats": None}
     return start_node(folder, head | dict(options)), f"{LOOPBACK}:{port}"
@@ -69,25 +75,28 @@ class _Connection:
     """One for the process, since Ray has one. The environment and the model may both ask for it."""
 
     def __init__(self) -> None:
+        self._lock = threading.Lock()
         self._users, self._is_ours = 0, False
         self._head: Guarded | None = None
         self._folder: Path | None = None
 
     @contextmanager
     def __call__(self, recipe: Recipe) -> Iterator[None]:
-        self._users += 1
         try:
-            if self._users == 1:
-                self._open(recipe)
+            with self._lock:
+                self._users += 1
+                if self._users == 1:
+                    self._open(recipe)
             yield
         finally:
-            self._users -= 1
-            if not self._users:
-                self._close()
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._close()
 
     def _open(self, recipe: Recipe) -> None:
         address, options = recipe.cluster.address, {}
-        os.environ.update(_QUIET)
+        os.environ.update(_QUIET | _OUR_SIGNALS)
         if address is None or address.startswith((f"{LOOPBACK}:", "localhost:")):
             os.environ.update(_ON_LOOPBACK)
             options["_node_ip_address"] = LOOPBACK

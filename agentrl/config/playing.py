@@ -22,20 +22,18 @@ class EnvConfig(Section):
     """Arguments of the environment's constructor."""
     timeout: PositiveFloat = 60
     """Seconds that one call of the environment may take, or a function between its calls."""
-    runs_in: Literal["loop", "thread", "process"] = "loop"
-    """`thread` suits calls that block, and `process` those that compute or may never return."""
+    runs_in: Literal["loop", "thread", "process", "ray"] = "loop"
+    """`thread` suits calls that block, `process` those that compute, `ray` a whole cluster."""
     workers: PositiveInt = 16
-    """With `runs_in: process`: the most processes, and so the most episodes in play."""
+    """With `process` or `ray`: the most processes, and so the most episodes in play."""
     python: Text | None = None
-    """With `runs_in: process`: another Python to run the environment in."""
+    """With `process` or `ray`: another Python to run the environment in."""
 
     @model_validator(mode="after")
     def _only_for_processes(self) -> Self:
-        changed = (
-            self.python is not None or self.workers != type(self).model_fields["workers"].default
-        )
-        if changed and self.runs_in != "process":
-            raise ValueError("python and workers need runs_in: process")
+        changed = self.differs("python") or self.differs("workers")
+        if changed and self.runs_in not in ("process", "ray"):
+            raise ValueError("python and workers need runs_in: process, or ray")
         return self
 
 

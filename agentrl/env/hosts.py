@@ -5,7 +5,7 @@ import inspect
 import queue
 import threading
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from typing import Any, Protocol
@@ -30,10 +30,23 @@ class Host(Protocol):
     def close(self) -> None: ...
 
 
+class Process(Protocol):
+    """A `Worker`, here or on another node."""
+
+    @property
+    def running(self) -> bool: ...
+
+    def start(self) -> None: ...
+
+    def request(self, method: str, argument: Any, timeout: float) -> Any: ...
+
+    def kill(self) -> None: ...
+
+
 def make_host(config: EnvConfig, factory: EnvFactory | None) -> Host:
     """`factory` is None for an environment that only another Python can import."""
-    if config.runs_in == "process":
-        return _Processes(config)
+    if config.runs_in in ("process", "ray"):  # a run puts the latter on Ray, and other tools here
+        return ProcessHost(config)
     assert factory is not None
     return _ThisProcess(config, factory)
 
@@ -117,13 +130,15 @@ class _ThreadSeat:
                         result.set_exception(error)
 
 
-class _Processes:
+class ProcessHost:
     """An episode has a process to itself, so that killing one harms no other."""
 
-    def __init__(self, config: EnvConfig) -> None:
+    def __init__(
+        self, config: EnvConfig, make_worker: Callable[[str, str | None], Process] = Worker
+    ) -> None:
         target, options = env_target(config)
         self._seats = [
-            _ProcessSeat(Worker(target, config.python), options, config.timeout)
+            _ProcessSeat(make_worker(target, config.python), options, config.timeout)
             for _ in range(config.workers)
         ]
         # Last in, first out: a process starts only when all the started ones are busy.
@@ -145,7 +160,7 @@ class _Processes:
 
 
 class _ProcessSeat:
-    def __init__(self, worker: Worker, options: dict[str, Any], timeout: float) -> None:
+    def __init__(self, worker: Process, options: dict[str, Any], timeout: float) -> None:
         self._worker, self._options, self._timeout = worker, options, timeout
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="agentrl-env")
 

@@ -50,6 +50,9 @@ def check_degrees(source: Any, degrees: ParallelConfig) -> None:
             f"trainer.parallel.tensor: {degrees.tensor} does not divide the model's {heads} "
             "key-value heads. trainer.parallel.context has no such limit."
         )
+    if experts and degrees.tensor > 1 and degrees.expert == 1:
+        # TorchTitan can split each expert instead, but its gradients then differ from one rank's.
+        raise InputError("trainer.parallel.tensor needs trainer.parallel.expert for this model.")
     if degrees.expert > 1 and (not experts or experts % degrees.expert):
         raise InputError(
             f"trainer.parallel.expert: {degrees.expert} ranks cannot divide {experts} experts."

@@ -11,12 +11,13 @@ from typing import Any, TypeVar
 from gymnasium.spaces import Discrete
 from pydantic import ValidationError
 
+from agentrl.cluster.env_workers import RayHost
 from agentrl.config.playing import EnvConfig
 from agentrl.config.problems import explain
 from agentrl.config.schema import Recipe
 from agentrl.env.contract import has_teacher
 from agentrl.env.hosts import Host, make_host
-from agentrl.env.registry import AgentFunction, env_creator, env_factory
+from agentrl.env.registry import AgentFunction, EnvFactory, env_creator, env_factory
 from agentrl.env.workers import WorkerError
 from agentrl.errors import InputError, describe
 from agentrl.plugins import check_names, check_option_names
@@ -57,7 +58,7 @@ async def checked_host(recipe: Recipe, needs_teacher: bool) -> Host | None:
         return None
     if recipe.env.python is not None:  # only that Python can import it
         await _check_in_its_own_python(recipe.env, recipe.env.python)
-        return make_host(recipe.env, None)
+        return _host(recipe, None)
     make_env = env_factory(recipe.env)
     env: Any = construct("env", make_env)
     with suppress(Exception):  # it may well expect a reset first
@@ -74,7 +75,12 @@ async def checked_host(recipe: Recipe, needs_teacher: bool) -> Host | None:
         raise InputError(
             f"{recipe.env.id} has no teacher. Give it a `demonstrate` method, or set sft.chats."
         )
-    return make_host(recipe.env, make_env)
+    return _host(recipe, make_env)
+
+
+def _host(recipe: Recipe, make_env: EnvFactory | None) -> Host:
+    assert recipe.env is not None
+    return RayHost(recipe) if recipe.env.runs_in == "ray" else make_host(recipe.env, make_env)
 
 
 async def _check_in_its_own_python(config: EnvConfig, python: str) -> None:

@@ -44,6 +44,7 @@ async def run_training(plan: Plan, folder: RunFolder, start: Progress, display: 
             if bench.engine is not None:
                 await bench.engine.release()
 
+        await release()  # which also waits for its start
         with closing(MetricsLog(folder, start.step, plan.recipe)) as log:
             try:
                 async with open_source(bench) as next_batch:

@@ -87,20 +87,18 @@ class VllmEngine:
         return Completion(ids, logprobs, reason, spans)
 
     async def release(self) -> None:
+        await asyncio.shield(self._started)
         await self._until(lambda: not self._revivals)
         self._released = True
         if self._sleep_level:
-            await asyncio.shield(self._started)
             await for_each([r for r in self._replicas if not r.asleep], self._sleep)
 
     async def publish(self, version: int) -> None:
         await asyncio.shield(self._started)
         await self._until(lambda: not self._revivals)
         if version != self._version or any(replica.asleep for replica in self._replicas):
-            self._released = True
+            await self.release()
             if self.sync is not None:
-                if not all(replica.asleep for replica in self._replicas):
-                    await self.release()
                 await self.sync.stage(yield_device=self._sleep_level > 0)
             await self._deliver(self._replicas, version)
         self._version, self._released, self._restarts = version, False, 0

@@ -1,0 +1,89 @@
+"""Real gloo ranks that last for a test module, and what runs on them."""
+
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager
+
+import torch
+import torch.distributed as dist
+
+from agentrl.config.training import ModelConfig, TrainerConfig
+from agentrl.model.parallel import local, local_region, whole
+from agentrl.model.weights import stored_as
+from agentrl.trainer.rank import Rank, RankSetup, join_ranks
+
+CPU = torch.device("cpu")
+
+
+@contextmanager
+def gloo_ranks(count, folder):
+    """Yields a function that runs a function on every rank, and returns all their results."""
+    spawn = multiprocessing.get_context("spawn")
+    with ExitStack() as stack:
+        pools = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in range(count)]
+
+        def on_all(function, *arguments):
+            pending = [pool.submit(function, *arguments) for pool in pools]
+            return [each.result(timeout=240) for each in pending]
+
+        joining = [pool.submit(_join, folder, rank, count) for rank, pool in enumerate(pools)]
+        for process_id in [each.result() for each in joining]:
+            stack.callback(os.kill, process_id, 9)  # after a failure, one may be in a collective
+        yield on_all
+
+
+def _join(folder, rank, count):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    join_ranks(dist.FileStore(str(folder / "store"), count), rank, count, CPU)
+    return os.getpid()
+
+
+def make_rank(folder, trainer, loss, **setup):
+    model, trainer = ModelConfig(path=str(folder)), TrainerConfig(**trainer)
+    rank = Rank(RankSetup(model, trainer, loss, 256, temperature=0.8, **setup))
+    for name, weight in rank.model.weights().items():
+        if "lora_b" in name or name == "norm.weight":  # so that the policy is not the reference
+            noise = torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
+            if weight.requires_grad:
+                local(weight).add_(0.1 * noise[local_region(weight)])
+    return rank
+
+
+def train(folder, trainer, loss, groups, setup=None, value_targets=()):
+    """Each optimizer step's raw gradients, and the metrics. Steps are SGD, which hides no scale."""
+    rank, steps = make_rank(folder, trainer, loss, **setup or {}), []
+
+    def recording(optimizer):
+        real = optimizer.step
+
+        def step(lr):
+            weights = optimizer._weights
+            gradients = {n: whole(w.grad, CPU, torch.float32).clone() for n, w in weights.items()}
+            steps.append(dict(item for n, g in gradients.items() for item in stored_as(n, g)))
+            for weight in weights.values():
+                local(weight).sub_(0.02 * local(weight.grad))
+            return real(0.0)
+
+        optimizer.step = step
+
+    recording(rank.trainer.optimizer)
+    if value_targets:
+        recording(rank._critic.optimizer)
+    metrics = rank.update(groups, 1.0, value_targets=value_targets).metrics()
+    found = rank.assess(groups)
+    rank.close()
+    return [{name: g.numpy() for name, g in step.items()} for step in steps], metrics, found
+
+
+def train_and_save(folder, trainer, loss, groups, start, end):
+    """A real AdamW step between two checkpoints. Returns the report, and the weights afterwards."""
+    rank = make_rank(folder, trainer, loss)
+    if start is not None:
+        rank.load(start)
+    rank.park()
+    report = rank.update(groups, 1.0)
+    rank.park()
+    rank.save(end)
+    return report, {name: t.numpy().copy() for name, t in rank.model.whole_tensors(torch.float32)}

@@ -1,0 +1,209 @@
+"""Real gloo ranks against one process, whose gradients test_gradients.py checks."""
+
+import math
+
+import numpy as np
+import pytest
+from ranks import gloo_ranks, train, train_and_save
+from support import MOE, episode_of, write_model
+
+from agentrl.config.loss import LossConfig
+from agentrl.trainer.balancing import in_rounds
+from agentrl.trainer.packing import plan_trees
+from agentrl.trainer.rows import mini_batch
+
+MODELS = {
+    "untied": ("qwen3", {"head_dim": 8, "pad_token_id": 390}),
+    "tied": ("qwen2", {"tie_word_embeddings": True, "vocab_size": 401}),
+    "three-heads": ("llama", {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size": 36}),
+    "experts": ("qwen3_moe", MOE),
+}
+# Two passes, so that the second has ratios and clipping to get right.
+LOSSES = {
+    "token": LossConfig(kl=0.3, entropy=0.1),
+    "sequence": LossConfig(policy="gspo", clip_low=0.3, clip_high=0.3, aggregation="episode_mean"),
+}
+LORA = {"lora": {"rank": 3}}
+OFFLOAD = {"offload": {"parameters": True, "optimizer": True, "reference": True}}
+
+
+def make_groups():
+    """Shared prompts, rows of many lengths, and episodes that span several rows."""
+    rng, groups = np.random.default_rng(0), []
+    for prompt_length in (11, 30):
+        prompt, group = [390, *rng.integers(400, size=prompt_length).tolist()], []
+        for length in (1, 7, 13):
+            first, second = (rng.integers(400, size=n).tolist() for n in (length, 4))
+            rewritten = [*prompt[:5], 3]
+            turns = (prompt, first), ([*prompt, *first, 8, 9], second), (rewritten, first)
+            group.append(episode_of(*((*turn, rng.normal()) for turn in turns)))
+        groups.append(group)
+    return groups
+
+
+@pytest.fixture(scope="module")
+def folders(tiny_model, tmp_path_factory):
+    return {
+        name: write_model(tmp_path_factory.mktemp(name), tiny_model, kind, **fields)
+        for name, (kind, fields) in MODELS.items()
+    }
+
+
+@pytest.fixture(scope="module")
+def two(tmp_path_factory):
+    with gloo_ranks(2, tmp_path_factory.mktemp("two")) as on_all:
+        yield on_all
+
+
+@pytest.fixture(scope="module")
+def four(tmp_path_factory):
+    with gloo_ranks(4, tmp_path_factory.mktemp("four")) as on_all:
+        yield on_all
+
+
+def assert_like_one_process(on_all, folder, trainer, loss, groups, *more, tolerance=1e-4):
+    common = {"passes": 2, "max_grad_norm": None} | {
+        key: trainer[key] for key in trainer.keys() & {"lora", "mini_batch_tasks"}
+    }
+    expected, metrics, assessed = train(folder, common, loss, groups, *more)
+    sharded = {"micro_batch_tokens": 60} | common | trainer
+    for steps, own_metrics, own_assessed in on_all(train, folder, sharded, loss, groups, *more):
+        assert len(steps) == len(expected) >= 2
+        for found, wanted in zip(steps, expected, strict=True):
+            scale = max(np.abs(gradient).max() for gradient in wanted.values())
+            assert found.keys() == wanted.keys() and scale > 0
+            for name, gradient in wanted.items():
+                size = max(np.abs(gradient).max(), 1e-2 * scale)  # some cancel out, to rounding
+                assert np.abs(found[name] - gradient).max() <= tolerance * size, name
+        for name in ("loss", "grad_norm", "entropy", "ratio", "trainer/trained_tokens"):
+            assert own_metrics[name] == pytest.approx(metrics[name], rel=tolerance, abs=1e-6), name
+        for own, wanted in zip(own_assessed, assessed, strict=True):
+            assert np.allclose(own, wanted, rtol=tolerance, atol=1e-5)
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("model", ["untied", "tied"])
+@pytest.mark.parametrize(
+    "trainer",
+    [
+        {"parallel": {"fsdp": 2}},
+        {"parallel": {"context": 2}, "activation_checkpointing": True},
+        {"parallel": {"tensor": 2}},
+        {"parallel": {"fsdp": 2}, **OFFLOAD},
+        {"parallel": {"fsdp": 2}, **LORA},
+    ],
+    ids=["fsdp", "context", "tensor", "offload", "lora"],
+)
+def test_two_ranks_give_one_processes_gradients(two, folders, trainer, model, loss):
+    assert_like_one_process(two, folders[model], trainer, LOSSES[loss], make_groups())
+
+
+@pytest.mark.parametrize(
+    ("model", "trainer", "loss"),
+    [
+        ("experts", {"parallel": {"fsdp": 2, "expert": 2}}, "token"),
+        ("experts", {"parallel": {"context": 2, "expert": 2}}, "sequence"),
+        ("experts", {"parallel": {"tensor": 2, "expert": 2}}, "token"),
+        ("experts", {"parallel": {"fsdp": 2, "expert": 2}, **LORA}, "token"),
+        ("tied", {"parallel": {"tensor": 2}, **LORA}, "token"),
+        ("three-heads", {"parallel": {"context": 2}, "share_prefixes": False}, "token"),
+        ("untied", {"parallel": {"replicas": 2}, "mini_batch_tasks": 1}, "token"),
+    ],
+)
+def test_experts_and_other_combinations(two, folders, model, trainer, loss):
+    assert_like_one_process(two, folders[model], trainer, LOSSES[loss], make_groups())
+
+
+@pytest.mark.parametrize(
+    ("model", "parallel", "loss"),
+    [
+        ("untied", {"fsdp": 2, "context": 2}, "token"),
+        ("tied", {"fsdp": 2, "context": 2}, "sequence"),
+        ("three-heads", {"context": 4}, "sequence"),
+        ("untied", {"replicas": 2, "fsdp": 2}, "sequence"),
+        ("tied", {"context": 2, "tensor": 2}, "token"),
+        ("experts", {"fsdp": 4, "expert": 2}, "token"),
+        ("experts", {"fsdp": 2, "tensor": 2, "expert": 2}, "sequence"),
+    ],
+)
+def test_four_ranks_give_one_processes_gradients(four, folders, model, parallel, loss):
+    trainer = {"parallel": parallel}
+    assert_like_one_process(four, folders[model], trainer, LOSSES[loss], make_groups())
+
+
+@pytest.mark.parametrize("length", [1, 7, 13])
+def test_one_short_row_on_many_ranks(two, four, folders, length):
+    """Some context ranks hold no target or only padding, and some data ranks only a filler."""
+    groups = [[episode_of((list(range(1, length + 1)), [5], 1.0))]]
+    for on_all, parallel in [(two, {"context": 2}), (two, {"fsdp": 2}), (four, {"context": 4})]:
+        trainer = {"parallel": parallel}
+        assert_like_one_process(on_all, folders["untied"], trainer, LOSSES["token"], groups)
+
+
+@pytest.mark.parametrize("parallel", ["fsdp", "context", "tensor"])
+def test_a_critic_and_kl_in_the_reward(two, folders, parallel):
+    groups, loss = make_groups(), LossConfig(kl=0.1, kl_in="reward")
+    targets = np.random.default_rng(0).normal(size=(6, 3)).tolist()
+    trainer, setup = {"parallel": {parallel: 2}}, {"has_critic": True}
+    assert_like_one_process(two, folders["tied"], trainer, loss, groups, setup, targets)
+
+
+def test_bf16_on_ranks_is_near_fp32(two, folders):
+    trainer = {"parallel": {"context": 2}, "precision": "bf16"}
+    with pytest.raises(AssertionError):  # it really computes in bf16
+        assert_like_one_process(two, folders["tied"], trainer, LOSSES["token"], make_groups())
+    exact = train(folders["tied"], {}, LossConfig(), make_groups())[0][0]
+    rounded = two(train, folders["tied"], trainer, LossConfig(), make_groups())[0][0][0]
+    first, second = (np.concatenate([g.ravel() for g in each.values()]) for each in (exact, rounded))
+    assert np.linalg.norm(first - second) < 0.05 * np.linalg.norm(first)
+
+
+def test_a_nan_on_one_rank_makes_all_skip_the_update(two, folders, tmp_path):
+    groups = [[episode_of(([1, 2], [3], 1.0)), episode_of(([4, 5], [6], math.nan))]]
+    arguments = folders["untied"], {"parallel": {"fsdp": 2}}, LossConfig()
+    results = two(train_and_save, *arguments, groups, None, tmp_path / "a")
+    _, untouched = two(train_and_save, *arguments, [], None, tmp_path / "b")[0]
+    for report, weights in results:
+        assert (report.counters.updates, report.counters.nonfinite_updates) == (0, 1)
+        assert all(np.array_equal(weights[name], untouched[name]) for name in weights)
+
+
+@pytest.mark.parametrize(
+    ("model", "trainer"),
+    [
+        ("untied", {"parallel": {"fsdp": 2}, **OFFLOAD}),
+        ("tied", {"parallel": {"tensor": 2}}),
+        ("experts", {"parallel": {"fsdp": 2, "expert": 2}}),
+    ],
+)
+def test_checkpoints_move_between_two_ranks_and_one(two, folders, tmp_path, model, trainer):
+    def on_one(*arguments):
+        return train_and_save(folders[model], {"lr": 1e-2}, LossConfig(), *arguments)[1]
+
+    def on_two(*arguments):
+        config = {"lr": 1e-2} | trainer
+        return two(train_and_save, folders[model], config, LossConfig(), *arguments)[0][1]
+
+    results = []
+    for name, order in {"plain": [on_one] * 3, "mixed": [on_two, on_one, on_two]}.items():
+        start = None
+        for step, run in enumerate(order):
+            weights = run(make_groups()[step % 2 :], start, start := tmp_path / f"{name}{step}")
+        results.append(weights)
+    for name, weight in results[0].items():
+        # Adam gives a gradient that is all rounding a full step, so a few numbers may differ.
+        assert np.median(np.abs(results[1][name] - weight)) < 1e-5, name
+
+
+def test_ranks_get_equally_many_micro_batches_of_like_cost():
+    rng = np.random.default_rng(0)
+    lengths = [500, 20, 30, 480, 40, 250, 260, 25, 35]
+    groups = [[episode_of((rng.integers(99, size=n).tolist(), [1], 1.0))] for n in lengths]
+    rows = mini_batch(groups, None).rows
+    trees = in_rounds(plan_trees(rows, 10**4, share=True), ranks=2, width=1024)
+    costs = [sum(branch.keys for branch in tree) for tree in trees]
+    assert len(trees) == 2 and max(costs) < 0.65 * sum(lengths)
+    trees = in_rounds(plan_trees(rows, 1, share=True), ranks=4, width=1024)
+    assert sorted(id(row) for tree in trees for row, _ in tree) == sorted(map(id, rows))
+    sizes = [sum(branch.keys for branch in tree) for tree in trees]
+    assert sizes == [*sorted(lengths, reverse=True), 0, 0, 0]
