@@ -1,4 +1,4 @@
-"""The two errors that users are meant to read."""
+"""The errors that users are meant to read."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -6,6 +6,10 @@ from difflib import get_close_matches
 
 class InputError(ValueError):
     """A recipe, file or argument is wrong. Commands print it and exit with 2."""
+
+
+class AbsentError(InputError):
+    """What a recipe names is not on this machine. A dry run says so, and goes on."""
 
 
 class RunError(RuntimeError):

@@ -14,8 +14,12 @@ fi
 agentrl() { "$PYTHON" -m agentrl "$@"; }
 
 if [[ $# -eq 0 ]]; then
-  echo "Usage: $0 quickstart|tiny [key=value ...]" >&2
+  echo "Usage: $0 RECIPE [key=value ...], where RECIPE is one of:" >&2
+  basename -s .yaml "$recipes/$task"/*.yaml | grep -v -- '-sft$' >&2
   exit 2
+elif [[ $1 == aime* ]]; then
+  agentrl eval "$task/$1" "${@:2}"
+  exit
 elif [[ $1 != tiny ]]; then
   agentrl train "$task/$1" "${@:2}"
   exit

@@ -123,3 +123,12 @@ class Adder(agentrl.Env):
         if self.ran:
             return "5" if rng.random() < skill else "6"
         return agentrl.Action("", [agentrl.ToolCall("1", "add", {"a": 2, "b": 3})])
+
+
+def squared_ratio_loss(tokens, weight=1.0):
+    spread = tokens.ratio - tokens.sequence_log_ratio.exp()
+    return -tokens.advantages * tokens.ratio + weight * spread**2
+
+
+def mean_loss(tokens):
+    return -(tokens.advantages * tokens.logprobs).mean()

@@ -15,7 +15,10 @@ from agentrl.trainer.rows import mini_batch
 MODELS = {
     "untied": ("qwen3", {"head_dim": 8, "pad_token_id": 390}),
     "tied": ("qwen2", {"tie_word_embeddings": True, "vocab_size": 401}),
-    "three-heads": ("llama", {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size": 36}),
+    "three-heads": (
+        "llama",
+        {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size": 36},
+    ),
     "experts": ("qwen3_moe", MOE),
 }
 # Two passes, so that the second has ratios and clipping to get right.
@@ -154,7 +157,9 @@ def test_bf16_on_ranks_is_near_fp32(two, folders):
         assert_like_one_process(two, folders["tied"], trainer, LOSSES["token"], make_groups())
     exact = train(folders["tied"], {}, LossConfig(), make_groups())[0][0]
     rounded = two(train, folders["tied"], trainer, LossConfig(), make_groups())[0][0][0]
-    first, second = (np.concatenate([g.ravel() for g in each.values()]) for each in (exact, rounded))
+    first, second = (
+        np.concatenate([g.ravel() for g in each.values()]) for each in (exact, rounded)
+    )
     assert np.linalg.norm(first - second) < 0.05 * np.linalg.norm(first)
 
 

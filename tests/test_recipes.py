@@ -9,7 +9,7 @@ from support import PLUGINS
 
 import agentrl
 from agentrl import InputError
-from agentrl.config.loading import load_recipe, parse_overrides, shipped_recipes
+from agentrl.config.loading import load_recipe, parse_overrides
 
 DOCS = Path(__file__).parents[1] / "docs"
 MINIMAL = "model: {path: some/model}\nenv: {id: wordle}\n"
@@ -115,11 +115,6 @@ def test_a_bad_file_is_named(text, message, tmp_path):
     (file := tmp_path / "r.yaml").write_text(text)
     with pytest.raises(InputError, match=message):
         load_recipe(file)
-
-
-@pytest.mark.parametrize("name", shipped_recipes())
-def test_shipped_recipes_load(name):
-    assert load_recipe(name).env.id == name.split("/")[0]
 
 
 def test_the_docs_examples_run(tmp_path):

@@ -13,9 +13,19 @@ app = typer.Typer()
 
 
 @app.command()
-def train(recipe: RecipeName, overrides: Overrides = None) -> None:
+def train(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    dry_run: Annotated[
+        bool,
+        typer.Option("--dry-run", help="Only print the recipe, placement, tokens and memory."),
+    ] = False,
+) -> None:
     """Train by reinforcement learning. The same command resumes."""
-    commands.train(recipe, **parse_overrides(overrides or []))
+    if dry_run:
+        commands.dry_run(recipe, parse_overrides(overrides or []))
+    else:
+        commands.train(recipe, **parse_overrides(overrides or []))
 
 
 @app.command()
@@ -40,3 +50,29 @@ def tasks(
 ) -> None:
     """Print the training tasks as read, a JSON line each."""
     commands.show_tasks(recipe, parse_overrides(overrides or []), parquet)
+
+
+@app.command()
+def export(
+    run: Annotated[Path, typer.Argument(help="A run folder.")],
+    to: Annotated[Path | None, typer.Option(help="A new folder. By default in the run's.")] = None,
+    adapter: Annotated[
+        bool, typer.Option("--adapter", help="Write a LoRA run's PEFT adapter, not a merged model.")
+    ] = False,
+    bf16: Annotated[bool, typer.Option("--bf16", help="Half the size of fp32.")] = False,
+) -> None:
+    """Write a run's last checkpoint as a Hugging Face model, even if the run is unfinished."""
+    from agentrl.run.exporting import export_checkpoint
+
+    print(export_checkpoint(run, to, adapter, bf16))
+
+
+@app.command()
+def doctor(
+    recipe: Annotated[
+        str | None, typer.Argument(help="With one, also a rollout, an update and a sync.")
+    ] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Check this machine's versions, kernels and collectives."""
+    commands.doctor(recipe, parse_overrides(overrides or []))

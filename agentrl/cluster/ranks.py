@@ -34,6 +34,15 @@ class _Member:
     def join(self, address: str, port: int, rank: int, ranks: int) -> None:
         join_ranks(dist.TCPStore(address, port), rank, ranks, self._device)
 
+    def check_collectives(self) -> None:
+        rank, ranks = dist.get_rank(), dist.get_world_size()
+        sent = torch.arange(ranks, dtype=torch.float32, device=self._device) + ranks * rank
+        dist.all_to_all_single(received := torch.empty_like(sent), sent)
+        dist.all_reduce(sent)
+        sums = [ranks * (i + ranks * (ranks - 1) / 2) for i in range(ranks)]
+        if received.tolist() != [ranks * i + rank for i in range(ranks)] or sent.tolist() != sums:
+            raise RunError(f"A collective gave rank {rank} wrong numbers.")
+
     def build(self, setup: RankSetup) -> None:
         self._rank = Rank(setup)
 
@@ -68,6 +77,9 @@ class RayTeam:
     ) -> T:
         result: T = self._on_all(_Member.run, method, *args, **kwargs)
         return result
+
+    def check_collectives(self) -> None:
+        self._on_all(_Member.check_collectives)
 
     def check(self) -> None:
         pings = [actor.handle.__ray_ready__.remote() for actor in self._actors]

@@ -17,5 +17,5 @@ class ClusterConfig(Section):
     """By default an NPU if there is one, else a GPU, else the CPU."""
     address: Text | None = None
     """A Ray cluster to join: `host:port`, or `auto`. Without it, Ray is started here if needed."""
-    placement: dict[Text, Text] | None = None
+    placement: dict[Text, Text | None] | None = None
     """Each part's devices, as in `{"trainer,engine": all}` or `{trainer: "0-3,5", engine: 6-7}`."""

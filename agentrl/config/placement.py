@@ -72,9 +72,11 @@ def place(recipe: Recipe, device: DeviceKind, trains: bool = True) -> Placement:
     return placement
 
 
-def _written(placement: Mapping[str, str], needed: int) -> dict[str, list[int]]:
+def _written(placement: Mapping[str, str | None], needed: int) -> dict[str, list[int]]:
     texts = {}
     for key, text in placement.items():
+        if text is None:  # it clears what an extended recipe set
+            continue
         for part in map(str.strip, key.split(",")):
             if part not in _PARTS:
                 raise InputError(f"cluster.placement: '{part}' is no part. {suggest(part, _PARTS)}")

@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from agentrl.errors import InputError, describe
+from agentrl.errors import AbsentError, InputError, describe
 from agentrl.textfiles import read_json_lines, read_text
 
 Rows = Iterator[tuple[int, dict[str, Any]]]
@@ -44,7 +44,7 @@ def open_tasks(place: str, default_split: str) -> Iterator[tuple[str, Rows]]:
         yield place, _data_set(data_set, default_split)
         return
     else:
-        raise InputError(f"Cannot read {place}: there is no such file or folder.")
+        raise AbsentError(f"Cannot read {place}: there is no such file or folder.")
     if not files:
         raise InputError(f"{place} has no task files ({', '.join(_READERS)}).")
     for file in sorted(files):

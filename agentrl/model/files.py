@@ -12,7 +12,7 @@ from tqdm import tqdm
 from transformers import AutoConfig, AutoTokenizer
 
 from agentrl.config.training import ModelConfig
-from agentrl.errors import InputError, describe
+from agentrl.errors import AbsentError, InputError, describe
 from agentrl.textfiles import read_text
 
 _HUB_FILES = ["*.json", "model*.safetensors", "*.jinja", "merges.txt", "tokenizer.model"]
@@ -81,7 +81,7 @@ def _locate(model: ModelConfig, patterns: list[str]) -> Path:
         return local
     # What looks like a path is not sent to the hub.
     if local.is_absolute() or path.startswith(".") or Path(local.parts[0]).is_file():
-        raise InputError(f"model.path: there is no folder {path}.")
+        raise AbsentError(f"model.path: there is no folder {path}.")
     # The hub's own bars would garble the progress display, and fill logs.
     hub, download = "Hugging Face", partial(snapshot_download, tqdm_class=_NoBar)
     if model.hub == "modelscope":
@@ -92,7 +92,7 @@ def _locate(model: ModelConfig, patterns: list[str]) -> Path:
     try:
         return Path(str(download(path, allow_patterns=patterns)))
     except Exception as error:
-        raise InputError(
+        raise AbsentError(
             f"model.path: '{path}' is not a folder, and {hub} did not provide it "
             f"({type(error).__name__}). Check the name, the network and your access to the model."
         ) from error

@@ -135,7 +135,7 @@ def _refuse_contradictions(
         check_trackers(recipe.run)
     place(recipe, recipe.cluster.device or "cpu", trains=command != "eval")
     if command == "train":
-        _refuse_idle_keys(recipe)
+        refuse_idle_keys(recipe)
     if command == "eval" and not eval_tasks:
         raise InputError("eval.tasks: 0 leaves nothing to evaluate.")
     if command != "eval" and recipe.run.epochs and tasks.limit is None:
@@ -152,7 +152,7 @@ def _refuse_contradictions(
         )
 
 
-def _refuse_idle_keys(recipe: Recipe) -> None:
+def refuse_idle_keys(recipe: Recipe) -> None:
     if recipe.rollout.max_staleness and recipe.engine.kind == "embedded":
         raise InputError(
             "rollout.max_staleness needs engine.kind=vllm: the embedded engine samples from the "

@@ -19,7 +19,7 @@ from agentrl.env.contract import has_teacher
 from agentrl.env.hosts import Host, make_host
 from agentrl.env.registry import AgentFunction, EnvFactory, env_creator, env_factory
 from agentrl.env.workers import WorkerError
-from agentrl.errors import InputError, describe
+from agentrl.errors import AbsentError, InputError, describe
 from agentrl.plugins import check_names, check_option_names
 
 T = TypeVar("T")
@@ -85,7 +85,7 @@ def _host(recipe: Recipe, make_env: EnvFactory | None) -> Host:
 
 async def _check_in_its_own_python(config: EnvConfig, python: str) -> None:
     if shutil.which(Path(python).expanduser()) is None:
-        raise InputError(f"env.python: there is no program {python}.")
+        raise AbsentError(f"env.python: there is no program {python}.")
     with closing(make_host(config, None)) as host:
         try:
             async with host.seat() as seat:

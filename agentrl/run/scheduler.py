@@ -11,6 +11,11 @@ Play = Callable[[Task, int, int], Awaitable[Episode]]
 """Plays the episode of a task with this index, for this step."""
 
 
+def steps_ahead(step: int, version: int, max_staleness: int, last_step: int) -> int:
+    """How many steps after this one may be played by that version, and still be in bound."""
+    return max(0, min(version + max_staleness + 1, last_step) - step)
+
+
 class Scheduler:
     """Hands groups out in their tasks' order, however they finish.
 

@@ -13,7 +13,7 @@ from agentrl.errors import InputError, RunError
 from agentrl.rollout.players import TeacherPlayer
 from agentrl.rollout.written_chats import written_turns
 from agentrl.run.plan import Plan
-from agentrl.run.scheduler import Scheduler
+from agentrl.run.scheduler import Scheduler, steps_ahead
 from agentrl.run.statistics import Metrics, failure_causes, step_metrics
 from agentrl.run.workbench import Workbench
 
@@ -54,11 +54,11 @@ async def open_source(bench: Workbench) -> AsyncIterator[Source]:
 
 async def _from_play(bench: Workbench, scheduler: Scheduler, step: int, version: int) -> Batch:
     recipe = bench.plan.recipe
-    last_step_in_bound = min(version + recipe.rollout.max_staleness + 1, bench.plan.steps)
+    ahead = steps_ahead(step, version, recipe.rollout.max_staleness, bench.plan.steps)
 
     def take(count: int) -> Awaitable[list[Group]]:
         bench.display.phase("Playing", count * recipe.rollout.group_size)
-        return scheduler.take(count, step, max(0, last_step_in_bound - step))
+        return scheduler.take(count, step, ahead)
 
     def worth_training(groups: list[Group]) -> list[Group]:
         if not bench.plan.estimator.needs_values:  # those come with the update

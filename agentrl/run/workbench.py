@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 _log = logging.getLogger(__name__)
 
-_DEFAULT_CONTEXT = 4096
+DEFAULT_CONTEXT = 4096
 _WATCH_SECONDS = 5
 
 
@@ -120,7 +120,7 @@ def _prompt_text(prompt: object) -> str:
 
 def max_context(recipe: Recipe, config: Any) -> int:
     """`config` is the model's."""
-    tokens = recipe.rollout.max_context or min(window(config), _DEFAULT_CONTEXT)
+    tokens = recipe.rollout.max_context or min(window(config), DEFAULT_CONTEXT)
     if tokens > window(config):
         raise InputError(
             f"rollout.max_context: {tokens} is past the model's {window(config)} tokens."

@@ -30,6 +30,10 @@ class Scores(NamedTuple):
     """At temperature 1, to compare with the engine's. No gradient."""
 
 
+def logits_per_chunk(device: str) -> int:
+    return _LOGITS_PER_CHUNK if device == "cpu" else _LOGITS_PER_CHUNK_ON_ACCELERATORS
+
+
 def score(
     model: Decoder, batch: MicroBatch[Any], temperature: float, entropy_gradient: bool = False
 ) -> Scores:
@@ -45,8 +49,7 @@ def score(
         return torch.stack([logprobs_UV[row_T, label_T], entropy_U[row_T], plain_T])
 
     def read(hidden_UD: Tensor, project: Project, rows: Ints, labels: Ints) -> Tensor:
-        logits = _LOGITS_PER_CHUNK if hidden_UD.is_cpu else _LOGITS_PER_CHUNK_ON_ACCELERATORS
-        size = max(1, logits // model.config.vocab_size)
+        size = max(1, logits_per_chunk(model.device.type) // model.config.vocab_size)
         # A lone chunk's logits may as well be kept; else the backward pass computes each again.
         recompute = len(hidden_UD) > size and torch.is_grad_enabled()
         results, places = [], []

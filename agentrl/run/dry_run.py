@@ -1,0 +1,119 @@
+"""What a recipe would do, with no weights loaded and no accelerator."""
+
+import shlex
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import yaml
+
+from agentrl.advantages.credit import recipe_estimator
+from agentrl.config.cluster import DeviceKind
+from agentrl.config.engine import EngineConfig
+from agentrl.config.placement import Placement, needs_ray, place
+from agentrl.config.schema import Recipe
+from agentrl.engines.vllm.launch import EXTENSION_FOLDER, plan_launch
+from agentrl.errors import AbsentError
+from agentrl.model.building import check_degrees
+from agentrl.model.devices import find_device
+from agentrl.model.files import open_config
+from agentrl.run.memory_estimate import engine_bytes, parameter_counts, trainer_bytes
+from agentrl.run.plan import refuse_idle_keys
+from agentrl.run.workbench import DEFAULT_CONTEXT, max_context
+from agentrl.trainer.balancing import micro_batch_tokens
+from agentrl.trainer.losses import PolicyLoss
+
+
+def describe_run(recipe: Recipe, steps: int | None, absent: list[str]) -> Iterator[str]:
+    """`absent` has what could not be found on this machine, and was left unchecked."""
+    refuse_idle_keys(recipe)
+    PolicyLoss(recipe.loss)
+    config = None
+    device = recipe.cluster.device or find_device(None)
+    try:
+        config = open_config(recipe.model)
+    except AbsentError as error:
+        absent = [*absent, f"{error} So there is no estimate of memory."]
+    context = recipe.rollout.max_context or DEFAULT_CONTEXT
+    if config is not None:
+        check_degrees(config, recipe.trainer.parallel)
+        context = max_context(recipe, config)
+    placement = place(recipe, device)
+    tokens = micro_batch_tokens(recipe.trainer, context, device)
+
+    yield yaml.safe_dump(recipe.storable(), sort_keys=False, allow_unicode=True)
+    yield from _section("Placement", _placement(recipe, placement, device, context))
+    yield from _section("Tokens", _budget(recipe, steps, context, tokens))
+    if config is not None:
+        tokens = max(tokens, context)  # a longer row goes alone
+        yield from _section("Memory, roughly", _memory(recipe, config, device, tokens, context))
+    if absent:
+        yield from _section("Not checked", iter(absent))
+
+
+def _section(title: str, lines: Iterator[str]) -> Iterator[str]:
+    yield title
+    yield from (f"  {line}" for line in lines)
+    yield ""
+
+
+def _placement(
+    recipe: Recipe, placed: Placement, device: DeviceKind, context: int
+) -> Iterator[str]:
+    ray = recipe.cluster.address or ("started here" if needs_ray(recipe, True) else "not needed")
+    degrees = ", ".join(f"{name} {n}" for name, n in recipe.trainer.parallel if n > 1)
+    yield f"{placed.devices} x {device}; Ray: {ray}"
+    yield f"trainer on {_ranges(placed.trainer)}: {degrees or 'one rank'}"
+    engine = recipe.engine
+    if engine.kind == "embedded":
+        yield "engine: embedded" + (", on a whole copy of the model" if degrees else "")
+        return
+    yield from (f"vLLM server on {_ranges(devices)}" for devices in placed.servers)
+    yield from (f"vLLM server at {url}" for url in engine.urls)
+    if placed.colocated:
+        yield "colocated: the trainer and the engine take turns"
+    if engine.urls:
+        engine = EngineConfig(kind="vllm", python="python")
+    bf16 = recipe.trainer.uses_bf16(device)
+    launch = plan_launch(engine, recipe.model.path, context, device, bf16, placed.colocated)
+    variables = {"PYTHONPATH": str(EXTENSION_FOLDER)} | launch.variables
+    # A recipe's own variables may be secrets.
+    shown = (
+        f"{k}={'...' if k in engine.variables else shlex.quote(v)}" for k, v in variables.items()
+    )
+    yield f"a server starts as: {' '.join(shown)} {shlex.join(launch.command)}"
+
+
+def _budget(recipe: Recipe, steps: int | None, context: int, tokens: int) -> Iterator[str]:
+    rollout = recipe.rollout
+    episodes = rollout.tasks_per_step * rollout.group_size
+    replies = rollout.max_turns * rollout.max_turn_tokens
+    yield f"{episodes:,} episodes a step" + (f", for {steps:,} steps" if steps else "")
+    yield f"an episode samples up to {replies:,} ({rollout.max_turns} x {rollout.max_turn_tokens:,})"
+    if replies < context:
+        yield f"that leaves {context - replies:,} of {context:,} for the prompt and observations"
+    else:
+        yield f"the context of {context:,} can fill before the last turn"
+    yield f"a step holds up to {episodes * context:,} in one row an episode, before sharing"
+    yield f"a micro-batch holds up to {tokens:,}"
+
+
+def _memory(recipe: Recipe, config: Any, device: str, tokens: int, context: int) -> Iterator[str]:
+    total, trained = parameter_counts(recipe, config)
+    yield f"{total:,} parameters, {trained:,} of them trained"
+    has_critic = recipe_estimator(recipe).needs_values
+    yield _sizes(
+        "each trainer rank", trainer_bytes(recipe, config, device, tokens, context, has_critic)
+    )
+    if recipe.engine.kind == "vllm" and not recipe.engine.urls:
+        yield _sizes("each engine device, at least", engine_bytes(recipe, config, device, context))
+
+
+def _sizes(title: str, parts: Mapping[str, float]) -> str:
+    listed = ", ".join(f"{name} {size / 2**30:.1f}" for name, size in parts.items() if size)
+    return f"{title}: {sum(parts.values()) / 2**30:.1f} GiB ({listed})"
+
+
+def _ranges(devices: list[int]) -> str:
+    starts = [d for d in devices if d - 1 not in devices]
+    ends = [d for d in devices if d + 1 not in devices]
+    return ",".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(starts, ends, strict=True))
