@@ -14,6 +14,7 @@ test: .venv/installed
 
 test-integration: .venv/installed .venv-are/installed .venv-vllm/installed
 	$(BIN)/pytest tests/integration
+	$(BIN)/python scripts/loopback_only.py $(BIN)/pytest tests/cluster
 
 are: .venv-are/installed
 

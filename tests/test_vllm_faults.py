@@ -62,7 +62,10 @@ async def engine_on(servers, tmp_path, decode=str, weights=TeamWeights, **option
             source = weights(LocalTeam(rank), compute, config, torch.float32)
             engine.sync = WeightSync(source, config, tmp_path / "sync", list(range(9)), 0.01)
             await engine.publish(0)
-            yield engine, lambda by=1.3: rank.model.weights()["norm.weight"].data.mul_(by)
+            yield (
+                engine,
+                lambda by=1.3, name="norm.weight": rank.model.weights()[name].data.mul_(by),
+            )
 
 
 def request(tokens=4, group=None, seed=0, **sampling):

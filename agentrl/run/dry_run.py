@@ -88,7 +88,7 @@ def _budget(recipe: Recipe, steps: int | None, context: int, tokens: int) -> Ite
     episodes = rollout.tasks_per_step * rollout.group_size
     replies = rollout.max_turns * rollout.max_turn_tokens
     yield f"{episodes:,} episodes a step" + (f", for {steps:,} steps" if steps else "")
-    yield f"an episode samples up to {replies:,} ({rollout.max_turns} x {rollout.max_turn_tokens:,})"
+    yield f"an episode samples up to {replies:,}, in {rollout.max_turns} turns"
     if replies < context:
         yield f"that leaves {context - replies:,} of {context:,} for the prompt and observations"
     else:

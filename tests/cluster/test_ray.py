@@ -1,0 +1,135 @@
+"""Runs on real Ray: a local one that the run starts, and a cluster of two nodes."""
+
+import ipaddress
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import psutil
+import pytest
+from support import PLUGINS, read_metrics
+from test_shipped_recipes import run_one_step
+from watching import VLLM_PYTHON, running
+
+import agentrl
+from agentrl.cluster.connection import start_head, start_node
+
+
+@pytest.fixture(scope="module")
+def two_nodes():
+    """Each has two CPUs and, in name only, two NPUs."""
+    size = {"num-cpus": 2, "resources": '{"NPU": 2}', "object-store-memory": 2**27}
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ray", dir="/tmp")))
+        head, address = start_head(folder, size)
+        stack.callback(head.stop)
+        stack.callback(start_node(folder, size | {"address": address}, "second").stop)
+        yield address
+
+
+def test_two_ranks_and_vllm_on_two_nodes(two_nodes, wordle):
+    wordle["trainer"]["parallel"] = {"fsdp": 2}
+    wordle["engine"] = {"kind": "vllm", "python": VLLM_PYTHON, "sync": "broadcast"}
+    placement = {"trainer": "0,2", "engine": "3"}  # a rank on each node
+    wordle["cluster"] = {"address": two_nodes, "device": "cpu", "placement": placement}
+    with running(wordle) as run:
+        run.wait_for_step(1)
+        everything = psutil.Process().children(recursive=True)
+        ranks = [
+            p for p in everything if p.name().startswith("ray::") and p.memory_info().rss > 2**28
+        ]
+        assert len({rank.parent() for rank in ranks}) == 2
+        run.seen |= {p for p in everything if p.name().startswith("VLLM::")}
+        assert run.process.wait(600) == 0, run.said
+        assert run.seen and run.survivors() == []
+    metrics = read_metrics(run.folder)
+    assert [line["step"] for line in metrics] == [1, 2, 3]
+    assert all(line["logprob_gap_max"] < 1e-3 and line["grad_norm"] > 0 for line in metrics)
+
+
+def test_npus_are_numbered_node_by_node(two_nodes):
+    code = f"""
+import os
+from agentrl.cluster.connection import connected
+from agentrl.config.loading import load_recipe
+with connected(load_recipe({{"model": {{"path": "m"}}, "cluster": {{"address": "{two_nodes}"}}}})):
+    from agentrl import InputError
+    from agentrl.cluster.reservation import Reservation, cluster_device_kind
+    from agentrl.cluster.servers import RayServer
+    held = Reservation(cluster_device_kind(), 4)
+    actors = [held.actor("a", device) for device in range(4)]
+    print([a.call(lambda _: os.environ["ASCEND_RT_VISIBLE_DEVICES"]) for a in actors])
+    for refused in (lambda: RayServer(held, None, [1, 2], None), lambda: Reservation("npu", 5)):
+        try:
+            refused()
+        except InputError as error:
+            print(error)
+"""
+    said = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=300)
+    assert "['0', '1', '0', '1']" in said
+    assert "lie on several nodes" in said and "needs 5 NPUs, and Ray has 4" in said
+
+
+@pytest.mark.parametrize(
+    ("name", "parallel"),
+    [
+        ("wordle/qwen3-1.7b-context", {"fsdp": 1, "context": 2}),
+        ("math/dapo-qwen3-30b-a3b", {"fsdp": 2, "expert": 2}),
+    ],
+)
+def test_shipped_recipes_on_two_ranks(two_nodes, tiny_model, tmp_path, name, parallel):
+    overrides = {
+        "trainer.parallel": parallel,
+        "cluster.address": two_nodes,
+        "cluster.device": "cpu",
+    }
+    run_one_step(name, tiny_model, tmp_path, **overrides)
+
+
+def test_a_killed_rank_ends_the_run_and_the_same_command_resumes_it(recipe):
+    recipe["trainer"]["parallel"] = {"context": 2}
+    recipe["env"] |= {"runs_in": "ray", "workers": 2}
+    recipe["run"] |= {"steps": 1000, "save_every": 1}
+    with running(recipe) as run:
+        run.wait_for_step(3)
+        for process in [run.process, *run.seen]:
+            for socket in process.net_connections():
+                address = ipaddress.ip_address(socket.laddr.ip)
+                assert (getattr(address, "ipv4_mapped", None) or address).is_loopback, process
+        max(run.named("ray::_Holder"), key=lambda actor: actor.memory_info().rss).kill()
+        assert run.process.wait(60) == 1
+        assert "Trainer rank" in run.said and "was lost" in run.said and "Traceback" not in run.said
+        assert run.survivors() == []
+
+    with running(recipe) as run:
+        run.wait_for_step(run.steps + 2)
+        run.process.send_signal(signal.SIGTERM)
+        assert run.process.wait(60) == 1
+        assert "Resuming" in run.said and "Interrupted" in run.said and "Traceback" not in run.said
+        assert run.survivors() == []
+
+    # What two ranks saved goes on in one process.
+    recipe["env"] = {"id": f"{PLUGINS}:Vowels"}
+    last = run.steps + 1
+    agentrl.train(recipe, trainer={"parallel": {"context": 1}}, run={"steps": last})
+    metrics = read_metrics(run.folder)
+    assert [line["step"] for line in metrics] == list(range(1, last + 1))
+    assert all(line["logprob_gap_max"] < 1e-4 for line in metrics)
+
+
+def test_no_ray_process_outlives_a_killed_run(recipe):
+    recipe["env"] |= {"runs_in": "ray", "workers": 1}
+    recipe["run"]["steps"] = 1000
+    with running(recipe) as run:
+        run.wait_for_step(1)
+        assert run.named("raylet") and run.named("worker_main")
+        run.process.kill()
+        assert run.survivors() == []
+
+
+def test_a_cluster_that_is_not_there(recipe):
+    with pytest.raises(agentrl.RunError, match=r"nothing answers at 127\.0\.0\.1:9"):
+        agentrl.train(recipe, cluster={"address": "127.0.0.1:9"})
