@@ -14,6 +14,8 @@ from support import load_oracle
 from agentrl.engines.vllm.standalone.agentrl_sync import WeightSync
 from agentrl.processes import free_port
 
+_LOADING = threading.Lock()  # transformers patches its classes while it loads
+
 
 class FakeVllm:
     """It is a `Server`. `fault(route, body)` may return a response to give instead of the real."""
@@ -26,8 +28,10 @@ class FakeVllm:
     def start(self):
         self.stop()
         self.starts += 1
+        with _LOADING:
+            model = load_oracle(self.folder)
         self.model, self.paused, self.pauses, self.asleep = (
-            load_oracle(self.folder),
+            model,
             False,
             0,
             set(),

@@ -125,3 +125,12 @@ def test_cudas_call(monkeypatch, release):
     kernels = kernels_for("cuda", True, KernelsConfig())
     (finding,) = check_kernels(kernels, CPU, torch.bfloat16, (4, 2, 32))
     assert finding.is_right and kernels != kernels_for("cuda", False, KernelsConfig())
+
+
+def test_unshared_prefixes_get_past_a_kernel_that_needs_equal_lengths(monkeypatch):
+    real = fake_torch_npu.npu_fusion_attention
+    top_left = lambda *arguments, **options: real(*arguments, **options | {"sparse_mode": 2})  # noqa: E731
+    monkeypatch.setattr(fake_torch_npu, "npu_fusion_attention", top_left)
+    for shares in (True, False):
+        attention, *_ = check_kernels(ASCEND, CPU, torch.float32, (4, 2, 32), shares)
+        assert attention.is_right != shares

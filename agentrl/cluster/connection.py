@@ -47,6 +47,7 @@ def start_node(folder: Path, options: Mapping[str, object], name: str = "head") 
         "dashboard-agent-listen-port": 0,
         "min-worker-port": 0,
         "max-worker-port": 0,
+        "include-log-monitor": False,
     }
     flags = [
         f"--{key}" if value is None else f"--{key}={value}"
@@ -67,7 +68,14 @@ def start_head(folder: Path, options: Mapping[str, object]) -> tuple[Guarded, st
     # Keeps this machine's other users out. Ray reads it once, so it stays set.
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     port = free_port()
-    head = {"head": None, "port": port, "include-dashboard": False, "disable-usage-stats": None}
+    head = {
+        "head": None,
+        "port": port,
+        "ray-client-server-port": free_port(),  # its fixed default would clash with another run's
+        "include-dashboard": False,
+        "no-monitor": None,
+        "disable-usage-stats": None,
+    }
     return start_node(folder, head | dict(options)), f"{LOOPBACK}:{port}"
 
 

@@ -23,10 +23,12 @@ class Finding(NamedTuple):
     detail: str
 
 
-def require_right_kernels(kernels: Kernels, device: torch.device, dtype: torch.dtype) -> None:
+def require_right_kernels(
+    kernels: Kernels, device: torch.device, dtype: torch.dtype, shares: bool = True
+) -> None:
     if device.type == "cpu" and kernels == Kernels():
         return
-    for finding in check_kernels(kernels, device, dtype, heads=(4, 2, 64)):
+    for finding in check_kernels(kernels, device, dtype, (4, 2, 64), shares):
         if not finding.is_right:
             raise RunError(
                 f"The {finding.kernel} kernel is wrong on this machine: {finding.detail}. Run "
@@ -35,9 +37,12 @@ def require_right_kernels(kernels: Kernels, device: torch.device, dtype: torch.d
 
 
 def check_kernels(
-    kernels: Kernels, device: torch.device, dtype: torch.dtype, heads: tuple[int, int, int]
+    kernels: Kernels, device: torch.device, dtype: torch.dtype, heads: tuple[int, int, int], shares: bool = True
 ) -> Iterator[Finding]:
-    """`heads` is the count of query heads, that of key heads, and their size."""
+    """`heads` is the count of query heads, that of key heads, and their size.
+
+    Unless the trainer `shares` prefixes, each row has as many queries as keys.
+    """
     query_heads, key_heads, size = heads
     generator = torch.Generator().manual_seed(0)
 
@@ -56,6 +61,8 @@ def check_kernels(
     trunk = np.arange(600)
     branches = [np.r_[trunk[:550], 600:680], np.r_[trunk[:7], 680:700], np.r_[trunk, 700]]
     segments = [Segment(600, trunk), *map(Segment, (80, 20, 1), branches), Segment(1, np.r_[701])]
+    if not shares:
+        segments = [Segment(len(path), path) for path in np.split(np.arange(702), [600, 680, 701])]
     layout, scale = Layout.of(segments), size**-0.5
     queries, keys = (702, query_heads, size), (702, key_heads, size)
     yield compare(

@@ -8,7 +8,7 @@ engine:
   kind: vllm
   python: ${oc.env:VLLM_PYTHON,.venv-vllm/bin/python}
   memory_share: 0.55
-loss: {clip_low: 0.2, clip_high: 0.2, ratio_guard: 5}
+loss: {clip_low: 0.2, clip_high: 0.2, dual_clip: null, ratio_guard: 5}
 trainer: {lr: 2.0e-6, mini_batch_tasks: 16, precision: bf16, activation_checkpointing: true}
 cluster:
   placement: {"trainer,engine": all}
