@@ -31,7 +31,7 @@ class RayHost(ProcessHost):
                 self._connection = stack
         from agentrl.cluster.actors import Actor
 
-        return Actor("Its actor", scheduling_strategy="SPREAD", num_cpus=0.001)
+        return Actor("Its actor", scheduling_strategy="SPREAD")
 
     def close(self) -> None:
         super().close()

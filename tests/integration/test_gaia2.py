@@ -10,7 +10,9 @@ import jsonschema
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import read_metrics, write_lines
+from support import read_metrics, write_lines, write_model
+from test_shipped_recipes import run_one_step
+from transformers import AutoTokenizer
 
 import agentrl
 
@@ -175,6 +177,23 @@ def test_a_training_step_runs(gaia2, endpoint, recipe, tmp_path):
     agentrl.train(recipe, tasks={"train": tasks}, rollout={"group_size": 8}, run={"steps": 1})
     (metrics,) = read_metrics(tmp_path / "run")
     assert metrics["failed"] == 0 and metrics["grad_norm"] > 0 and metrics["logprob_gap"] < 1e-4
+
+
+def test_the_shipped_recipe_runs_a_step(endpoint, real_data, tiny_model, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(real_data / "qwen3_tokenizer")
+    tokenizer.chat_template = (real_data / "templates/qwen3.jinja").read_text()
+    sizes = {"head_dim": 8, "vocab_size": len(tokenizer), "max_position_embeddings": 4096}
+    tokenizer.save_pretrained(model := write_model(tmp_path / "qwen", tiny_model, **sizes))
+    endpoint.answer = judge_model
+    small = {
+        "model.path": model,
+        "env": {"python": ARE_PYTHON, "workers": 1},
+        "env.options": {"judge_url": endpoint.url, "apps": ["SystemApp"]},
+        "tasks.train": write_lines(tmp_path / "search.jsonl", [{"data": scenario("Oslo")}]),
+        "rollout.tasks_per_step": 1,
+        "rollout.max_turn_tokens": 4,
+    }
+    assert run_one_step("gaia2/qwen3-4b", tiny_model, tmp_path, **small)["grad_norm"] > 0
 
 
 def test_without_its_own_python_it_says_what_to_do(recipe):
