@@ -37,7 +37,11 @@ def require_right_kernels(
 
 
 def check_kernels(
-    kernels: Kernels, device: torch.device, dtype: torch.dtype, heads: tuple[int, int, int], shares: bool = True
+    kernels: Kernels,
+    device: torch.device,
+    dtype: torch.dtype,
+    heads: tuple[int, int, int],
+    shares: bool = True,
 ) -> Iterator[Finding]:
     """`heads` is the count of query heads, that of key heads, and their size.
 

@@ -54,7 +54,9 @@ def _kernels(recipe: Recipe | None, kind: DeviceKind) -> Iterator[Check]:
         kernels_for(kind, bf16, trainer.kernels),
         torch.bfloat16 if bf16 else torch.float32,
     )
-    for kernel, is_right, detail in check_kernels(kernels, claim_device(kind), dtype, heads, trainer.share_prefixes):
+    for kernel, is_right, detail in check_kernels(
+        kernels, claim_device(kind), dtype, heads, trainer.share_prefixes
+    ):
         advice = "" if is_right else f". trainer.kernels.{kernel}=false goes without it."
         yield Check(is_right, f"{kernel} in {'bf16' if bf16 else 'fp32'}: {detail}{advice}")
 
