@@ -18,7 +18,7 @@ from agentrl.run.scheduler import Scheduler, steps_ahead
 TASKS, GROUP, TURNS, SLOTS, STEPS, SEEDS = 8, 8, 6, 64, 100, 5
 
 
-class _Clock(selectors.DefaultSelector):  # type: ignore[misc,valid-type]
+class _Clock(selectors.DefaultSelector):
     """Skips to the next timer instead of waiting for it."""
 
     now = 0.0

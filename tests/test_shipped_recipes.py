@@ -94,6 +94,10 @@ def test_the_estimate_needs_only_the_config(
     total, weights = map(float, re.search(r"rank: ([\d.]+) GiB \(weights ([\d.]+)", said).groups())
     ranks = load_recipe(name).trainer.parallel.ranks
     assert weights == round(4 * parameters / ranks / 2**30, 1) and total < device_gib
+    if "a3b" in name:
+        shared = {"model.path": tmp_path, "cluster.placement": None, "rollout.max_staleness": 0}
+        with pytest.raises(InputError, match="transposes"):
+            dry_run(name, shared | {"cluster.device": "npu"})
     with pytest.raises(InputError, match="does not divide the model's"):
         dry_run(name, {"model.path": tmp_path, "trainer.parallel.tensor": 3, "cluster": None})
 

@@ -246,7 +246,8 @@ def test_errors_and_hangs_are_retried_but_a_refusal_is_not(tiny_model, tmp_path)
             script.append(lambda: web.Response(status=503))
             script.extend([lambda: asyncio.sleep(60), lambda: web.json_response(nonsense)])
             assert await engine.generate(request()) == expected
-            assert engine.take_counters().retries == 3
+            counters = engine.take_counters()
+            assert (counters.retries, counters.restarts) == (3, 1)  # for the silence
             script.extend([lambda: web.Response(status=400, text="too long")] * 2)
             with pytest.raises(RunError, match="400: too long"):
                 await engine.generate(request())
@@ -312,6 +313,33 @@ def test_a_replica_that_dies_comes_back_with_the_current_weights(
     assert Counter(ep.group for ep in episodes if not ep.failed) == dict.fromkeys(range(10), 4)
 
 
+def test_a_replica_that_comes_up_during_a_sync_is_not_taken_for_synced(tiny_model, tmp_path):
+    first, late = FakeVllm(tiny_model), FakeVllm(tiny_model)
+
+    async def run():
+        async with engine_on([first, late], tmp_path) as (engine, change):
+            loading = []
+
+            async def slow_load(route, body):
+                if body and body.get("method") == "agentrl_load":
+                    loading.append(True)
+                    await asyncio.sleep(1.5)
+
+            first.fault, late.fault = (
+                slow_load,
+                lambda *_: None if loading else web.Response(status=503),
+            )
+            while late.starts == 1:
+                await asyncio.sleep(0.05)
+            change()
+            await engine.publish(1)
+            while not late.samples():
+                await asyncio.gather(*(engine.generate(request(1)) for _ in range(2)))
+
+    asyncio.run(run())
+    assert torch.equal(late.model.model.norm.weight, first.model.model.norm.weight)
+
+
 def test_a_server_that_keeps_dying_ends_the_run(servers, recipe):
     async def die(route, body):
         if body and "logprobs" in body:
@@ -357,6 +385,7 @@ def test_flags_pass_through_and_ascend_gets_what_it_needs(monkeypatch):
     ):
         assert part in " ".join(launch.command)
     assert launch.variables["VLLM_ASCEND_ENABLE_NZ"] == "0"
+    assert launch.variables["HCCL_NPU_SOCKET_PORT_RANGE"] == "auto"
     for options, said in [
         ({"variables": {"VLLM_ASCEND_ENABLE_NZ": 1}}, "NZ"),
         ({"flags": {"additional_config": {"weight_nz_mode": 1}}}, "NZ"),

@@ -14,10 +14,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from agentrl.config.placement import place
 from agentrl.config.schema import Recipe
-from agentrl.errors import RunError, describe
+from agentrl.errors import InputError, RunError, describe
 from agentrl.processes import LOOPBACK, LOOPBACK_INTERFACE, Guarded, free_port
 
 _START_SECONDS = 120
@@ -26,6 +27,7 @@ _QUIET = {"RAY_USAGE_STATS_ENABLED": "0"}
 _OUR_SIGNALS = {"RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}
 # Otherwise Ray replaces 127.0.0.1 with the machine's address. It is read when Ray is imported.
 _ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 
 
 def start_node(folder: Path, options: Mapping[str, object], name: str = "head") -> Guarded:
@@ -40,7 +42,7 @@ def start_node(folder: Path, options: Mapping[str, object], name: str = "head") 
         "AGENTRL_HOME": str(Path.home()),  # for our actors, whose model cache is there
         "RAY_USAGE_STATS_REPORT_URL": f"http://{LOOPBACK}:9/",
         "RAY_TMPDIR": str(folder),
-        **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), LOOPBACK_INTERFACE),
+        **{name: os.environ.get(name, LOOPBACK_INTERFACE) for name in _INTERFACES},
     }
     fixed = {
         "node-ip-address": LOOPBACK,
@@ -112,6 +114,7 @@ class _Connection:
         if ray.is_initialized():  # by the program that called us
             return
         if address is None:
+            _require_interface_for_broadcasts(recipe)
             # Short, since Ray puts sockets in it, and their paths have a limit.
             self._folder = Path(tempfile.mkdtemp(prefix="ray", dir="/tmp"))
             atexit.register(self._close)
@@ -134,6 +137,15 @@ class _Connection:
         if self._folder is not None:
             shutil.rmtree(self._folder, ignore_errors=True)
         self._is_ours, self._head, self._folder = False, None, None
+
+
+def _require_interface_for_broadcasts(recipe: Recipe) -> None:
+    hosts = {urlsplit(url).hostname for url in recipe.engine.urls} - {LOOPBACK, "localhost"}
+    if hosts and recipe.engine.sync == "broadcast" and os.environ.keys().isdisjoint(_INTERFACES):
+        raise InputError(
+            "The ranks stay on loopback, where the servers of engine.urls cannot reach them. For a "
+            f"broadcast, name a network card in {' and '.join(_INTERFACES)}."
+        )
 
 
 def _require_listener(address: str) -> None:

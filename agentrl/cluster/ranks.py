@@ -7,6 +7,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import ray
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import TCPStore
 
 from agentrl.cluster.actors import ActorLostError
 from agentrl.cluster.reservation import Reservation
@@ -32,7 +33,7 @@ class _Member:
         return self._store.port
 
     def join(self, address: str, port: int, rank: int, ranks: int) -> None:
-        join_ranks(dist.TCPStore(address, port), rank, ranks, self._device)
+        join_ranks(TCPStore(address, port), rank, ranks, self._device)
 
     def check_collectives(self) -> None:
         rank, ranks = dist.get_rank(), dist.get_world_size()

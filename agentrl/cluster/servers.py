@@ -2,18 +2,33 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from agentrl.cluster.actors import Actor, ActorLostError
 from agentrl.cluster.reservation import Reservation
+from agentrl.config.training import ModelConfig
 from agentrl.engines.vllm.launch import Launch, LocalServer
 from agentrl.errors import InputError
+
+
+def _local_server(download: ModelConfig | None, launch: Launch, *place: Any) -> LocalServer:
+    if download is not None and not Path(download.path).expanduser().is_dir():
+        from agentrl.model.files import open_model  # slow to import, and seldom needed here
+
+        launch = launch.with_model(open_model(download).folder)
+    return LocalServer(launch, *place)
 
 
 class RayServer:
     """An actor owns the server's process, which ends when the actor does."""
 
     def __init__(
-        self, reservation: Reservation, launch: Launch, devices: Sequence[int], log: Path
+        self,
+        reservation: Reservation,
+        launch: Launch,
+        devices: Sequence[int],
+        log: Path,
+        download: ModelConfig | None = None,
     ) -> None:
         places = [reservation.devices[device] for device in devices]
         if len({place.node for place in places}) > 1:
@@ -22,18 +37,18 @@ class RayServer:
                 "Lower engine.tensor_parallel, or start that server yourself for engine.urls."
             )
         self._reservation, self._device = reservation, devices[0]
-        self._arguments = launch, [place.id for place in places], log, places[0].address
+        self._arguments = download, launch, [place.id for place in places], log, places[0].address
         self._actor: Actor | None = None
 
     def start(self) -> str:
         self.stop()
         self._actor = actor = self._reservation.actor("A vLLM server's actor", self._device)
-        actor.result(actor.hold(LocalServer, *self._arguments))
+        actor.result(actor.hold(_local_server, *self._arguments))
         return str(actor.call(LocalServer.start))
 
     def death(self) -> str | None:
         try:
-            return self._actor and self._actor.call(LocalServer.death)
+            return self._actor.call(LocalServer.death) if self._actor else None
         except ActorLostError:
             return "Its actor was lost."
 

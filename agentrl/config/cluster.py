@@ -10,6 +10,8 @@ VISIBILITY: dict[DeviceKind, str] = {
     "cuda": "CUDA_VISIBLE_DEVICES",
     "npu": "ASCEND_RT_VISIBLE_DEVICES",
 }
+# HCCL takes fixed ports unless told otherwise, so a second process on an NPU could not start it.
+HCCL_PORTS = {"HCCL_HOST_SOCKET_PORT_RANGE": "auto", "HCCL_NPU_SOCKET_PORT_RANGE": "auto"}
 
 
 class ClusterConfig(Section):

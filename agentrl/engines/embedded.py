@@ -63,6 +63,9 @@ class EmbeddedEngine:
     def take_counters(self) -> EngineCounters:
         return self._batcher.take_counters()
 
+    async def aclose(self) -> None:
+        await self.release()
+
     def _check(self, request: Request) -> None:
         prompt = request.prompt_ids
         if not prompt or not 0 < request.max_tokens <= self._max_context - len(prompt):

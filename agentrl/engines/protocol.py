@@ -75,6 +75,9 @@ class Engine(Protocol):
     def take_counters(self) -> EngineCounters:
         """The counts since the last call."""
 
+    async def aclose(self) -> None:
+        """For good. It may be called twice."""
+
 
 class Weights(Protocol):
     """The trainer, as an engine with a copy of its own sees it."""

@@ -2,13 +2,14 @@
 
 import importlib
 import importlib.util
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from agentrl.config.cluster import DeviceKind
+from agentrl.config.cluster import HCCL_PORTS, DeviceKind
 from agentrl.config.training import KernelsConfig
 from agentrl.errors import InputError, describe
 from agentrl.model import ascend
@@ -71,6 +72,8 @@ def claim_device(kind: DeviceKind, index: int = 0) -> torch.device:
     """Make it this thread's current device."""
     if find_device(kind) == "cpu":
         return torch.device("cpu")
+    if kind == "npu":
+        os.environ.update(HCCL_PORTS | os.environ)
     torch.get_device_module(kind).set_device(index)
     return torch.device(kind, index)
 

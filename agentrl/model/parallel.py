@@ -78,7 +78,10 @@ class _AllToAll(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _AllToAll.apply(gradient, ctx.group), None
+        return _exchange(gradient, ctx.group), None
+
+
+_exchange: Callable[[Tensor, Any], Tensor] = _AllToAll.apply
 
 
 def _ulysses(
@@ -91,10 +94,10 @@ def _ulysses(
     ranks, key_heads = group.size(), k_TKH.shape[1]
     parts = q_TNH.unflatten(1, (key_heads, -1)), k_TKH[:, :, None], v_TKH[:, :, None]
     all_TKGH = pad(torch.cat(parts, dim=2), (0, 0, 0, 0, 0, -key_heads % ranks))
-    own_TKGH = _AllToAll.apply(all_TKGH.unflatten(1, (ranks, -1)).transpose(0, 1), group)
+    own_TKGH = _exchange(all_TKGH.unflatten(1, (ranks, -1)).transpose(0, 1), group)
     q_TKGH, k_TK1H, v_TK1H = own_TKGH.flatten(0, 1).split([part.shape[2] for part in parts], dim=2)
     own_TNH = attend(q_TKGH.flatten(1, 2), k_TK1H[:, :, 0], v_TK1H[:, :, 0], scale)
-    all_RTNH: Tensor = _AllToAll.apply(own_TNH.unflatten(0, (ranks, -1)), group)
+    all_RTNH = _exchange(own_TNH.unflatten(0, (ranks, -1)), group)
     return all_RTNH.transpose(0, 1).flatten(1, 2)[:, : q_TNH.shape[1]]
 
 

@@ -162,7 +162,8 @@ def in_buckets(tensors: Iterable[tuple[str, Tensor]], size: int) -> Iterator[dic
 
 def write_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path, file_bytes: int) -> None:
     """Only one file's tensors are in memory at a time."""
-    files, total = {}, 0
+    files: dict[str, str] = {}
+    total = 0
     # An expert is a view of its stack, and safetensors refuses tensors that share memory.
     on_host = ((name, tensor.to("cpu", copy=tensor._is_view())) for name, tensor in tensors)
     for number, bucket in enumerate(in_buckets(on_host, file_bytes), start=1):

@@ -15,14 +15,20 @@ from agentrl.engines.batcher import cache_bytes_per_token
 from agentrl.engines.embedded import EmbeddedEngine
 from agentrl.engines.protocol import Engine
 from agentrl.engines.vllm.engine import VllmEngine
-from agentrl.engines.vllm.launch import AttachedServer, LocalServer, Server, plan_launch
+from agentrl.engines.vllm.launch import (
+    AttachedServer,
+    LocalServer,
+    Server,
+    plan_launch,
+    refuse_sleeping_experts,
+)
 from agentrl.engines.vllm.sync import WeightSync
 from agentrl.errors import InputError
 from agentrl.model.building import Build, check_degrees
 from agentrl.model.compute import ComputeThread
 from agentrl.model.decoder import Decoder
 from agentrl.model.devices import claim_device, device_count, find_device, kernels_for
-from agentrl.model.files import ModelFiles
+from agentrl.model.files import ModelFiles, expert_count
 from agentrl.model.weights import load_weights
 from agentrl.rollout.chat_format import ChatFormat
 from agentrl.run.plan import Plan
@@ -130,10 +136,10 @@ class Assembly:
     async def _start_vllm(self) -> VllmEngine:
         config, colocated = self._recipe.engine, self._placement.colocated
         servers: list[Server] = [AttachedServer(url) for url in config.urls]
-        model, source = str(self._files.folder), self._recipe.model
-        is_name = source.hub == "huggingface" and not Path(source.path).expanduser().is_dir()
-        if is_name and self._recipe.cluster.address is not None:  # each node has its own cache
-            model = source.path
+        refuse_sleeping_experts(self._device, colocated, expert_count(self._files.config))
+        model = str(self._files.folder)
+        # Another node has a cache of its own.
+        download = self._recipe.model if self._recipe.cluster.address is not None else None
         for number, devices in enumerate(self._placement.servers):
             launch = plan_launch(
                 config, model, self._max_context, self._device, self.bf16, colocated
@@ -144,7 +150,7 @@ class Assembly:
             else:
                 from agentrl.cluster.servers import RayServer
 
-                servers.append(RayServer(self._reservation, launch, devices, log))
+                servers.append(RayServer(self._reservation, launch, devices, log, download))
         # Level 2 drops the weights, and level 1 keeps them on the host, as is usual on Ascend.
         sleep_level = (1 if self._device == "npu" else 2) if colocated else 0
         engine = VllmEngine(config, servers, self._chat.decode, self._max_context, sleep_level)

@@ -36,7 +36,7 @@ async def check_machine(recipe: Recipe | None, display: Display) -> AsyncIterato
     for check in _kernels(recipe, kind):
         yield check
     try:
-        yield await asyncio.to_thread(_collectives, kind)
+        yield await asyncio.to_thread(_collectives, recipe, kind)
         if recipe is not None:
             async for check in _one_step(recipe, display):
                 yield check
@@ -61,13 +61,17 @@ def _kernels(recipe: Recipe | None, kind: DeviceKind) -> Iterator[Check]:
         yield Check(is_right, f"{kernel} in {'bf16' if bf16 else 'fp32'}: {detail}{advice}")
 
 
-def _collectives(kind: DeviceKind) -> Check:
-    """Between this machine's devices, started as a run starts its ranks."""
-    ranks = 2 if kind == "cpu" else device_count(kind)
-    with connected(load_recipe({"model": {"path": "none"}})):
+def _collectives(recipe: Recipe | None, kind: DeviceKind) -> Check:
+    """Between this machine's devices, or those of the recipe's cluster, started as a run's are."""
+    is_local = recipe is None or recipe.cluster.address is None
+    with connected(recipe or load_recipe({"model": {"path": "none"}})):
         from agentrl.cluster.ranks import RayTeam
-        from agentrl.cluster.reservation import Reservation
+        from agentrl.cluster.reservation import Reservation, cluster_device_kind
 
+        ranks = 2 if kind == "cpu" else device_count(kind)
+        if recipe is not None and not is_local:
+            kind = recipe.cluster.device or cluster_device_kind()
+            ranks = recipe.trainer.parallel.ranks
         with closing(Reservation(kind, ranks)) as reservation:
             RayTeam(reservation, range(ranks)).check_collectives()
     return Check(True, f"{BACKENDS[kind]} on {ranks} ranks under Ray: all-reduce and all-to-all")

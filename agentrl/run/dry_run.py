@@ -11,11 +11,11 @@ from agentrl.config.cluster import DeviceKind
 from agentrl.config.engine import EngineConfig
 from agentrl.config.placement import Placement, needs_ray, place
 from agentrl.config.schema import Recipe
-from agentrl.engines.vllm.launch import EXTENSION_FOLDER, plan_launch
+from agentrl.engines.vllm.launch import EXTENSION_FOLDER, plan_launch, refuse_sleeping_experts
 from agentrl.errors import AbsentError
 from agentrl.model.building import check_degrees
 from agentrl.model.devices import find_device
-from agentrl.model.files import open_config
+from agentrl.model.files import expert_count, open_config
 from agentrl.run.memory_estimate import engine_bytes, parameter_counts, trainer_bytes
 from agentrl.run.plan import refuse_idle_keys
 from agentrl.run.workbench import DEFAULT_CONTEXT, max_context
@@ -34,10 +34,11 @@ def describe_run(recipe: Recipe, steps: int | None, absent: list[str]) -> Iterat
     except AbsentError as error:
         absent = [*absent, f"{error} So there is no estimate of memory."]
     context = recipe.rollout.max_context or DEFAULT_CONTEXT
+    placement = place(recipe, device)
     if config is not None:
+        refuse_sleeping_experts(device, placement.colocated, expert_count(config))
         check_degrees(config, recipe.trainer.parallel)
         context = max_context(recipe, config)
-    placement = place(recipe, device)
     tokens = micro_batch_tokens(recipe.trainer, context, device)
 
     yield yaml.safe_dump(recipe.storable(), sort_keys=False, allow_unicode=True)

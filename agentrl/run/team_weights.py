@@ -11,6 +11,9 @@ from agentrl.engines.vllm.standalone.agentrl_sync import Manifest
 from agentrl.model.compute import ComputeThread
 from agentrl.trainer.rank import Rank, Team
 
+# For one bucket. The receivers wait longer, since a dead one among them holds up the rest.
+_SENDER_SECONDS = 120
+
 
 @dataclass(frozen=True)
 class TeamWeights:
@@ -36,7 +39,7 @@ class TeamWeights:
         return await self.compute.run(lambda: self.team.run(Rank.listen, engine_host))
 
     async def connect(self, channel: str, size: int) -> None:
-        seconds = self.config.timeout
+        seconds = min(self.config.timeout, _SENDER_SECONDS)
         await self.compute.run(lambda: self.team.run(Rank.connect, channel, size, seconds))
 
     async def broadcast(self, channels: Sequence[str]) -> None:

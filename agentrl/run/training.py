@@ -1,9 +1,8 @@
 """The training loop. RL and SFT differ only in where episodes come from, and in the loss."""
 
 import time
-from contextlib import closing, suppress
+from contextlib import closing
 
-from agentrl.errors import RunError
 from agentrl.run.checkpoints import Progress
 from agentrl.run.display import Display
 from agentrl.run.episode_files import episode_file, write_episodes
@@ -56,9 +55,12 @@ async def run_training(plan: Plan, folder: RunFolder, start: Progress, display: 
                         await release()
                         spent["time/waiting"] = time.monotonic() - started
                         await compute.run(learner.learn, batch, spent, log)
+                await release()
+            except BaseException:
+                if bench.engine is not None:  # saving may need its memory, and must not wait for it
+                    await bench.engine.aclose()
+                raise
             finally:  # also after a signal or a failure; it queues behind an update under way
-                with suppress(RunError):
-                    await release()
                 compute.submit(learner.save).result()
             await compute.run(learner.export)
             await publish(last=True)

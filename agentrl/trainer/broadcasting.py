@@ -5,7 +5,7 @@ import socket
 from collections.abc import Sequence
 
 import torch
-import torch.distributed as dist
+from torch._C._distributed_c10d import TCPStore
 
 from agentrl.engines.vllm.standalone.agentrl_sync import Channel, Manifest
 from agentrl.model.decoder import Decoder
@@ -25,11 +25,11 @@ _SAME_IN_THE_ENGINE = (
 _log = logging.getLogger(__name__)
 
 
-def serve_store(host: str) -> dist.TCPStore:
+def serve_store(host: str) -> TCPStore:
     """On that address alone. Left to itself, torch's store listens on every interface."""
     listener = socket.create_server((host, 0), backlog=1024)
     port = listener.getsockname()[1]
-    return dist.TCPStore(
+    return TCPStore(
         host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
 
@@ -55,7 +55,7 @@ class Broadcaster:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._store: dist.TCPStore | None = None
+        self._store: TCPStore | None = None
         self._channels: dict[str, Channel] = {}
 
     def listen(self, engine_host: str) -> tuple[str, int]:
@@ -78,6 +78,6 @@ class Broadcaster:
                 try:
                     self._channels[name].broadcast(flat)
                 except RuntimeError as error:  # the engine's side finds out what happened
-                    _log.debug("A broadcast failed: %s", error)
+                    _log.warning("A broadcast of weights failed: %s", error)
                     open_names.remove(name)
                     del self._channels[name]

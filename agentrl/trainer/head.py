@@ -55,7 +55,8 @@ def score(
         results, places = [], []
         for number, chunk_UD in enumerate(hidden_UD.split(size)):
             place = np.flatnonzero(rows // size == number)
-            inputs = project, chunk_UD, *_on(model, rows[place] % size, labels[place])
+            row_T, label_T = _on(model, rows[place] % size, labels[place])
+            inputs = project, chunk_UD, row_T, label_T
             results.append(
                 checkpoint(run_chunk, *inputs, use_reentrant=False, preserve_rng_state=False)
                 if recompute

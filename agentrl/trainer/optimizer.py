@@ -86,7 +86,10 @@ class Optimizer:
     def _gradient_norm(self) -> float:
         """The same on every rank, so that all of them skip an update or none does."""
         gradients = [weight.grad for weight in self._weights.values() if weight.grad is not None]
-        norms = torch.stack([local(gradient).norm() for gradient in gradients]).tolist()
+        # Row by row, since on a CPU one long fp32 sum comes out too low.
+        norms = torch.stack(
+            [local(gradient).norm(dim=-1).norm() for gradient in gradients]
+        ).tolist()
         square = sum(n * n / self._copies(g) for n, g in zip(norms, gradients, strict=True))
         if self._ranks == 1:
             return math.sqrt(square)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import HashStore, Store
 
 from agentrl.config.cluster import DeviceKind
 from agentrl.config.loss import LossConfig
@@ -65,7 +66,7 @@ class Assessment(NamedTuple):
     values: list[list[float]]
 
 
-def join_ranks(store: dist.Store, rank: int, ranks: int, device: torch.device) -> None:
+def join_ranks(store: Store, rank: int, ranks: int, device: torch.device) -> None:
     kind = device.type
     backend = "gloo" if kind == "cpu" else f"{kind}:{BACKENDS[kind]},cpu:gloo"  # type: ignore[index]
     dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)
@@ -80,7 +81,7 @@ class Rank:
         self._owns_group = setup.is_sharded and not dist.is_initialized()
         if self._owns_group:  # FSDP does the offloading, and needs a group even of one
             os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK_INTERFACE)
-            join_ranks(dist.HashStore(), 0, 1, device)
+            join_ranks(HashStore(), 0, 1, device)
         files = open_model(setup.model)
         build = Build(
             setup.max_context,

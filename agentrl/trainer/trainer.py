@@ -88,6 +88,7 @@ class Trainer:
         for batch in dealt:
             logprobs = score(self._model, batch, self._temperature).logprobs.cpu()
             for row, own in by_row(batch, logprobs):
+                assert row.reference_logprobs is not None
                 terms = divergence(torch.tensor(own - row.reference_logprobs), self._loss.kl_form)
                 np.add.at(sums, row.sequences, terms.numpy())
         return list(np.sum(self._model.mesh.from_data_ranks(sums), axis=0).tolist())
@@ -209,6 +210,7 @@ def _sequence_sums(batch: MicroBatch[Row], scores: Scores, count: int) -> NDArra
     """For each sequence, its log-ratios and its tokens in this batch."""
     sums = np.zeros((2, count))
     for row, logprobs in by_row(batch, scores.logprobs):
+        assert row.old_logprobs is not None
         np.add.at(sums[0], row.sequences, logprobs - row.old_logprobs)
         np.add.at(sums[1], row.sequences, 1)
     return sums

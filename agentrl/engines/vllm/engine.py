@@ -107,10 +107,11 @@ class VllmEngine:
 
     def take_counters(self) -> EngineCounters:
         counters, self._counters = self._counters, EngineCounters()
-        return replace(counters, probe_gap=self.sync and self.sync.gap)
+        return replace(counters, probe_gap=self.sync.gap if self.sync else None)
 
     async def aclose(self) -> None:
-        for task in (self._started, *self._keepers):
+        self._started.cancel()
+        for task in self._keepers:
             task.cancel()
         await asyncio.gather(self._started, *self._keepers, return_exceptions=True)
         await self._session.close()

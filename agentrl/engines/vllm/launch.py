@@ -5,11 +5,11 @@ import os
 import re
 import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
-from agentrl.config.cluster import VISIBILITY, DeviceKind
+from agentrl.config.cluster import HCCL_PORTS, VISIBILITY, DeviceKind
 from agentrl.config.engine import EngineConfig
 from agentrl.errors import InputError
 from agentrl.processes import LOOPBACK, LOOPBACK_INTERFACE, Guarded, free_port
@@ -59,6 +59,11 @@ class Launch:
     variables: dict[str, str]
     device: DeviceKind
 
+    def with_model(self, folder: Path) -> "Launch":
+        command = list(self.command)
+        command[command.index("--model") + 1] = str(folder)
+        return replace(self, command=command)
+
 
 def plan_launch(
     config: EngineConfig, model: str, context: int, device: DeviceKind, bf16: bool, colocated: bool
@@ -87,11 +92,21 @@ def plan_launch(
         flags["enable_sleep_mode"] = colocated or None
     flags |= users
     variables = _VARIABLES | _VARIABLES_BY_DEVICE[device]
+    if device == "npu":
+        variables |= HCCL_PORTS
     variables |= {name: str(value) for name, value in config.variables.items()}
     _refuse_what_breaks(device, flags, os.environ | variables)
     python = os.path.expanduser(config.python or "python")  # noqa: PTH111 (Path drops a ./)
     server = [python, "-m", "vllm.entrypoints.openai.api_server"]
     return Launch([*server, *_arguments(flags)], variables, device)
+
+
+def refuse_sleeping_experts(device: DeviceKind, colocated: bool, experts: int) -> None:
+    if device == "npu" and colocated and experts:
+        raise InputError(
+            "vLLM-Ascend transposes a model's experts as it wakes, and then cannot load new ones. "
+            "Give the engine devices of its own in cluster.placement."
+        )
 
 
 def _refuse_what_breaks(

@@ -27,7 +27,7 @@ class Replica:
         self.channel: str | None = None
         self.last_probe: tuple[list[float], list[float]] | None = None
         """Its own log-probs, and the trainer's."""
-        self.load = self.groups = 0
+        self.load = self.groups = self._answers = 0
         self.room = asyncio.Semaphore(config.max_requests)
         self._under_way: set[asyncio.Task[Stretch]] = set()
         self._given_up = asyncio.Event()
@@ -72,12 +72,19 @@ class Replica:
         """None if it was withdrawn, and should be sent again."""
         sent = asyncio.create_task(self.client.sample(request, salt))
         self._under_way.add(sent)
+        answers = self._answers
         try:
             await asyncio.wait([sent])
         finally:
             sent.cancel()
             self._under_way.discard(sent)
-        return None if sent.cancelled() else sent.result()
+        if sent.cancelled():
+            return None
+        if (error := sent.exception()) is None:
+            self._answers += 1
+        elif isinstance(error.__cause__, TimeoutError) and self._answers == answers:
+            self.give_up()  # it has answered nothing all that time, whatever its /health says
+        return sent.result()
 
     async def pause(self) -> None:
         """Requests under way come back with the tokens that they have."""

@@ -52,18 +52,23 @@ class WeightSync:
 
     async def deliver(self, replicas: Sequence[Replica], version: int) -> None:
         """A replica that dies on the way is left out. Any other failure raises."""
-        await for_each(replicas, self._prepare)
+        # One that comes up halfway through has missed a step, and gets a delivery of its own.
+        clients = {replica: replica.client for replica in replicas if replica.is_up}
+
+        def present() -> list[Replica]:
+            return [r for r, client in clients.items() if r.is_up and r.client is client]
+
+        await for_each(present(), self._prepare)
         if self._folder is not None:
-            await for_each(replicas, lambda replica: self._load(replica, "load", self._folder))
+            await for_each(present(), lambda replica: self._load(replica, "load", self._folder))
         else:
-            for replica in replicas:
-                await for_each([replica], self._connect)
-            channels = [r.channel for r in replicas if r.is_up and r.channel]
+            for replica in clients:
+                await for_each([replica] if replica in present() else [], self._connect)
             await asyncio.gather(
-                for_each(replicas, lambda replica: self._load(replica, "receive", self._manifest)),
-                self._weights.broadcast(channels),
+                for_each(present(), lambda replica: self._load(replica, "receive", self._manifest)),
+                self._weights.broadcast([replica.channel or "" for replica in present()]),
             )
-        await for_each(replicas, lambda replica: self._verify(replica, version))
+        await for_each(present(), lambda replica: self._verify(replica, version))
 
     async def _prepare(self, replica: Replica) -> None:
         await replica.client.call_workers("agentrl_check", self._manifest, self._folder or "")
@@ -108,8 +113,8 @@ class WeightSync:
         if not gap <= self._limit:
             raise gap_error(f"The probe of {where}", gap, self._limit)
         self.gap = max(self.gap or 0, gap)
-        replica.last_probe = found, self._expected
-        replica.serving = (version, salt) if replica.is_up else None
+        if replica.is_up and replica.client is client:
+            replica.last_probe, replica.serving = (found, self._expected), (version, salt)
 
 
 async def for_each(

@@ -7,14 +7,17 @@ import importlib
 import json
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypedDict
 
 import torch
-import torch.distributed as dist
+import torch.distributed
 from safetensors import safe_open
 from torch import Tensor
+
+_C10D: Any = torch.distributed  # its classes depend on how torch was built
 
 
 class Manifest(TypedDict):
@@ -29,21 +32,27 @@ class Channel:
     """A process group of the trainer's rank 0 and one server's workers, apart from their own."""
 
     def __init__(self, store: Any, name: str, rank: int, size: int, kind: str, seconds: float):
-        store, timeout = dist.PrefixStore(name, store), timedelta(seconds=seconds)
-        backends: Any = dist
+        store, self._patience = _C10D.PrefixStore(name, store), timedelta(seconds=seconds)
         if kind == "cpu":
-            self._group = backends.ProcessGroupGloo(store, rank, size, timeout)
+            self._group = _C10D.ProcessGroupGloo(store, rank, size, self._patience)
             return
         if kind == "npu":
             backend = importlib.import_module("torch_npu")._C._distributed_c10d.ProcessGroupHCCL
+            options = backend.Options()
+            options.group_id = name  # HCCL refuses a second communicator of one name
         else:
-            backend = backends.ProcessGroupNCCL
-        options = backend.Options()
-        options._timeout = timeout
+            backend, options = _C10D.ProcessGroupNCCL, _C10D.ProcessGroupNCCL.Options()
+        options._timeout = 2 * self._patience  # its watchdog ends the process, so we give up first
         self._group = backend(store, rank, size, options)
 
     def broadcast(self, flat: Tensor) -> None:
-        self._group.broadcast([flat]).wait()  # from rank 0
+        """From rank 0. Raises RuntimeError if a member is gone, and is of no use afterwards."""
+        try:
+            self._group.broadcast([flat]).wait(self._patience)
+        except RuntimeError:
+            with suppress(AttributeError, RuntimeError):  # not every back end can
+                self._group.abort()
+            raise
 
 
 def differences(found: dict[str, list[int]], wanted: dict[str, list[int]]) -> str:
@@ -89,7 +98,7 @@ class WeightSync:
 
     def agentrl_join(self, host: str, port: str, name: str, size: str, seconds: str) -> Any:
         def join() -> int:
-            store = dist.TCPStore(host, int(port), timeout=timedelta(seconds=float(seconds)))
+            store = _C10D.TCPStore(host, int(port), timeout=timedelta(seconds=float(seconds)))
             self._agentrl_channel = Channel(
                 store, name, 1 + self.rank, int(size), self.device.type, float(seconds)
             )
