@@ -136,6 +136,8 @@ class Episode:
     env_id: str | None
     """None for a chat that was read from a file."""
     env_options: dict[str, Any] = field(default_factory=dict)
+    member: str | None = None
+    """Its environment's name in the recipe's `mix`, if there is one."""
     task: dict[str, Any] | None = None
     source: str | None = None
     """The task's `data_source`, or else its file's name."""

@@ -62,7 +62,10 @@ def _command(name: str, command: Any) -> str:
 
 def _key_rows(key: str, field: FieldInfo) -> Iterator[tuple[str, ...]]:
     section: type[Section] | None = section_in(field)
-    if section is None:
+    key = "mix.NAME" if key == "mix" else key
+    # A member's `env` and the like have the keys of the recipe's own section.
+    listed_elsewhere = "." in key and section in map(section_in, Recipe.model_fields.values())
+    if section is None or (listed_elsewhere and key != "mix.NAME"):
         default = field.get_default(call_default_factory=True)
         shown = "required" if field.is_required() else "" if default is None else _value(default)
         yield f"`{key}`", shown, _one_line(field.description)

@@ -180,7 +180,7 @@ class WordyTeacher(Sound):
 
 def checked(env_class, tokenizer=None, **overrides):
     name = f"{__name__}:{env_class.__name__}"
-    return run_checks(name, overrides, tokenizer and str(tokenizer), skip=())
+    return run_checks(name, overrides, tokenizer and str(tokenizer), skip=())[0]
 
 
 @pytest.mark.parametrize(

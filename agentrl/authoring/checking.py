@@ -3,14 +3,14 @@
 import os
 import warnings
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any, cast
 
 import gymnasium
 
 from agentrl.authoring.examination import Examination
 from agentrl.authoring.findings import Check, Report
-from agentrl.authoring.trial import open_trial
+from agentrl.authoring.trial import Trial, make_trials
 from agentrl.errors import InputError, suggest
 from agentrl.run.interrupts import run_interruptibly
 
@@ -28,28 +28,33 @@ def check_env(
     `env` is a class, an `env.id` or a recipe. Override as in `env={"options": {"guesses": 3}}`.
     """
     with _named(env) as name:
-        report = run_checks(name, overrides, None if tokenizer is None else str(tokenizer), skip)
-    if report.failed:
-        raise AssertionError(f"\n{report}")
-    for finding in report.findings:
-        warnings.warn(f"{report.name}, {finding}", stacklevel=2)
+        reports = run_checks(name, overrides, None if tokenizer is None else str(tokenizer), skip)
+    if failed := [str(report) for report in reports if report.failed]:
+        raise AssertionError("\n".join(["", *failed]))
+    for report in reports:
+        for finding in report.findings:
+            warnings.warn(f"{report.name}, {finding}", stacklevel=2)
 
 
 def run_checks(
     name: str, overrides: Mapping[str, Any], tokenizer: str | None, skip: Collection[str]
-) -> Report:
+) -> list[Report]:
+    """A report, or for a mix one for each member."""
     for check in skip:
         if check not in set(Check):
             raise InputError(f"--skip: there is no check '{check}'. {suggest(check, Check)}")
 
-    async def check_all() -> Report:
-        async with open_trial(name, overrides) as trial:
-            return await Examination(trial, tokenizer).run()
+    async def examine(trial: Trial) -> Report:
+        with closing(trial):
+            report = await Examination(trial, tokenizer).run()
+        report.findings = [finding for finding in report.findings if finding.check not in skip]
+        report.skipped |= {Check(check): "as asked" for check in skip}
+        return report
 
-    report = run_interruptibly(check_all())
-    report.findings = [finding for finding in report.findings if finding.check not in skip]
-    report.skipped |= {Check(check): "as asked" for check in skip}
-    return report
+    async def examine_all() -> list[Report]:
+        return [await examine(trial) for trial in await make_trials(name, overrides)]
+
+    return run_interruptibly(examine_all())
 
 
 @contextmanager

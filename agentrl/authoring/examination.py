@@ -34,7 +34,7 @@ class _GivenUpError(Exception):
 
 class Examination:
     def __init__(self, trial: Trial, tokenizer: str | None) -> None:
-        self._report = Report(trial.env.id)
+        self._report = Report(trial.name)
         self._watch = StallWatch(trial.env.timeout)
         self._trial, self._prober = trial, Prober(trial, self._watch)
         self._unchecked = set(Check)

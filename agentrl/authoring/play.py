@@ -4,23 +4,27 @@ import json
 import math
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from typing import Any
 
-from agentrl.authoring.trial import Trial, open_trial
+from agentrl.authoring.trial import Trial, make_trials
 from agentrl.env.outcomes import Outcome, as_action, as_message
 from agentrl.env.running import RunningEnv
 from agentrl.episode import Ending, EpisodeError, Message
-from agentrl.errors import RunError
+from agentrl.errors import InputError, RunError
 from agentrl.rollout.agent import Reply
 from agentrl.rollout.reasoning import strip_reasoning
 from agentrl.run.display import Display
 
 
 async def play_by_hand(name: str, overrides: Mapping[str, Any]) -> None:
-    display = Display()
+    trial, *others = await make_trials(name, overrides)
+    if others:
+        raise InputError(f"{name} mixes several environments. Name one, as in {trial.env.id}.")
     try:
-        async with open_trial(name, overrides) as trial, trial.instance() as env:
-            await _play_turns(trial, env, display)
+        with closing(trial):
+            async with trial.instance() as env:
+                await _play_turns(trial, env, Display())
     except EpisodeError as error:
         raise RunError(str(error)) from error
 

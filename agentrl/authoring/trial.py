@@ -1,7 +1,7 @@
 """An environment set up for `check-env` or `play`: all of a recipe but the model."""
 
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,13 +16,14 @@ from agentrl.env.tasks import TaskStream
 from agentrl.episode import EpisodeError
 from agentrl.errors import InputError
 from agentrl.rollout.agent import AgentFactory, agent_factory
-from agentrl.run.plugin_checks import agent_function, checked_host, construct
+from agentrl.run.members import errors_naming, make_member
 
 _NO_MODEL = {"path": "none"}
 
 
 @dataclass(frozen=True)
 class Trial:
+    name: str
     recipe: Recipe
     env: EnvConfig
     host: Host
@@ -42,6 +43,9 @@ class Trial:
                 raise
             await env.close()
 
+    def close(self) -> None:
+        self.host.close()
+
     def suited_to(self, opening: Outcome) -> "Trial":
         """The default agent refuses tools, so one that takes them stands in for it."""
         if self.may_choose_agent and opening.info.get("tools"):
@@ -49,24 +53,23 @@ class Trial:
         return self
 
 
-@asynccontextmanager
-async def open_trial(name: str, overrides: Mapping[str, Any]) -> AsyncIterator[Trial]:
-    """`name` is what `env.id` takes, or a recipe."""
-    is_recipe = name.endswith((".yaml", ".yml")) or name in shipped_recipes()
-    recipe = load_recipe(
-        name if is_recipe else {"model": _NO_MODEL, "env": {"id": name}}, overrides
-    )
-    if recipe.env is None:
-        raise InputError("env.id: required, but not set.")
-    if agent_function(recipe, needs_teacher=False) is not None:
-        raise InputError(
-            f"{recipe.env.id} is a function, which needs a model. Try it with `agentrl eval`."
-        )
-    host = await checked_host(recipe, needs_teacher=False)
-    assert host is not None
-    with closing(host):
-        make_agent = agent_factory(recipe.agent)
-        construct("agent", make_agent)
-        tasks = TaskStream(read_tasks(recipe.tasks, "train"), recipe.run.seed, epochs=None)
-        unset = not is_recipe and not any(key.partition(".")[0] == "agent" for key in overrides)
-        yield Trial(recipe, recipe.env, host, make_agent, tasks, may_choose_agent=unset)
+def _is_recipe(name: str) -> bool:
+    return name.endswith((".yaml", ".yml")) or name in shipped_recipes()
+
+
+async def make_trials(name: str, overrides: Mapping[str, Any]) -> list[Trial]:
+    """`name` is what `env.id` takes, or a recipe. A mix gives a trial for each member."""
+    source = name if _is_recipe(name) else {"model": _NO_MODEL, "env": {"id": name}}
+    agent_is_open = not _is_recipe(name) and all(k.partition(".")[0] != "agent" for k in overrides)
+    trials = []
+    for member, recipe in load_recipe(source, overrides).members().items():
+        with errors_naming(member):
+            own = await make_member(recipe, needs_teacher=False)
+            if own.host is None:
+                raise InputError(
+                    f"{own.env.id} is a function, which needs a model. Try it with `agentrl eval`."
+                )
+            tasks = TaskStream(read_tasks(recipe.tasks, "train"), recipe.run.seed, epochs=None)
+        label = own.env.id if member is None else f"mix.{member}"
+        trials.append(Trial(label, recipe, own.env, own.host, own.make_agent, tasks, agent_is_open))
+    return trials

@@ -50,9 +50,9 @@ def check_env(
     ] = None,
 ) -> None:
     """Look for faults in an environment, without a model. The status is 1 if a check fails."""
-    report = run_checks(env, parse_overrides(overrides or []), tokenizer, skip or [])
-    print(report)
-    raise typer.Exit(int(report.failed))
+    reports = run_checks(env, parse_overrides(overrides or []), tokenizer, skip or [])
+    print(*reports, sep="\n\n")
+    raise typer.Exit(int(any(report.failed for report in reports)))
 
 
 @app.command()

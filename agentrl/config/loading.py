@@ -102,6 +102,10 @@ def _read(path: Path, children: tuple[Path, ...]) -> DictConfig:
         tree = OmegaConf.create(text)
         assert isinstance(tree, DictConfig)
         _look_beside(tree, path.parent)
+        if not OmegaConf.is_interpolation(tree, "mix") and OmegaConf.is_dict(tree.get("mix")):
+            for _, member in tree.mix.items_ex(resolve=False):
+                if isinstance(member, DictConfig):
+                    _look_beside(member, path.parent)
         return _with_parent(tree, path.parent, (*children, path.resolve()))
 
 

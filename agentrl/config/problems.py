@@ -1,5 +1,6 @@
 """Saying what is wrong with a recipe, in the recipe's own terms."""
 
+import re
 from collections.abc import Iterator
 from difflib import get_close_matches
 from typing import get_args
@@ -8,16 +9,17 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
+from agentrl.config.mix import MemberConfig
 from agentrl.config.schema import Recipe
 from agentrl.config.section import Section
 from agentrl.errors import suggest
 
 
 def recipe_keys(section: type[Section] = Recipe, prefix: str = "") -> Iterator[str]:
-    """Every dotted key, sections included."""
+    """Every dotted key, sections included, but not those inside `mix`."""
     for name, field in section.model_fields.items():
         yield prefix + name
-        if (inner := section_in(field)) is not None:
+        if (inner := section_in(field)) is not None and prefix + name != "mix":
             yield from recipe_keys(inner, f"{prefix}{name}.")
 
 
@@ -33,28 +35,31 @@ def explain(error: ValidationError, prefix: str = "") -> str:
 
 def _explain_one(problem: ErrorDetails, prefix: str) -> str:
     key = prefix + ".".join(str(part) for part in problem["loc"])
+    # The keys of a member of the mix are looked up under that member's name.
+    member = re.match(r"mix\.[^.]+", key)
+    known = list(recipe_keys(MemberConfig, f"{member[0]}.") if member else recipe_keys())
     if problem["type"] == "extra_forbidden":
-        return f"{key}: unknown key. {_suggest_key(key)}"
+        return f"{key}: unknown key. {_suggest_key(key, known)}"
     if problem["type"] == "missing":
         return f"{'model.path' if key == 'model' else key}: required, but not set."
     if problem["type"] == "model_type":
-        keys = ", ".join(_keys_inside(key))
+        keys = ", ".join(_keys_inside(key, known))
         return f"{key}: a section, not a value such as {problem['input']!r}. It holds {keys}."
     message = problem["msg"].removeprefix("Value error, ")
     got = "" if isinstance(problem["input"], dict) else f" (got {problem['input']!r})"
-    return f"{key}: {message}{got}."
+    return f"{key}: {message}{got}." if key else f"{message}."
 
 
-def _keys_inside(section: str) -> list[str]:
-    return [key for key in recipe_keys() if key.rpartition(".")[0] == section]
+def _keys_inside(section: str, keys: list[str]) -> list[str]:
+    return [key for key in keys if key.rpartition(".")[0] == section]
 
 
-def _suggest_key(key: str) -> str:
+def _suggest_key(key: str, keys: list[str]) -> str:
     section, _, name = key.rpartition(".")
-    misplaced = [known for known in recipe_keys() if known.rpartition(".")[2] == name]
+    misplaced = [known for known in keys if known.rpartition(".")[2] == name]
     if misplaced:
         return f"Did you mean {' or '.join(map(repr, misplaced))}?"
-    siblings = {known.rpartition(".")[2]: known for known in _keys_inside(section)}
+    siblings = {known.rpartition(".")[2]: known for known in _keys_inside(section, keys)}
     if close := get_close_matches(name, siblings, n=1):
         return suggest(siblings[close[0]], siblings.values())
     if f"{section}.options" in siblings.values():

@@ -1,11 +1,14 @@
 """The recipe, section by section."""
 
-from typing import Any
+from typing import Any, Self
+
+from pydantic import model_validator
 
 from agentrl.config.cluster import ClusterConfig
 from agentrl.config.credit import AdvantageConfig
 from agentrl.config.engine import EngineConfig
 from agentrl.config.loss import LossConfig
+from agentrl.config.mix import Mix
 from agentrl.config.playing import (
     AgentConfig,
     EnvConfig,
@@ -22,6 +25,8 @@ from agentrl.config.training import ModelConfig, SftConfig, TrainerConfig
 class Recipe(Section):
     model: ModelConfig
     env: EnvConfig | None = None
+    mix: Mix = {}
+    """Several environments, each under a name of your choice, in place of `env`."""
     agent: AgentConfig = AgentConfig()
     judge: JudgeConfig | None = None
     tasks: TasksConfig = TasksConfig()
@@ -34,6 +39,29 @@ class Recipe(Section):
     sft: SftConfig = SftConfig()
     eval: EvalConfig = EvalConfig()
     run: RunConfig = RunConfig()
+
+    @model_validator(mode="after")
+    def _mix_fits(self) -> Self:
+        if self.mix and self.env is not None:
+            raise ValueError("mix: set env or mix, not both (env=null unsets env)")
+        if self.mix and self.run.epochs is not None:
+            raise ValueError("run.epochs: a mix has no epochs. Set run.steps")
+        for name, member in self.mix.items():
+            if (member.rollout.max_context or 0) > (self.rollout.max_context or 0):
+                raise ValueError(
+                    f"mix.{name}.rollout.max_context: set rollout.max_context to "
+                    f"{member.rollout.max_context} or more, since all share one engine"
+                )
+        return self
+
+    def members(self) -> dict[str | None, Self]:
+        """A recipe for each environment alone, by its name in the mix; without a mix, by None."""
+        alone: dict[str | None, Self] = {}
+        for name, member in self.mix.items():
+            own = {key: value for key, value in member if key != "weight" and value is not None}
+            limits = self.rollout.model_copy(update=member.rollout.model_dump(exclude_none=True))
+            alone[name] = self.model_copy(update=own | {"rollout": limits, "mix": {}})
+        return alone or {None: self}
 
     def storable(self) -> dict[str, Any]:
         """The resolved recipe as plain data, without secrets."""

@@ -1,7 +1,9 @@
 """Which task comes when. The n-th task depends on n and the run's seed alone."""
 
-from dataclasses import dataclass
-from functools import lru_cache
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from fractions import Fraction
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +20,8 @@ class Task:
     seed: int
     row: TaskRow | None
     source: str | None = None
+    member: str | None = None
+    """Its environment's name in a mix."""
 
 
 class TaskStream:
@@ -28,6 +32,7 @@ class TaskStream:
         self._seed = seed
         self.limit = len(rows) * epochs if rows and epochs else None
         self.taken = 0
+        self._order: tuple[int, NDArray[np.int64]] | None = None  # of one epoch
 
     @property
     def exhausted(self) -> bool:
@@ -41,16 +46,42 @@ class TaskStream:
 
     def peek(self, count: int) -> list[Task]:
         stop = self.taken + count if self.limit is None else min(self.taken + count, self.limit)
-        return [
-            _task("train", number, self._seed, self._rows, self._index(number))
-            for number in range(self.taken, stop)
-        ]
+        return [self._task_at(number) for number in range(self.taken, stop)]
+
+    def _task_at(self, number: int) -> Task:
+        return _task("train", number, self._seed, self._rows, self._index(number))
 
     def _index(self, number: int) -> int:
         if self._rows is None:
             return number
         epoch, place = divmod(number, len(self._rows))
-        return int(_order(len(self._rows), self._seed, epoch)[place])
+        if self._order is None or self._order[0] != epoch:
+            rng = np.random.default_rng(derive_seed(self._seed, "epoch", epoch))
+            self._order = epoch, rng.permutation(len(self._rows))
+        return int(self._order[1][place])
+
+
+class MixedStream(TaskStream):
+    """Several streams, evenly interleaved: a stream's k-th task is due at (k + 1/2) / weight."""
+
+    def __init__(self, streams: Mapping[str, TaskStream], weights: Mapping[str, float]) -> None:
+        super().__init__(None, 0, None)
+        self._streams = streams
+        # Exact, so that no rounding can repeat a task or pass one over.
+        exact = {name: Fraction(str(weight)) for name, weight in weights.items()}
+        self._shares = {name: weight / sum(exact.values()) for name, weight in exact.items()}
+
+    def _task_at(self, number: int) -> Task:
+        # Count what is due by a time that is surely too early, then go on task by task.
+        early, half = max(0, number - len(self._shares)), Fraction(1, 2)
+        given = {name: math.floor(early * share + half) for name, share in self._shares.items()}
+        while True:
+            name = min(given, key=lambda name: (given[name] + half) / self._shares[name])
+            if sum(given.values()) == number:
+                return replace(
+                    self._streams[name]._task_at(given[name]), number=number, member=name
+                )
+            given[name] += 1
 
 
 def evaluation_tasks(rows: TaskTable | None, seed: int, count: int) -> list[Task]:
@@ -64,8 +95,3 @@ def _task(split: Split, number: int, run_seed: int, rows: TaskTable | None, inde
     if rows is None:
         return Task(split, number, seed, None)
     return Task(split, number, seed, rows[index], rows.sources[index])
-
-
-@lru_cache(maxsize=2)
-def _order(size: int, seed: int, epoch: int) -> NDArray[np.int64]:
-    return np.random.default_rng(derive_seed(seed, "epoch", epoch)).permutation(size)

@@ -43,6 +43,8 @@ class Conversation(Protocol):
 
 
 OpenConversation = Callable[[Episode, Agent, RunningEnv | None], Conversation]
+Model = Callable[[RolloutConfig], OpenConversation]
+"""Gives the conversations that keep to these limits."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,8 @@ class TokenConversation(Transcript):
         self, seed: int, max_tokens: int | None = None, stop: Sequence[str] = ()
     ) -> Move:
         """`max_tokens` and `stop` narrow the recipe's limits for this reply."""
-        context, window, limits = self.context(), self.setup.max_context, self.setup.limits
+        context, limits = self.context(), self.setup.limits
+        window = limits.max_context or self.setup.max_context
         room = min(limits.max_turn_tokens, window - len(context.ids), max_tokens or window)
         if room < 1:
             raise ContextFullError(f"{len(context.ids)} tokens fill rollout.max_context ({window})")

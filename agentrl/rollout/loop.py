@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from agentrl.config.playing import EnvConfig, RolloutConfig
@@ -105,10 +105,22 @@ class AgentLoop(Loop):
         return Ending.MAX_TURNS
 
 
+@dataclass(frozen=True)
+class MixLoop(Loop):
+    """Hands each task to the loop of its own environment."""
+
+    loops: Mapping[str | None, Loop]
+    limits: RolloutConfig
+
+    async def play(self, task: Task, index: int, step: int) -> Episode:
+        return await self.loops[task.member].play(task, index, step)
+
+
 def new_episode(env: EnvConfig, task: Task, index: int, step: int) -> Episode:
     return Episode(
         env_id=env.id,
         env_options=without_secrets(env.options),
+        member=task.member,
         task=task.row,
         source=task.source,
         seed=task.seed,

@@ -1,30 +1,27 @@
 """Playing the evaluation tasks, with any model. It needs no torch."""
 
-from collections.abc import Callable
 from functools import partial
 
-from agentrl.config.playing import RolloutConfig
 from agentrl.engines.endpoint import Endpoint
 from agentrl.episode import Episode
 from agentrl.errors import RunError
-from agentrl.rollout.conversations import EndpointConversation, OpenConversation
+from agentrl.rollout.conversations import EndpointConversation, Model
 from agentrl.run.display import Display
 from agentrl.run.plan import Plan
 from agentrl.run.statistics import failure_causes
-
-Model = Callable[[RolloutConfig], OpenConversation]
 
 
 async def play_evaluation(plan: Plan, model: Model, display: Display, step: int) -> list[Episode]:
     samples = plan.recipe.eval.samples
     display.phase("Evaluating", len(plan.eval_tasks) * samples)
-    player = model(plan.recipe.eval.applied_to(plan.recipe.rollout))
-    groups = await plan.agent_loop(player, display.advance).play_groups(
-        plan.eval_tasks, samples, step
-    )
+    loop = plan.agent_loop(lambda own: model(plan.recipe.eval.applied_to(own)), display.advance)
+    groups = await loop.play_groups(plan.eval_tasks, samples, step)
     episodes = [episode for group in groups for episode in group]
-    if all(episode.failed for episode in episodes):
-        raise RunError(f"Every evaluation episode failed:\n{failure_causes(episodes)}")
+    for member in plan.members:
+        own = [episode for episode in episodes if episode.member == member]
+        if all(episode.failed for episode in own):
+            of = "" if member is None else f" of mix.{member}"
+            raise RunError(f"Every evaluation episode{of} failed:\n{failure_causes(own)}")
     if causes := failure_causes(episodes):
         display.say(f"Some evaluation episodes failed:\n{causes}", "yellow")
     return episodes

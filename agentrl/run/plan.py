@@ -6,21 +6,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from agentrl.advantages.credit import Estimator, recipe_estimator
+from agentrl.advantages.credit import assign_advantages, has_signal
 from agentrl.config.placement import place
 from agentrl.config.schema import Recipe
-from agentrl.env.hosts import Host
-from agentrl.env.registry import AgentFunction
 from agentrl.env.task_files import TaskTable, read_tasks
-from agentrl.env.tasks import Task, TaskStream, evaluation_tasks
-from agentrl.episode import Message
+from agentrl.env.tasks import MixedStream, Task, TaskStream, evaluation_tasks
+from agentrl.episode import Group, Message
 from agentrl.errors import InputError
 from agentrl.rollout.agent import AgentFactory, agent_factory
-from agentrl.rollout.conversations import OpenConversation
-from agentrl.rollout.judge import Judge
-from agentrl.rollout.loop import AgentLoop, Loop
+from agentrl.rollout.conversations import Model
+from agentrl.rollout.loop import Loop, MixLoop
 from agentrl.rollout.written_chats import read_chats
-from agentrl.run.plugin_checks import agent_function, checked_host, construct
+from agentrl.run.members import Member, errors_naming, make_member
+from agentrl.run.plugin_checks import construct
 from agentrl.run.trackers import check_trackers
 
 Command = Literal["train", "sft", "eval"]
@@ -34,14 +32,12 @@ class Plan:
     command: Command
     recipe: Recipe
     directory: Path
-    host: Host | None
-    function: AgentFunction | None
-    """In place of a host, for an agent that plays through the gateway."""
+    members: dict[str | None, Member]
+    """By `Task.member` and `Episode.member`. Empty for SFT on chats alone."""
     make_agent: AgentFactory
-    judge: Judge | None
-    estimator: Estimator
+    """The recipe's own, which decides how a file's chats are shown."""
     chats: dict[int, list[Message]] | None
-    task_rows: TaskTable | None
+    task_files: list[TaskTable]
     tasks: TaskStream
     eval_tasks: list[Task]
     tasks_per_step: int
@@ -52,16 +48,19 @@ class Plan:
         """Whether the model ever plays."""
         return self.command != "sft" or bool(self.eval_tasks)
 
-    def agent_loop(self, player: OpenConversation, on_episode: Callable[[], None]) -> Loop:
-        env, limits = self.recipe.env, self.recipe.rollout
-        assert env is not None
-        rest = (self.make_agent, player, limits, self.judge, on_episode)
-        if self.function is not None:
-            from agentrl.rollout.gateway.loop import GatewayLoop  # aiohttp is slow to import
+    def agent_loop(self, model: Model, on_episode: Callable[[], None]) -> Loop:
+        loops = {
+            name: member.loop(model(member.recipe.rollout), on_episode)
+            for name, member in self.members.items()
+        }
+        return MixLoop(loops, self.recipe.rollout)
 
-            return GatewayLoop(env, self.function, *rest)
-        assert self.host is not None
-        return AgentLoop(env, self.host, *rest)
+    def credit(self, groups: list[Group]) -> list[Group]:
+        """Set the advantages, each member's apart. Returns the groups that are worth training."""
+        for name, member in self.members.items():
+            assign_advantages([g for g in groups if g[0].member == name], member.estimator)
+        drops = {name: m.recipe.advantage.drop_flat_groups for name, m in self.members.items()}
+        return [group for group in groups if has_signal(group) or not drops[group[0].member]]
 
     def resumed(self, step: int, tasks_taken: int) -> "Plan":
         self.tasks.taken, limit = tasks_taken, self.tasks.limit
@@ -74,30 +73,43 @@ class Plan:
         return replace(self, steps=max(self.steps, step + remaining))
 
     def close(self) -> None:
-        """End the environment's processes, if it has any."""
-        if self.host is not None:
-            self.host.close()
+        for member in self.members.values():
+            member.close()
 
 
 async def make_plan(command: Command, recipe: Recipe, name: str) -> Plan:
     chats_file = recipe.sft.chats if command == "sft" else None
     chats = None if chats_file is None else read_chats(chats_file)
-    needs_teacher = command == "sft" and chats is None
-    function = agent_function(recipe, needs_teacher)
-    host = None if function else await checked_host(recipe, needs_teacher)
-    if recipe.env is None and chats is None:
-        raise InputError("env.id: required, but not set.")
+    members, streams = dict[str | None, Member](), dict[str | None, TaskStream]()
+    task_files, eval_tasks = list[TaskTable](), list[Task]()
+    has_env = recipe.env is not None or recipe.mix
+    for member, alone in (recipe.members() if has_env or chats is None else {}).items():
+        with errors_naming(member):
+            members[member] = await make_member(alone, command == "sft" and chats is None)
+            _refuse_groups_of_one(command, members[member])
+            needs_training_rows = command != "eval" or alone.tasks.eval is None
+            rows = read_tasks(alone.tasks, "train") if needs_training_rows else None
+            held_out = read_tasks(alone.tasks, "eval")
+        task_files += filter(None, (rows, held_out))
+        streams[member] = TaskStream(rows, recipe.run.seed, recipe.run.epochs)
+        count = recipe.eval.tasks
+        if count is None:
+            count = len(held_out) if held_out else _DEFAULT_EVAL_TASKS
+        for task in evaluation_tasks(held_out or rows, recipe.run.seed, count):
+            eval_tasks.append(replace(task, number=len(eval_tasks), member=member))
     make_agent = agent_factory(recipe.agent)
     construct("agent", make_agent)
 
-    needs_training_rows = command != "eval" or recipe.tasks.eval is None
-    rows = task_rows = read_tasks(recipe.tasks, "train") if needs_training_rows else None
     if chats_file is not None and chats is not None:
-        rows = TaskTable()
+        lines = TaskTable()
         for line in chats:
-            rows.append({"line": line}, Path(chats_file).name)
-    tasks = TaskStream(rows, recipe.run.seed, recipe.run.epochs)
-    eval_tasks = [] if recipe.env is None else _eval_tasks(recipe, task_rows)
+            lines.append({"line": line}, Path(chats_file).name)
+        tasks = TaskStream(lines, recipe.run.seed, recipe.run.epochs)
+    elif recipe.mix:
+        weights = {member: config.weight for member, config in recipe.mix.items()}
+        tasks = MixedStream({member: streams[member] for member in weights}, weights)
+    else:
+        tasks = streams[None]
     _refuse_contradictions(command, recipe, tasks, eval_tasks)
     per_step = recipe.sft.batch_size if command == "sft" else recipe.rollout.tasks_per_step
     steps = math.ceil(tasks.limit / per_step) if tasks.limit else recipe.run.steps
@@ -107,25 +119,15 @@ async def make_plan(command: Command, recipe: Recipe, name: str) -> Plan:
         command=command,
         recipe=recipe,
         directory=Path(recipe.run.dir or f"runs/{name}").expanduser(),
-        host=host,
-        function=function,
+        members=members,
         make_agent=make_agent,
-        judge=None if recipe.judge is None else Judge(recipe.judge),
-        estimator=recipe_estimator(recipe),
         chats=chats,
-        task_rows=task_rows,
+        task_files=task_files,
         tasks=tasks,
         eval_tasks=eval_tasks,
         tasks_per_step=per_step,
         steps=steps or _DEFAULT_STEPS,
     )
-
-
-def _eval_tasks(recipe: Recipe, training_rows: TaskTable | None) -> list[Task]:
-    rows, count = read_tasks(recipe.tasks, "eval"), recipe.eval.tasks
-    if count is None:
-        count = len(rows) if rows else _DEFAULT_EVAL_TASKS
-    return evaluation_tasks(rows or training_rows, recipe.run.seed, count)
 
 
 def _refuse_contradictions(
@@ -144,8 +146,11 @@ def _refuse_contradictions(
         )
     if command != "eval" and recipe.eval.url is not None:
         raise InputError("eval.url is for `agentrl eval`. Training evaluates the model it trains.")
-    alone = command == "train" and recipe.rollout.group_size == 1
-    if alone and recipe_estimator(recipe).needs_groups:
+
+
+def _refuse_groups_of_one(command: Command, member: Member) -> None:
+    recipe = member.recipe
+    if command == "train" and recipe.rollout.group_size == 1 and member.estimator.needs_groups:
         raise InputError(
             f"rollout.group_size: {recipe.advantage.estimator} compares a task's episodes, "
             "so a group of 1 has no advantage. Use 2 or more."

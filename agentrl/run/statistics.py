@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import TypedDict
 
@@ -29,14 +29,32 @@ class Scores(TypedDict):
 
 class Evaluation(Scores):
     sources: dict[str, Scores]
+    mix: dict[str, Scores]
 
 
 def evaluation_of(episodes: Sequence[Episode]) -> Evaluation:
-    by_source = defaultdict(list)
+    def scores_by(key: Callable[[Episode], str | None]) -> dict[str, Scores]:
+        return {name: _scores(of) for name, of in _split(episodes, key).items()}
+
+    def source(episode: Episode) -> str | None:
+        in_mix = episode.member and episode.source
+        return f"{episode.member}/{episode.source}" if in_mix else episode.source
+
+    return {**_scores(episodes), "sources": scores_by(source), "mix": scores_by(_member)}
+
+
+def _member(episode: Episode) -> str | None:
+    return episode.member
+
+
+def _split(
+    episodes: Sequence[Episode], key: Callable[[Episode], str | None]
+) -> dict[str, list[Episode]]:
+    parts = defaultdict(list)
     for episode in episodes:
-        if episode.source is not None:
-            by_source[episode.source].append(episode)
-    return {**_scores(episodes), "sources": {name: _scores(of) for name, of in by_source.items()}}
+        if (name := key(episode)) is not None:
+            parts[name].append(episode)
+    return dict(parts)
 
 
 def _wilson_interval(share: float, tasks: int) -> list[float]:
@@ -69,7 +87,16 @@ def _scores(episodes: Sequence[Episode]) -> Scores:
 
 
 def step_metrics(episodes: Sequence[Episode]) -> Metrics:
-    """Means over the episodes that did not fail."""
+    """Means over the episodes that did not fail, and the same for each member of a mix."""
+    metrics = _step_metrics(episodes)
+    for member, own in _split(episodes, _member).items():
+        # Two environments may mean different things by one name.
+        metrics = {k: v for k, v in metrics.items() if not k.startswith(("rewards/", "env/"))}
+        metrics |= {f"mix/{member}/{name}": value for name, value in _step_metrics(own).items()}
+    return metrics
+
+
+def _step_metrics(episodes: Sequence[Episode]) -> Metrics:
     played = [episode for episode in episodes if not episode.failed]
     turns = [turn for episode in played for turn in episode.turns]
     parts: defaultdict[str, float] = defaultdict(float)
