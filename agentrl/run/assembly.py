@@ -114,7 +114,7 @@ class Assembly:
             self._device,
             temperature=recipe.rollout.temperature if is_rl else 1.0,
             seed=recipe.run.seed,
-            has_critic=is_rl and self._plan.estimator.needs_values,
+            has_critic=self._plan.has_critic,
             max_gap=recipe.engine.gap_limit(self.bf16),
         )
         if self._reservation is None:

@@ -84,7 +84,10 @@ def doctor(source: RecipeSource | None, overrides: Mapping[str, Any]) -> None:
 
 
 def show_tasks(source: RecipeSource, overrides: Mapping[str, Any], parquet: Path | None) -> None:
-    table = read_tasks(load_recipe(source, overrides).tasks, "train")
+    recipe = load_recipe(source, overrides)
+    table = read_tasks(recipe.tasks, "train")
+    if table is None and recipe.mix:
+        raise InputError("A mix has tasks for each member. Name one's files: tasks.train=FILE")
     if table is None:
         raise InputError("tasks.train is not set, so this recipe's tasks are seeds.")
     if parquet is None:

@@ -82,15 +82,18 @@ class Display(logging.Handler):
         self._bars.update(self._steps, completed=step, total=steps, visible=True)
         shown = {key: metrics[key] for key in _SHOWN if metrics.get(key) is not None}
         numbers = "  ".join(f"{key} {value:{_SHOWN[key]}}" for key, value in shown.items())
+        for key, value in metrics.items():
+            if value is not None and (member := re.fullmatch(r"mix/([^/]+)/reward", key)):
+                numbers += f"  {member[1]} {value:.3f}"
         self.say(f"step {step:>{len(str(steps))}}/{steps}  {numbers}")
 
     def evaluations(self, results: Mapping[str, Evaluation | None]) -> None:
         for name, result in results.items():
             if result is not None:
                 self.say(f"{name:<6} {_score_line(result)}", "bold")
-                if len(result["sources"]) > 1:
-                    for source, scores in result["sources"].items():
-                        self.say(f"  {source}: {_score_line(scores)}")
+                sources = result["sources"] if len(result["sources"]) > 1 else {}
+                for part, scores in sorted((result["mix"] | sources).items()):
+                    self.say(f"  {part}: {_score_line(scores)}")
 
     def sample(self, episode: Episode) -> None:
         self.say(f"\nThe first episode: reward {episode.reward:.3f}, {episode.ending}", "bold")

@@ -6,7 +6,6 @@ from typing import Any
 
 import yaml
 
-from agentrl.advantages.credit import recipe_estimator
 from agentrl.config.cluster import DeviceKind
 from agentrl.config.engine import EngineConfig
 from agentrl.config.placement import Placement, needs_ray, place
@@ -17,7 +16,7 @@ from agentrl.model.building import check_degrees
 from agentrl.model.devices import find_device
 from agentrl.model.files import open_config
 from agentrl.run.memory_estimate import engine_bytes, parameter_counts, trainer_bytes
-from agentrl.run.plan import refuse_idle_keys
+from agentrl.run.plan import needs_critic, refuse_idle_keys
 from agentrl.run.workbench import DEFAULT_CONTEXT, max_context
 from agentrl.trainer.balancing import micro_batch_tokens
 from agentrl.trainer.losses import PolicyLoss
@@ -100,7 +99,7 @@ def _budget(recipe: Recipe, steps: int | None, context: int, tokens: int) -> Ite
 def _memory(recipe: Recipe, config: Any, device: str, tokens: int, context: int) -> Iterator[str]:
     total, trained = parameter_counts(recipe, config)
     yield f"{total:,} parameters, {trained:,} of them trained"
-    has_critic = recipe_estimator(recipe).needs_values
+    has_critic = needs_critic(recipe)
     yield _sizes(
         "each trainer rank", trainer_bytes(recipe, config, device, tokens, context, has_critic)
     )

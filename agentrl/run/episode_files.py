@@ -46,6 +46,7 @@ _SCHEMA = pa.schema(
         "index": pa.int32(),
         "env_id": pa.string(),
         "env_options": pa.string(),
+        "member": pa.string(),
         "task": pa.string(),
         "source": pa.string(),
         "seed": pa.int64(),

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -48,6 +49,7 @@ _MAY_CHANGE = (
     "trainer.share_prefixes",
     "trainer.activation_checkpointing",
 )
+_IN_MIX = re.compile(r"^mix\.[^.]+\.")
 
 
 class RunFolder:
@@ -133,7 +135,7 @@ class RunFolder:
         differences = [
             f"  {key}: {old.get(key)!r} there, {new.get(key)!r} here"
             for key in old | new
-            if old.get(key) != new.get(key) and not key.startswith(_MAY_CHANGE)
+            if old.get(key) != new.get(key) and not _IN_MIX.sub("", key).startswith(_MAY_CHANGE)
         ]
         if differences:
             heading = (

@@ -15,7 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from agentrl.episode import Episode
 from agentrl.errors import InputError, RunError
-from agentrl.rollout.conversations import OpenConversation
+from agentrl.rollout.conversations import Model
 from agentrl.run import atomic
 from agentrl.run.display import Display
 from agentrl.run.episode_files import read_episodes
@@ -163,7 +163,7 @@ async def _measure(
         async with open_workbench(plan, display) as bench:
             display.say(f"Playing {samples} continuations from each of {len(points)} points")
             display.phase("Playing", len(points))
-            model, values = bench.conversations(plan.recipe.rollout), {}
+            model, values = bench.conversations, {}
             at_once, keys = max(1, plan.recipe.rollout.concurrency // samples), list(points)
             for start in range(0, len(keys), at_once):
                 batch = keys[start : start + at_once]
@@ -183,12 +183,13 @@ async def _measure(
 
 
 async def _value(
-    plan: Plan, model: OpenConversation, saved: Episode, turns: int, samples: int, display: Display
+    plan: Plan, model: Model, saved: Episode, turns: int, samples: int, display: Display
 ) -> _Value:
     """The total reward to expect once the first `turns` turns are as saved."""
     count = 1 if turns == len(saved.turns) else samples  # after the last turn nothing is open
-    branch = Branch(saved, turns, model)
-    loop = plan.agent_loop(branch, lambda: None)
+    member = plan.members[saved.member]
+    branch = Branch(saved, turns, model(member.recipe.rollout))
+    loop = member.loop(branch, lambda: None)
     (played,) = await loop.play_groups([task_of(saved)], count, saved.step)
     branch.check()
     display.advance()
@@ -197,7 +198,7 @@ async def _value(
         raise RunError(f"The continuations of a turn failed:\n{failure_causes(played)}")
     if len(whole) < count:
         display.say(f"Continuations failed, and are left out:\n{failure_causes(played)}", "yellow")
-    plan.estimator.shape(whole)
+    member.estimator.shape(whole)
     totals = [episode.reward for episode in whole]
     return _Value(fmean(totals), variance(totals) / len(totals) if count > 1 else 0.0)
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from agentrl.advantages.credit import assign_advantages, has_signal
+from agentrl.advantages.credit import has_signal
 from agentrl.engines.protocol import gap_error
 from agentrl.episode import Group
 from agentrl.errors import InputError, RunError
@@ -118,7 +118,7 @@ class Learner:
     def _assess(self, groups: list[Group]) -> list[list[float]]:
         """Credit that needs the model: KL inside the reward, and values. Returns their targets."""
         plan, loss = self._bench.plan, self._bench.plan.recipe.loss
-        if plan.command != "train" or not (plan.estimator.needs_values or loss.kl_in == "reward"):
+        if plan.command != "train" or not (plan.has_critic or loss.kl_in == "reward"):
             return []
         found, episodes = self._team.run(Rank.assess, groups), played(groups)
         turns = (turn for episode in episodes for turn in episode.turns)
@@ -129,5 +129,7 @@ class Learner:
             episode.final_value = last
             for turn, value in zip(episode.turns, values, strict=True):
                 turn.value = value
-        assign_advantages(groups, plan.estimator)
-        return [plan.estimator.value_targets(episode) for episode in episodes if found.values]
+        plan.assign_advantages(groups)
+        return [
+            plan.members[ep.member].estimator.value_targets(ep) for ep in episodes if found.values
+        ]

@@ -41,6 +41,9 @@ class MetricsLog:
 
     def evaluation(self, step: int, result: Evaluation) -> None:
         self._plot(step, {"eval/success": result["success"], "eval/reward": result["reward"]})
+        for member, scores in result["mix"].items():
+            own = {"success": scores["success"], "reward": scores["reward"]}
+            self._plot(step, {f"eval/mix/{member}/{name}": value for name, value in own.items()})
 
     def close(self) -> None:
         self._board.close()

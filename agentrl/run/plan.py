@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from agentrl.advantages.credit import assign_advantages, has_signal
+from agentrl.advantages.credit import assign_advantages, has_signal, recipe_estimator
 from agentrl.config.placement import place
 from agentrl.config.schema import Recipe
 from agentrl.env.task_files import TaskTable, read_tasks
@@ -48,6 +48,10 @@ class Plan:
         """Whether the model ever plays."""
         return self.command != "sft" or bool(self.eval_tasks)
 
+    @property
+    def has_critic(self) -> bool:
+        return self.command == "train" and needs_critic(self.recipe)
+
     def agent_loop(self, model: Model, on_episode: Callable[[], None]) -> Loop:
         loops = {
             name: member.loop(model(member.recipe.rollout), on_episode)
@@ -55,10 +59,14 @@ class Plan:
         }
         return MixLoop(loops, self.recipe.rollout)
 
-    def credit(self, groups: list[Group]) -> list[Group]:
-        """Set the advantages, each member's apart. Returns the groups that are worth training."""
+    def assign_advantages(self, groups: list[Group], values_known: bool = True) -> None:
+        """Each estimator sees its own member's groups. A critic's values come with the update."""
         for name, member in self.members.items():
-            assign_advantages([g for g in groups if g[0].member == name], member.estimator)
+            if values_known or not member.estimator.needs_values:
+                assign_advantages([g for g in groups if g[0].member == name], member.estimator)
+
+    def worth_training(self, groups: list[Group]) -> list[Group]:
+        self.assign_advantages(groups, values_known=False)
         drops = {name: m.recipe.advantage.drop_flat_groups for name, m in self.members.items()}
         return [group for group in groups if has_signal(group) or not drops[group[0].member]]
 
@@ -86,7 +94,8 @@ async def make_plan(command: Command, recipe: Recipe, name: str) -> Plan:
     for member, alone in (recipe.members() if has_env or chats is None else {}).items():
         with errors_naming(member):
             members[member] = await make_member(alone, command == "sft" and chats is None)
-            _refuse_groups_of_one(command, members[member])
+            if command == "train":
+                _refuse_unusable_credit(members[member])
             needs_training_rows = command != "eval" or alone.tasks.eval is None
             rows = read_tasks(alone.tasks, "train") if needs_training_rows else None
             held_out = read_tasks(alone.tasks, "eval")
@@ -148,9 +157,15 @@ def _refuse_contradictions(
         raise InputError("eval.url is for `agentrl eval`. Training evaluates the model it trains.")
 
 
-def _refuse_groups_of_one(command: Command, member: Member) -> None:
+def needs_critic(recipe: Recipe) -> bool:
+    return any(recipe_estimator(member).needs_values for member in recipe.members().values())
+
+
+def _refuse_unusable_credit(member: Member) -> None:
     recipe = member.recipe
-    if command == "train" and recipe.rollout.group_size == 1 and member.estimator.needs_groups:
+    if recipe.advantage.drop_flat_groups and member.estimator.needs_values:
+        raise InputError("advantage.drop_flat_groups: with a critic, no group is flat.")
+    if recipe.rollout.group_size == 1 and member.estimator.needs_groups:
         raise InputError(
             f"rollout.group_size: {recipe.advantage.estimator} compares a task's episodes, "
             "so a group of 1 has no advantage. Use 2 or more."
@@ -163,8 +178,5 @@ def refuse_idle_keys(recipe: Recipe) -> None:
             "rollout.max_staleness needs engine.kind=vllm: the embedded engine samples from the "
             "trainer's own weights, so it cannot go on during an update."
         )
-    has_critic = recipe_estimator(recipe).needs_values
-    if recipe.trainer.critic_lr is not None and not has_critic:
+    if recipe.trainer.critic_lr is not None and not needs_critic(recipe):
         raise InputError(f"trainer.critic_lr: {recipe.advantage.estimator} has no critic.")
-    if recipe.advantage.drop_flat_groups and has_critic:
-        raise InputError("advantage.drop_flat_groups: with a critic, no group is flat.")

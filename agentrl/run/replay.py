@@ -20,14 +20,18 @@ _BRIEFLY.maxstring = _BRIEFLY.maxother = 200
 
 
 def task_of(episode: Episode) -> Task:
-    return Task(episode.split, episode.group, episode.seed, episode.task, episode.source)
+    return Task(
+        episode.split, episode.group, episode.seed, episode.task, episode.source, episode.member
+    )
 
 
 async def check_replay(plan: Plan, episode: Episode) -> None:
     """Refuse an environment that answers the saved actions differently. No model is needed."""
-    assert plan.host is not None and plan.recipe.env is not None
-    async with plan.host.seat() as seat:
-        env = RunningEnv(plan.recipe.env, seat)
+    member = plan.members[episode.member]
+    if member.host is None:
+        raise InputError(f"{member.env.id} is a function, and cannot be replayed to a turn.")
+    async with member.host.seat() as seat:
+        env = RunningEnv(member.env, seat)
         try:
             try:
                 difference = await _first_difference(env, episode)

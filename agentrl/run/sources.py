@@ -7,7 +7,6 @@ from dataclasses import asdict, dataclass
 from functools import partial
 from statistics import fmean
 
-from agentrl.advantages.credit import assign_advantages, has_signal
 from agentrl.episode import Episode, Group, Turn
 from agentrl.errors import InputError, RunError
 from agentrl.rollout.players import TeacherPlayer
@@ -46,7 +45,7 @@ async def open_source(bench: Workbench) -> AsyncIterator[Source]:
         skill = plan.recipe.sft.skill
         player = TeacherPlayer(bench.chat, 1.0 if skill is None else skill)
         source, size = _from_teacher, 1
-    loop = plan.agent_loop(bench.conversations(rollout, player), bench.display.advance)
+    loop = plan.agent_loop(partial(bench.conversations, player=player), bench.display.advance)
     scheduler = Scheduler(loop.play, plan.tasks, plan.tasks_per_step, size, rollout.concurrency)
     async with aclosing(scheduler):
         yield partial(source, bench, scheduler)
@@ -60,13 +59,8 @@ async def _from_play(bench: Workbench, scheduler: Scheduler, step: int, version:
         bench.display.phase("Playing", count * recipe.rollout.group_size)
         return scheduler.take(count, step, ahead)
 
-    def worth_training(groups: list[Group]) -> list[Group]:
-        if not bench.plan.estimator.needs_values:  # those come with the update
-            assign_advantages(groups, bench.plan.estimator)
-        return [g for g in groups if has_signal(g) or not recipe.advantage.drop_flat_groups]
-
     scheduler.seconds = 0
-    groups, episodes = await _fill(bench.plan, take, step, worth_training)
+    groups, episodes = await _fill(bench.plan, take, step, bench.plan.worth_training)
     assert bench.engine is not None
     counters = asdict(bench.engine.take_counters())
     turns = [turn for group in groups for ep in group if not ep.failed for turn in ep.turns]

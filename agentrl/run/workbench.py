@@ -97,9 +97,7 @@ class Workbench:
 
     def _count_long_prompts(self) -> None:
         """By the `prompt` column alone, so the environment and the agent may still add to them."""
-        plan = self.plan
-        held_out = (task.row or {} for task in plan.eval_tasks if plan.recipe.tasks.eval)
-        rows = chain(plan.task_rows.distinct() if plan.task_rows else (), held_out)
+        rows = chain.from_iterable(table.distinct() for table in self.plan.task_files)
         texts = (_prompt_text(row.get("prompt")) for row in rows)
         # A token is at least a byte, so most prompts need no tokenizing.
         suspects = (text for text in texts if len(text.encode()) >= self.max_context)
