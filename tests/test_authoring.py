@@ -1,40 +1,11 @@
-"""`new-env`, `envs` and `play`. The trial in a clean venv is in tests/integration."""
+"""`new-env`, `envs` and `play`. The tests of the docs use a new package."""
 
 import re
-import subprocess
-import sys
-import tomllib
 
 import pytest
-from support import PLUGINS, command, read_metrics
+from support import PLUGINS, command, install
 
 from agentrl import InputError, RunError
-
-
-def install(folder, entry_points):
-    """What pip leaves behind for entry points."""
-    info = folder / "plugin-1.dist-info"
-    info.mkdir()
-    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: plugin\nVersion: 1\n")
-    lines = (f"{name} = {target}\n" for name, target in entry_points.items())
-    (info / "entry_points.txt").write_text("[agentrl.envs]\n" + "".join(lines))
-
-
-def test_a_new_package_passes_its_tests_and_trains(tmp_path, monkeypatch, tiny_model):
-    monkeypatch.chdir(tmp_path)
-    assert "pip install -e ./new-game" in command("new-env", "new-game")
-    source = tmp_path / "new-game/src"
-    project = tomllib.loads((tmp_path / "new-game/pyproject.toml").read_text())["project"]
-    assert project["dependencies"] == []  # `agentrl` on PyPI is another project
-    install(source, project["entry-points"]["agentrl.envs"])
-    monkeypatch.syspath_prepend(source)
-
-    assert "new-game: Guess a number, with hints.\n  highest: 8\n" in command("envs")
-    assert "warning" not in command("check-env", "new-game/recipe.yaml", "--tokenizer", tiny_model)
-    tests = [sys.executable, "-m", "pytest", "-o", f"pythonpath={source}", "new-game"]
-    assert "2 passed in" in subprocess.run(tests, capture_output=True, text=True).stdout
-    command("train", "new-game/recipe.yaml", f"model.path={tiny_model}", "run.steps=1")
-    assert read_metrics("runs/new-game")[0]["grad_norm"] > 0
 
 
 @pytest.mark.parametrize(

@@ -80,6 +80,15 @@ class ChokesOnEmpty(Sound):
         return f"Not {action[0]}."
 
 
+class TakesOnlyNumbers(Sound):
+    """Few of its episodes get through, and those must not be taken for typical."""
+
+    demonstrate = agentrl.Env.demonstrate
+
+    def pay(self, won, action):
+        return float(int(action) == self.secret)
+
+
 class ChokesOnHuge(Sound):
     def hint(self, action):
         return f"Not {int(action) % 10}." if re.fullmatch("[0-9]+", action) else "No."
@@ -193,6 +202,7 @@ def checked(env_class, tokenizer=None, **overrides):
         (NanOnAWin, "finite", "the reward must be a finite number, got nan"),
         (NoRewardOnALoss, "finite", "got None"),
         (ChokesOnEmpty, "actions", "Given the action '',"),
+        (TakesOnlyNumbers, "actions", "raised ValueError: invalid literal for int()"),
         (ChokesOnHuge, "actions", "(100,000 characters)"),
         (ChokesOnNonsense, "actions", "raised UnicodeEncodeError"),
         (ChokesOnAToolCall, "actions", 'Given the call share {"people": 0}'),
@@ -277,31 +287,15 @@ def test_an_agent_that_cannot_take_the_tools_fails(tiny_model):
             agentrl.check_env(f"{PLUGINS}:Adder", tokenizer=tiny_model, agent={"id": agent})
 
 
-@pytest.mark.parametrize(
-    "name", ["wordle", "math", "search", "gym", "wordle/tiny", "math/tiny", "search/quickstart"]
-)
+@pytest.mark.parametrize("name", ["wordle", "math", "search", "gym"])
 def test_shipped_environments_pass(name):
     agentrl.check_env(name)
 
 
-def test_shipped_environments_pass_with_real_tasks_and_a_real_tokenizer(real_data):
-    qwen3 = {
-        "tokenizer": real_data / "qwen3_tokenizer",
-        "model": {"chat_template": real_data / "templates/qwen3.jinja"},
-    }
-    agentrl.check_env("wordle", **qwen3)
-    agentrl.check_env(
-        "search/tiny", agent={"id": "tool_calling"}, rollout={"max_turn_tokens": 64}, **qwen3
-    )
-    with pytest.warns(UserWarning, match="the teacher knows generated problems only"):
-        agentrl.check_env("math", tasks={"train": real_data / "math/gsm8k_test.jsonl"}, **qwen3)
-
-
-def test_task_rows_reach_the_environment_also_in_a_process(tmp_path):
+def test_task_rows_reach_the_environment(tmp_path):
     tasks = write_lines(tmp_path / "tasks.jsonl", [{"win": True, "fail": True}])
     with pytest.raises(AssertionError, match="reset raised RuntimeError: told to fail"):
         agentrl.check_env(f"{PLUGINS}:AsTold", tasks={"train": tasks})
-    agentrl.check_env(f"{PLUGINS}:Vowels", env={"runs_in": "process"}, tasks={"train": tasks})
 
 
 def test_a_check_can_be_skipped_and_bad_input_is_refused():

@@ -14,6 +14,7 @@ _STALL_SECONDS = 0.1
 # How a missing teacher shows, even from another Python.
 _NO_TEACHER = ("raised NotImplementedError", "has no attribute 'demonstrate'", "named 'numpy'")
 
+_MEND_FIRST = "mend the failure first"
 _KEEP_STATE_ON_SELF = (
     "Keep an episode's state on `self`, set in __init__ or reset, and draw from self.np_random. "
     "Class attributes, globals, files and the global `random` are shared by all episodes in play."
@@ -51,13 +52,16 @@ class Examination:
             with self._watch:
                 plays = await self._play()
                 silent, *_ = await self._try_odd_actions(plays[0])
-                whole = plays if silent.error else [*plays, silent]
-                self._settle(Check.ENDINGS, diagnoses.no_ending(whole, self._max_turns))
-                self._settle(Check.SIGNAL, diagnoses.no_signal(whole))
+                if self._report.failed:  # the episodes that survived are no fair sample
+                    self._skip(_MEND_FIRST, Check.ENDINGS, Check.SIGNAL)
+                else:
+                    whole = [*plays, silent]
+                    self._settle(Check.ENDINGS, diagnoses.no_ending(whole, self._max_turns))
+                    self._settle(Check.SIGNAL, diagnoses.no_signal(whole))
                 await self._replay(plays)
             await self._check_messages(plays)
         except _GivenUpError:
-            self._skip("mend the failure first", *self._unchecked)
+            self._skip(_MEND_FIRST, *self._unchecked)
         return self._report
 
     @property

@@ -64,4 +64,5 @@ def _suggest_key(key: str, keys: list[str]) -> str:
         return suggest(siblings[close[0]], siblings.values())
     if f"{section}.options" in siblings.values():
         return f"Did you mean '{section}.options.{name}'?"
-    return f"Choose from: {', '.join(siblings.values())}."
+    hint = "" if section else " An environment's own options go in env.options."
+    return f"Choose from: {', '.join(siblings.values())}.{hint}"

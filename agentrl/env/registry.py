@@ -48,7 +48,9 @@ def env_creator(config: EnvConfig) -> Callable[..., Any]:
     spec = env_spec(config)
     creator: Any = config.id if spec is None else spec.entry_point
     if isinstance(creator, str):
-        registered = (name for name, s in gymnasium.registry.items() if callable(s.entry_point))
+        registered = (
+            name for name, s in gymnasium.registry.items() if isinstance(s.entry_point, type)
+        )
         creator = load_plugin("env.id", creator, "agentrl.envs", also_known=registered)
     if not callable(creator):
         raise InputError(f"env.id: {config.id} is not an environment class.")

@@ -196,6 +196,12 @@ def test_the_shipped_recipe_runs_a_step(endpoint, real_data, tiny_model, tmp_pat
     assert run_one_step("gaia2/qwen3-4b", tiny_model, tmp_path, **small)["grad_norm"] > 0
 
 
+def test_it_passes_check_env(gaia2, endpoint, tmp_path):
+    endpoint.answer = judge_model
+    tasks = write_lines(tmp_path / "search.jsonl", [{"data": scenario("Oslo")}])
+    agentrl.check_env("gaia2", env=gaia2 | {"workers": 2}, tasks={"train": tasks})
+
+
 def test_without_its_own_python_it_says_what_to_do(recipe):
     with pytest.raises(agentrl.InputError, match="make are"):
         agentrl.train(recipe, env={"id": "gaia2"})

@@ -1,0 +1,32 @@
+"""`check-env` with real tokenizers, real tasks and worker processes."""
+
+import pytest
+from support import PLUGINS, SMOLLM
+
+import agentrl
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+@pytest.mark.parametrize("task", ["wordle", "math", "search", "mix"])
+def test_the_quickstarts_pass_with_their_own_tokenizer(task):
+    agentrl.check_env(f"{task}/quickstart", tokenizer=SMOLLM)
+
+
+def test_shipped_environments_pass_with_real_tasks_and_a_real_tokenizer(real_data):
+    qwen3 = {
+        "tokenizer": real_data / "qwen3_tokenizer",
+        "model": {"chat_template": real_data / "templates/qwen3.jinja"},
+    }
+    agentrl.check_env("wordle", **qwen3)
+    agentrl.check_env(
+        "search/tiny", agent={"id": "tool_calling"}, rollout={"max_turn_tokens": 64}, **qwen3
+    )
+    with pytest.warns(UserWarning, match="the teacher knows generated problems only"):
+        agentrl.check_env("math", tasks={"train": real_data / "math/gsm8k_test.jsonl"}, **qwen3)
+
+
+def test_an_environment_in_a_process_is_checked_there():
+    agentrl.check_env(f"{PLUGINS}:Vowels", env={"runs_in": "process"})
+    with pytest.raises(AssertionError, match="the simulator is down"):
+        agentrl.check_env(f"{PLUGINS}:Broken", env={"runs_in": "process"})

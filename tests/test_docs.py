@@ -1,0 +1,109 @@
+"""Every code block of the README and the docs, a page at a time, in a folder of its own.
+
+A block that follows "`name`:" is that file. Commands run as written, but with a tiny model and for
+one short step.
+"""
+
+import doctest
+import re
+import runpy
+import shlex
+import tomllib
+from pathlib import Path
+
+import pytest
+import yaml
+from support import SMOLLM, command, install, write_model
+
+import agentrl
+from agentrl.config.loading import load_recipe
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"(?:^`([\w./-]+)`:\n\n)?^```(\w*)\n(.*?)^```$", re.M | re.S)
+NOT_CODE = ("mermaid", "text")
+BRIEF = ["run.steps=1", "eval.tasks=1", "rollout.tasks_per_step=1", "rollout.group_size=2"]
+
+
+@pytest.fixture(scope="module")
+def roomy_model(tiny_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("roomy") / "model"
+    return write_model(folder, tiny_model, max_position_embeddings=4096)
+
+
+class Reader:
+    def __init__(self, model, monkeypatch):
+        self.model, self.monkeypatch = str(model), monkeypatch
+
+    def python(self, code):
+        if code.startswith(">>>"):
+            examples = doctest.DocTestParser().get_doctest(code, {}, "docs", None, None)
+            assert doctest.DocTestRunner().run(examples).failed == 0
+            return
+        Path("block.py").write_text(code)
+        for name, value in runpy.run_path("block.py").items():
+            if name.startswith("test_"):
+                value()
+
+    def yaml(self, code):
+        Path("block.yaml").write_text(yaml.dump({"model": {"path": SMOLLM}} | yaml.safe_load(code)))
+        load_recipe("block.yaml")
+
+    def sh(self, code):
+        for line in code.replace("\\\n", " ").splitlines():
+            match shlex.split(line.replace(SMOLLM, self.model), comments=True):
+                case ["agentrl", "train" | "sft" | "eval" as name, recipe, *overrides]:
+                    shown = command(name, recipe, f"model.path={self.model}", *overrides, *BRIEF)
+                    assert "failed" not in shown
+                case ["agentrl", *arguments]:
+                    command(*arguments, typed="4\n")
+                case ["make", target]:  # CI runs them
+                    assert f"\n{target}:" in (ROOT / "Makefile").read_text()
+                # tests/integration/test_new_user.py runs these two for real.
+                case ["pip", "install", "-e", folder]:
+                    project = tomllib.loads(Path(folder, "pyproject.toml").read_text())["project"]
+                    install(Path(folder, "src"), project["entry-points"]["agentrl.envs"])
+                    self.monkeypatch.syspath_prepend(Path(folder, "src").resolve())
+                case ["pytest", folder]:
+                    (tests,) = Path(folder).glob("tests/*.py")
+                    self.python(tests.read_text())
+                case words:
+                    assert not words, f"This test cannot run: {line}"
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```" in page.read_text()], ids=lambda page: page.name
+)
+def test_its_code_runs(page, roomy_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, reader = page.read_text(), Reader(roomy_model, monkeypatch)
+    blocks = BLOCK.findall(text)
+    assert len(blocks) == text.count("```") / 2
+    for name, language, code in blocks:
+        if name:
+            Path(name).write_text(code)
+            assert name in text.replace(f"`{name}`:", ""), f"Nothing uses {name}"
+        elif language not in NOT_CODE:
+            getattr(reader, language)(code)
+
+
+def test_the_tutorials_tool_environment_is_short_and_can_be_won(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, _, code in BLOCK.findall((ROOT / "docs/tutorial.md").read_text()):
+        Path(name or "unnamed").write_text(code)
+    assert len(Path("notes.py").read_text().splitlines()) <= 30
+    typed = 'Action: search\\\nAction Input: {"word": "the"}\n'
+    shown = [command("play", "notes.yaml", typed=typed + answer) for answer in ("shed", "Ida")]
+    assert re.search(r'Observation: \["(The key is in the shed|Lent Ida the drill)."\]', shown[0])
+    assert sorted("Total reward 1 (terminated, success)" in text for text in shown) == [False, True]
+    agentrl.check_env("notes.yaml")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_its_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
