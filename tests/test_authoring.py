@@ -1,11 +1,24 @@
-"""`new-env`, `envs` and `play`. The tests of the docs use a new package."""
+"""`new-env`, `envs` and `play`. The trial in a new venv is among the integration tests."""
 
 import re
+import tomllib
 
 import pytest
 from support import PLUGINS, command, install
 
 from agentrl import InputError, RunError
+
+
+def test_a_new_package_is_listed_and_passes_the_checks(tmp_path, monkeypatch, tiny_model):
+    monkeypatch.chdir(tmp_path)
+    assert "pip install -e ./new-game" in command("new-env", "new-game")
+    project = tomllib.loads((tmp_path / "new-game/pyproject.toml").read_text())["project"]
+    assert project["dependencies"] == []  # `agentrl` on PyPI is another project
+    install(tmp_path / "new-game/src", project["entry-points"]["agentrl.envs"])
+    monkeypatch.syspath_prepend(tmp_path / "new-game/src")
+    assert "new-game: Guess a number, with hints.\n  highest: 8\n" in command("envs")
+    report = command("check-env", "new-game/recipe.yaml", "--tokenizer", tiny_model)
+    assert [line.split()[0] for line in report.splitlines()[:-1]] == ["ok"] * 11
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import asyncio
 import atexit
 import importlib.util
 import json
+import sys
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, wait
@@ -88,12 +89,14 @@ class _Connection:
         loop = holder.get_loop()
         self.ending.add_done_callback(lambda _: loop.call_soon_threadsafe(holder.cancel))
         try:
-            from mcp import Client, StdioServerParameters
+            from mcp import Client, StdioServerParameters, stdio_client
 
             target: Any = server
             if not isinstance(server, str):
                 command, *arguments = map(str, server)
-                target = StdioServerParameters(command=command, args=arguments, env=env)
+                process = StdioServerParameters(command=command, args=arguments, env=env)
+                # In a notebook or under a progress bar, sys.stderr is no file for a child to write.
+                target = stdio_client(process, errlog=sys.__stderr__ or sys.stderr)
             async with Client(target) as self._client:
                 self.tools.set_result(await self._list_tools())
                 await asyncio.Event().wait()

@@ -18,7 +18,7 @@ from support import SMOLLM, command, install, write_model
 import agentrl
 from agentrl.config.loading import load_recipe
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"(?:^`([\w./-]+)`:\n\n)?^```(\w*)\n(.*?)^```$", re.M | re.S)
 NOT_CODE = ("mermaid", "text")
@@ -51,7 +51,7 @@ class Reader:
 
     def sh(self, code):
         for line in code.replace("\\\n", " ").splitlines():
-            match shlex.split(line.replace(SMOLLM, self.model), comments=True):
+            match shlex.split(line, comments=True):
                 case ["agentrl", "train" | "sft" | "eval" as name, recipe, *overrides]:
                     shown = command(name, recipe, f"model.path={self.model}", *overrides, *BRIEF)
                     assert "failed" not in shown
