@@ -131,6 +131,22 @@ def test_teachers_and_a_gateway_function_mix_too(mix):
     assert agentrl.evaluate(mix)["mix"]["client"]["endings"] == {"terminated": 4}
 
 
+def test_one_member_can_use_a_critic(mix):
+    mix["mix"]["own"]["advantage"] = {"estimator": "turn_gae"}
+    agentrl.train(mix, eval={"tasks": 0})
+    groups = {}
+    for episode in agentrl.read_episodes(mix["run"]["dir"]):
+        groups.setdefault((episode.member, episode.step), []).append(episode)
+    own = groups["own", 2]
+    values = [[turn.value for turn in episode.turns] for episode in own]
+    ends = [episode.final_value * (episode.ending == "max_turns") for episode in own]
+    rewards = [[turn.reward for turn in episode.turns] for episode in own]
+    tokens = [[len(turn.sampled_ids) for turn in episode.turns] for episode in own]
+    expected = estimate("turn_gae", rewards, values=values, final_values=ends, tokens=tokens)
+    assert [[t.advantage for t in ep.turns] for ep in own] == [pytest.approx(e) for e in expected]
+    assert all(len({turn.advantage for turn in ep.turns}) == 1 for ep in groups["plain", 2])
+
+
 def test_a_member_that_always_fails_stops_the_run(mix):
     mix["mix"]["down"] = {"env": {"id": f"{PLUGINS}:Broken"}}
     with pytest.raises(agentrl.RunError, match=r"episode of mix.down failed:\n  4 env_error"):
