@@ -32,7 +32,7 @@ mix:
           Action: search
           Action Input: {"app": "contacts"}
     agent: {id: react}
-    rollout: {max_turn_tokens: 20}
+    rollout: {max_turn_tokens: 32}
 rollout: {tasks_per_step: 4, group_size: 6, max_turn_tokens: 12, temperature: 0.7}
 trainer: {micro_batch_tokens: 768}
 eval: {tasks: 16}

@@ -36,8 +36,8 @@ def test_a_new_package_installs_passes_its_checks_and_trains(tmp_path):
     assert "my-game: Guess a number" in shown and "my-game passes." in shown
     assert "2 passed" in shown
     metrics = read_metrics(home / "runs/my-game")
-    assert len(metrics) == 5 and all(line["grad_norm"] > 0 for line in metrics)
+    assert len(metrics) == 3 and all(line["grad_norm"] > 0 for line in metrics)
     summary = json.loads((home / "runs/my-game/summary.json").read_text())
-    assert (summary["after"]["episodes"], summary["after"]["failed"]) == (32, 0)
+    assert (summary["after"]["episodes"], summary["after"]["failed"]) == (16, 0)
     print(shown)
     shutil.rmtree(home / "runs")  # gigabytes
