@@ -136,7 +136,7 @@ class Examination:
 
     async def _check_isolation(self, plays: list[Playthrough]) -> None:
         env = self._trial.env
-        if env.runs_in == "process" and env.workers == 1:
+        if env.runs_in in ("process", "ray") and env.workers == 1:
             self._skip("one worker plays one episode at a time", Check.ISOLATION)
             return
         self._settle(Check.ISOLATION, None)

@@ -63,4 +63,4 @@ def errors_naming(member: str | None) -> Iterator[None]:
     except InputError as error:
         if member is None:
             raise
-        raise InputError(f"In mix.{member}, {error}") from error
+        raise type(error)(f"In mix.{member}, {error}") from error
