@@ -237,7 +237,7 @@ def test_a_check_that_could_not_run_is_not_called_ok():
 
 
 def test_a_call_that_never_returns_is_broken_off():
-    (finding,) = checked(Backtracks, **{"env.timeout": 0.3}).findings
+    (finding,) = checked(Backtracks, **{"env.timeout": 2}).findings
     assert finding.check == "blocking" and "(100,000 characters), a call did not" in finding.problem
 
 

@@ -177,6 +177,25 @@ def test_any_template_can_call_tools_through_react_and_a_broken_call_is_text(tin
     assert (replies[1].tool_calls, replies[1].content) == (None, broken)
 
 
+def test_a_request_can_limit_the_calls_but_not_change_the_sampling(tiny, caplog):
+    counts = []
+
+    async def choosy(task, base_url):
+        for fields in (
+            {"temperature": 0.25},
+            {"parallel_tool_calls": False},
+            {"tool_choice": "none"},
+        ):
+            reply = (await ask(base_url, tools=[ADD], **fields)).choices[0].message
+            counts.append(len(reply.tool_calls or ()))
+        return 0
+
+    engine = ScriptedEngine([tiny[0].encode("Action: add\nAction Input: {}\n" * 2)])
+    run(tiny, choosy, agent=ReactAgent, engine=engine)
+    assert counts == [2, 1, 0] and engine.requests[0].sampling.temperature == 1
+    assert "asks for temperature 0.25, but rollout.temperature (1) applies" in caplog.text
+
+
 def test_a_request_narrows_the_limits_and_gets_the_reasoning_apart(tiny):
     choices = []
 

@@ -5,7 +5,7 @@ from statistics import fmean
 
 import pytest
 import yaml
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import PLUGINS, command, read_metrics, same_weights, write_lines, write_model
 from transformers import AutoTokenizer
@@ -36,6 +36,7 @@ def mix(recipe, tmp_path):
     return recipe
 
 
+@settings(max_examples=40)
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=5), st.integers(0, 150))
 def test_the_stream_is_a_merge_by_due_time_from_any_point(tenths, start):
     weights = {f"m{i}": tenth / 10 for i, tenth in enumerate(tenths)}

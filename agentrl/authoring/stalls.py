@@ -4,6 +4,7 @@ import asyncio
 import signal
 import threading
 import time
+from pathlib import Path
 from types import FrameType
 from typing import Self
 
@@ -17,7 +18,7 @@ class OverrunError(Exception):
 class StallWatch:
     def __init__(self, limit: float) -> None:
         self._limit = limit
-        self._longest, self._last = 0.0, time.monotonic()
+        self._longest, self._last = 0.0, _own_time()
         # Only the main thread gets signals, and a test runner's own timer must keep running.
         in_main = threading.current_thread() is threading.main_thread()
         self._has_alarm = in_main and not signal.getitimer(signal.ITIMER_REAL)[0]
@@ -41,7 +42,7 @@ class StallWatch:
         return longest
 
     def _note(self) -> None:
-        now = time.monotonic()
+        now = _own_time()
         self._longest, self._last = max(self._longest, now - self._last), now
         if self._has_alarm:
             signal.setitimer(signal.ITIMER_REAL, self._limit + 1)
@@ -52,3 +53,12 @@ class StallWatch:
 
     def _break_off(self, number: int, frame: FrameType | None) -> None:
         raise OverrunError
+
+
+def _own_time() -> float:
+    """A clock that, on Linux, stands still while this thread waits for a busy machine's cores."""
+    try:
+        queued_ns = int(Path("/proc/thread-self/schedstat").read_bytes().split()[1])
+    except OSError:
+        queued_ns = 0
+    return time.monotonic() - queued_ns / 1e9
