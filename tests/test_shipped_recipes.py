@@ -41,7 +41,9 @@ def run_one_step(name, tokenizer_from, tmp_path, **more):
         tmp_path / "t.jsonl", [{"prompt": f"{n}+1?", "answer": n + 1} for n in (1, 2)]
     )
     small |= {f"tasks.{split}": rows for split in ("train", "eval") if getattr(recipe.tasks, split)}
-    if recipe.env.id == "math":  # a random model is never right, so this pays for length
+    if (
+        recipe.env and recipe.env.id == "math"
+    ):  # a random model is never right, so this pays for length
         (file := tmp_path / "reward.py").write_text(
             "def score(rows):\n    return [{'overall': len(r['response']) / 99} for r in rows]\n"
         )
