@@ -132,6 +132,13 @@ def test_teachers_and_a_gateway_function_mix_too(mix):
     assert agentrl.evaluate(mix)["mix"]["client"]["endings"] == {"terminated": 4}
 
 
+def test_a_mixed_run_can_be_compared_and_replayed(mix):
+    agentrl.train(mix, run={"steps": 1}, eval={"tasks": 0})
+    command("ground-truth", mix["run"]["dir"], "--turns", 30, "--samples", 2)
+    compared = json.loads(command("advantages", mix["run"]["dir"], "--json"))
+    assert compared["ground_truth"]["groups"] == 3
+
+
 def test_one_member_can_use_a_critic(mix):
     mix["mix"]["own"]["advantage"] = {"estimator": "turn_gae"}
     agentrl.train(mix, eval={"tasks": 0})

@@ -39,5 +39,4 @@ def test_a_new_package_installs_passes_its_checks_and_trains(tmp_path):
     assert len(metrics) == 3 and all(line["grad_norm"] > 0 for line in metrics)
     summary = json.loads((home / "runs/my-game/summary.json").read_text())
     assert (summary["after"]["episodes"], summary["after"]["failed"]) == (16, 0)
-    print(shown)
     shutil.rmtree(home / "runs")  # gigabytes
