@@ -35,10 +35,11 @@ def smollm():
     return tokenizer, chat_format(tokenizer)
 
 
-def run(model, make_agent, *replies, env=None, **limits):
+def run(model, make_agent, *replies, env=None, row=None, **limits):
     tokenizer, chat = model
     engine = ScriptedEngine([[*tokenizer.encode(text), tokenizer.eos_token_id] for text in replies])
-    return play(agent_loop(chat, engine, lambda: env or Adder(), make_agent, **limits)), engine
+    loop = agent_loop(chat, engine, lambda: env or Adder(), make_agent, **limits)
+    return play(loop, row=row), engine
 
 
 def tagged(body):
@@ -195,10 +196,10 @@ def test_a_model_learns_to_call_a_tool_from_the_teacher_and_then_by_rl(recipe, t
 
 
 def test_the_docs_tool_environment_works(qwen):
-    page = (Path(__file__).parents[1] / "docs/tools.md").read_text()
-    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], namespace := {})
-    env = namespace["Population"]()
-    look_up = ToolCallingAgent().spell(Action("", [ToolCall("", "look_up", {"town": "Eastby"})]))
-    episode, _ = run(qwen, ToolCallingAgent, look_up, "1", env=env)
-    assert episode.turns[1].observation[0].content == str(env.towns["Eastby"])
-    assert episode.ending == Ending.TERMINATED
+    page = (Path(__file__).parents[1] / "docs/tutorial.md").read_text()
+    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], defined := {})
+    call = ToolCallingAgent().spell(Action("", [ToolCall("", "search", {"word": "KEY"})]))
+    task = {"prompt": "Where?", "answer": "shed", "notes": ["Buy tea.", "A key is in the shed."]}
+    episode, _ = run(qwen, ToolCallingAgent, call, "Shed", env=defined["Notes"](), row=task)
+    assert episode.turns[1].observation[0].content == '["A key is in the shed."]'
+    assert episode.success

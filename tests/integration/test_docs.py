@@ -21,6 +21,8 @@ from agentrl.config.loading import load_recipe
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"(?:^`([\w./-]+)`:\n\n)?^```(\w*)\n(.*?)^```$", re.M | re.S)
+NEEDS_NPUS = ROOT / "docs/ascend.md"
+WITH_CODE = [page for page in PAGES if "```" in page.read_text() and page != NEEDS_NPUS]
 NOT_CODE = ("mermaid", "text")
 BRIEF = ["run.steps=1", "eval.tasks=1", "rollout.tasks_per_step=1", "rollout.group_size=2"]
 
@@ -52,6 +54,9 @@ class Reader:
     def sh(self, code):
         for line in code.replace("\\\n", " ").splitlines():
             match shlex.split(line, comments=True):
+                # vLLM opens a port on every interface, so its own tests start it in a namespace.
+                case ["agentrl", "train", *arguments] if "engine.kind=vllm" in arguments:
+                    assert "vLLM server on" in command("train", *arguments, "--dry-run")
                 case ["agentrl", "train" | "sft" | "eval" as name, recipe, *overrides]:
                     shown = command(name, recipe, f"model.path={self.model}", *overrides, *BRIEF)
                     assert "failed" not in shown
@@ -71,9 +76,7 @@ class Reader:
                     assert not words, f"This test cannot run: {line}"
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```" in page.read_text()], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
 def test_its_code_runs(page, roomy_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text, reader = page.read_text(), Reader(roomy_model, monkeypatch)
