@@ -54,7 +54,7 @@ class Reader:
     def sh(self, code):
         for line in code.replace("\\\n", " ").splitlines():
             match shlex.split(line, comments=True):
-                # vLLM opens a port on every interface, so its own tests start it in a namespace.
+                # Its own tests start vLLM, with a model that its CPU kernels can run.
                 case ["agentrl", "train", *arguments] if "engine.kind=vllm" in arguments:
                     assert "vLLM server on" in command("train", *arguments, "--dry-run")
                 case ["agentrl", "train" | "sft" | "eval" as name, recipe, *overrides]:
