@@ -64,7 +64,7 @@ def _sections(found: Comparison) -> Iterator[str]:
                 *map(str, (turn.step, turn.group, turn.index, turn.turn + 1)),
                 repr(turn.reply[-40:]),
                 textwrap.shorten(
-                    " ".join(f"{r:.3g}" for r in turn.rewards), 40, placeholder=" ..."
+                    " ".join(f"{round(r, 9) + 0:.3g}" for r in turn.rewards), 40, placeholder=" ..."
                 ),
                 *(f"{advantage:+.2f}" for advantage in turn.advantages.values()),
             ]
