@@ -26,8 +26,8 @@ REWARDS = ("outcome", "stepwise")
 @dataclass(frozen=True)
 class Study:
     task: str
-    steps: int
-    """About two minutes on one core."""
+    training: tuple[str, ...]
+    """Overrides for RL, which make a run one to two minutes on one core."""
     game: tuple[str, ...] = ()
     """Overrides for every stage."""
     estimators: str = "grpo,reinforce_pp,per_step,gigpo"
@@ -38,8 +38,12 @@ class Study:
 
 STUDIES = {
     # With the recipe's own 12 words, plain GRPO already wins nearly every game.
-    "wordle": Study("wordle", steps=200, game=("env.options.words=24",)),
-    "search": Study("search", steps=120),
+    "wordle": Study(
+        "wordle",
+        training=("run.steps=100", "rollout.tasks_per_step=8", "trainer.lr=1e-3"),
+        game=("env.options.words=24",),
+    ),
+    "search": Study("search", training=("run.steps=60", "trainer.lr=4e-4")),
 }
 
 
@@ -51,7 +55,7 @@ def run_study(study: Study, folder: Path) -> None:
         f"env.options.reward={','.join(REWARDS)}",
         f"run.seed={study.seeds}",
     ]
-    fixed = [*study.game, start, f"run.steps={study.steps}", f"run.dir={folder / 'sweep'}"]
+    fixed = [*study.game, *study.training, start, f"run.dir={folder / 'sweep'}"]
     swept = sweep(f"{study.task}/tiny", [*varied, *fixed, "run.keep_checkpoints=1"])
     table = (swept / "sweep.md").read_text(encoding="utf-8")
     (folder / "results.md").write_text("\n".join([table, *rankings]), encoding="utf-8")
