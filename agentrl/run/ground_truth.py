@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import fmean, variance
 from typing import Any, NamedTuple
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import FiniteFloat, TypeAdapter, ValidationError
 
 from agentrl.episode import Episode
 from agentrl.errors import InputError, RunError
@@ -39,9 +39,9 @@ class MeasuredTurn:
     turn: int
     """Counted from 0."""
     fingerprint: str
-    before: float
-    after: float
-    error: float
+    before: FiniteFloat
+    after: FiniteFloat
+    error: FiniteFloat
     """The standard error of the advantage."""
 
     @property

@@ -62,16 +62,13 @@ class SavedRun:
                 continue
             try:
                 row = json.loads(line)
-                step = int(row.pop("step"))
+                numbers = {name: float(value) for name, value in row.items() if value is not None}
+                step = int(numbers.pop("step"))
             except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
                 if number == len(lines) and line.startswith('{"step"'[: len(line)]):
                     break  # it is being written
                 raise InputError(f"{path}, line {number}: not the metrics of a step.") from error
-            steps[step] = {
-                name: value
-                for name, value in row.items()
-                if isinstance(value, int | float) and math.isfinite(value)
-            }
+            steps[step] = {name: value for name, value in numbers.items() if math.isfinite(value)}
         return steps
 
     def evaluations(self) -> dict[int, Metrics]:
