@@ -13,7 +13,7 @@ from saved_runs import command
 from agentrl.viewer import server
 from agentrl.viewer.site import GroupQuery, Site
 
-TUTORIAL = Path(__file__).parents[1] / "docs/tutorial.md"
+TUTORIAL = Path(__file__).parents[1] / "docs/estimator-tutorial.md"
 IDEA = "idea.py:same_state"
 SHORTER = {
     "sft": ["run.steps=60", "sft.batch_size=8", "eval.tasks=0"],
