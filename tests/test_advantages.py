@@ -222,6 +222,9 @@ def test_a_users_estimator_is_found_by_file_or_entry_point(tmp_path, monkeypatch
     monkeypatch.syspath_prepend(tmp_path)
     for name in (f"{tmp_path}/own_credit.py:scaled", "mine"):
         assert estimate(name, [[0, 1]], scale=4, gamma=0.5) == [[2.0, 4.0]]
+    recipe = tmp_path / "recipe.yaml"
+    recipe.write_text("model: {path: x}\nadvantage: {estimator: 'own_credit.py:raising'}")
+    assert recipe_estimator(load_recipe(recipe)).name == f"{tmp_path}/own_credit.py:raising"
     mistakes = {
         "scaled": "missing a required argument: 'scale'",
         "per_episode": "a number for each turn",

@@ -30,6 +30,7 @@ _KEYS_THAT_NAME_FILES = (
     "model.chat_template",
     "env.id",
     "agent.id",
+    "advantage.estimator",
     "tasks.train",
     "tasks.eval",
     "sft.chats",
@@ -124,9 +125,10 @@ def _look_beside(tree: DictConfig, folder: Path) -> None:
     for key in _KEYS_THAT_NAME_FILES:
         section, name = key.split(".")
         value = written[section].get(name) if isinstance(written.get(section), dict) else None
-        if not isinstance(value, str) or (name == "id" and ".py:" not in value):
+        is_code = name in ("id", "estimator")
+        if not isinstance(value, str) or (is_code and ".py:" not in value):
             continue
-        file = value.rpartition(":")[0] if name == "id" else value
+        file = value.rpartition(":")[0] if is_code else value
         if not Path(file).exists() and (folder / file).exists():
             tree[section][name] = str(folder.resolve() / value)
 
