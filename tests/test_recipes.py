@@ -81,7 +81,7 @@ def test_files_are_found_beside_the_recipe(tmp_path):
         ("trainer=3", "trainer: a section"),
         ("trainer.lr=fast", "trainer.lr: Input should be a valid number"),
         ("trainer.lr=.nan", "trainer.lr: Input should be"),
-        ("trainer.parallel.fsdp=2", "trainer.parallel.fsdp: Input should be 1"),
+        ("trainer.parallel.context=0", "trainer.parallel.context: Input should be greater"),
         ("run.steps=true", "run.steps: this key is not a switch"),
         ("run.steps=${run.nope}", "run.nope"),
         ("run={steps: 1, epochs: 1}", "steps or epochs, not both"),

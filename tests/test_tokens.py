@@ -130,7 +130,7 @@ def run(template, replies, observations, keep=True, **limits):
 
 def rows_of(episode):
     """The rows, after checking that they train each sampled token once, in its own context."""
-    rows = mini_batch([[episode]], needs_advantage=False).rows
+    rows = mini_batch([[episode]], None).rows
     trained = [row.ids[: target + 1].tolist() for row in rows for target in row.targets]
     assert trained == [
         turn.context_ids + turn.sampled_ids[: n + 1]

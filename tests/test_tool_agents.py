@@ -65,7 +65,7 @@ def test_three_turns_with_two_results_equal_the_templates_own_render(qwen):
     quoted = expected.index(tokenizer.eos_token_id)
     assert actual[: quoted - 1] == expected[: quoted - 1]
     assert actual[quoted + 2 - len(expected) :] == expected[quoted + 2 :]
-    assert (episode.reward, len(mini_batch([[episode]], False).rows)) == (1, 1)
+    assert (episode.reward, len(mini_batch([[episode]], None).rows)) == (1, 1)
     ids = [call.id for call in episode.turns[0].action.tool_calls]
     assert [result.tool_call_id for result in episode.turns[1].observation] == ids
     assert len(set(ids)) == 2
@@ -91,7 +91,7 @@ def test_a_bad_call_gets_a_short_error_runs_nothing_and_still_trains(qwen, reply
     (result,) = episode.turns[1].observation
     assert result.content.startswith("Error: ") and len(result.content) < 200
     assert (env.ran, episode.failed, episode.reward) == ([], False, 0.9)
-    assert len(mini_batch([[episode]], False).rows) == 1
+    assert len(mini_batch([[episode]], None).rows) == 1
 
 
 @pytest.mark.parametrize("agent", AGENTS)
@@ -139,7 +139,7 @@ def test_old_observations_can_be_dropped(qwen, agent, keep, rows):
     shown = [f"700{n}" for n in range(4)][-(keep or 4) :]
     assert re.findall(r"(?:response>\n|Observation: )(700\d)", context) == shown
     assert "What is 2 + 3?" in context and context.count('"b": 7000') == 4
-    assert len(mini_batch([[episode]], False).rows) == rows
+    assert len(mini_batch([[episode]], None).rows) == rows
 
 
 FRAGMENTS = [

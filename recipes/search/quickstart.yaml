@@ -14,7 +14,7 @@ env:
       Action: search
       Action Input: {"app": "contacts"}
 agent: {id: react}
-rollout: {tasks_per_step: 2, group_size: 12, max_turn_tokens: 20, temperature: 0.7}
+rollout: {tasks_per_step: 2, group_size: 12, max_turn_tokens: 32, temperature: 0.7}
 trainer: {micro_batch_tokens: 768}
 eval: {tasks: 16}
 run: {steps: 3}

@@ -8,7 +8,7 @@ import agentrl
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
-@pytest.mark.parametrize("task", ["wordle", "math", "mix"])
+@pytest.mark.parametrize("task", ["wordle", "math", "search", "mix"])
 def test_the_quickstarts_pass_with_their_own_tokenizer(task):
     agentrl.check_env(f"{task}/quickstart", tokenizer=SMOLLM)
 
@@ -16,7 +16,6 @@ def test_the_quickstarts_pass_with_their_own_tokenizer(task):
 def test_a_limit_that_would_cut_the_teachers_search_is_found():
     with pytest.raises(AssertionError, match="budget: A reply of the teacher has 24 tokens"):
         agentrl.check_env("search/quickstart", tokenizer=SMOLLM, rollout={"max_turn_tokens": 20})
-    agentrl.check_env("search/quickstart", tokenizer=SMOLLM, rollout={"max_turn_tokens": 32})
 
 
 def test_shipped_environments_pass_with_real_tasks_and_a_real_tokenizer(real_data):
