@@ -30,8 +30,13 @@ _ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 _INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 
 
-def start_node(folder: Path, options: Mapping[str, object], name: str = "head") -> Guarded:
-    """A Ray node that reaches nothing but this machine. `options` are those of `ray start`."""
+def start_node(
+    folder: Path,
+    options: Mapping[str, object],
+    name: str = "head",
+    ray: str = "ray.scripts.scripts",
+) -> Guarded:
+    """A node that reaches nothing but this machine: `python -m {ray} start {options}`."""
     # Even with statistics off, Ray asks cloud metadata addresses who it is unless it finds this
     # file at home, and it posts a report saying that they are off.
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
@@ -55,7 +60,7 @@ def start_node(folder: Path, options: Mapping[str, object], name: str = "head") 
         f"--{key}" if value is None else f"--{key}={value}"
         for key, value in {**fixed, **options}.items()
     ]
-    command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", *flags]
+    command = [sys.executable, "-m", ray, "start", "--block", *flags]
     node = Guarded(command, variables | {"PYTHONUNBUFFERED": "1"}, folder / f"{name}.log")
     deadline = time.monotonic() + _START_SECONDS
     while not any("Ray runtime started" in line for line in node.output()):

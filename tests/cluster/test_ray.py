@@ -26,7 +26,10 @@ def two_nodes():
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="ray", dir="/tmp")))
         head, address = start_head(folder, size)
         stack.callback(head.stop)
-        stack.callback(start_node(folder, size | {"address": address}, "second").stop)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=":")
+            second = start_node(folder, size | {"address": address}, "second", "joining_ray")
+        stack.callback(second.stop)
         yield address
 
 
