@@ -25,7 +25,7 @@ def load_plugin(key: str, name: str, group: str, also_known: Iterable[str] = ())
         raise InputError(
             f"{key}: nothing is registered as '{name}'. "
             f"{suggest(name, {*installed.names, *also_known})} "
-            "Your own class is named as file.py:Class or module:Class."
+            "Your own is named as file.py:name or module:name."
         )
     source, _, attribute = target.rpartition(":")
     module = import_source(key, source)

@@ -21,6 +21,10 @@ from agentrl.run.saved_run import SavedRun
 from agentrl.run.sweeps import sweep
 
 REWARDS = ("outcome", "stepwise")
+# Dividing by a group's spread lowers a correlation by itself, so these are also ranked without.
+RANKED = "reinforce_pp," + ",".join(
+    f"{name},{name}(normalize=false)" for name in ("grpo", "per_step", "gigpo")
+)
 
 
 @dataclass(frozen=True)
@@ -78,7 +82,7 @@ def _ranking(study: Study, start: str, reward: str, folder: Path) -> str:
     run = SavedRun.at(folder)
     if read_ground_truth(run) is None:
         measure_ground_truth(run, None, study.measured_turns, samples=32, overrides={})
-    ranking = compare(run, named_estimators(run, None), top=0).ground_truth
+    ranking = compare(run, named_estimators(run, RANKED), top=0).ground_truth
     assert ranking is not None
     report = f"With {reward} rewards. {ranking_report(ranking)}\n"
     print(report)

@@ -298,6 +298,35 @@ def test_task_rows_reach_the_environment(tmp_path):
         agentrl.check_env(f"{PLUGINS}:AsTold", tasks={"train": tasks})
 
 
+class Divides(agentrl.Env):
+    def reset(self, *, seed=None, options=None):
+        number = {"anyOf": [{"type": "integer"}, {"type": "null"}]}
+        tools = [
+            {"name": "div", "parameters": {"properties": {"n": number, "free": True}}},
+            {"name": "bare", "parameters": None},
+        ]
+        return "Divide.", {"tools": [{"type": "function", "function": tool} for tool in tools]}
+
+    def step(self, action):
+        zero = any(call.arguments.get("n") == 0 for call in action.tool_calls)
+        return "Done.", 1 / (not zero), True, False, {}
+
+
+class AlwaysRaises(Divides):
+    def step(self, action):
+        raise ValueError("never works")
+
+
+def test_optional_arguments_are_tried_at_their_extremes():
+    with pytest.raises(AssertionError, match="ZeroDivisionError"):
+        agentrl.check_env(Divides)
+
+
+def test_skipping_a_check_does_not_pass_what_could_not_be_checked():
+    with pytest.raises(AssertionError, match="never works"):
+        agentrl.check_env(AlwaysRaises, skip=["actions", "contract"])
+
+
 def test_a_check_can_be_skipped_and_bad_input_is_refused():
     agentrl.check_env(Unseeded, skip=["seeding"])
     for arguments, message in [

@@ -1,4 +1,4 @@
-"""`agentrl advantages`, on episodes whose credit can be worked out by hand."""
+"""`agentrl advantages`, on episodes whose credit is a worked example."""
 
 import json
 import statistics
@@ -31,7 +31,7 @@ def report(run, *options):
     return json.loads(command("advantages", run, "--json", *options))
 
 
-def test_the_numbers_are_those_worked_out_by_hand(run):
+def test_the_numbers_are_those_of_the_worked_example(run):
     found = report(run, "--estimators", PLAIN, "--top", 2)
     assert [found[key] for key in ("steps", "groups", "episodes", "turns")] == [2, 2, 5, 7]
     assert found["estimators"][BY_TURN] == pytest.approx(
@@ -133,3 +133,11 @@ def test_copies_of_a_turn_in_its_group_do_not_narrow_the_interval():
         for each in (arrays, [np.repeat(array, 8) for array in arrays])
     )
     assert repeated == pytest.approx(once)
+
+
+def test_each_member_of_a_mix_is_estimated_alone_as_in_training(tmp_path):
+    run = start_run(tmp_path / "mixed")
+    flat = written_group([[0], [0]], member="flat")
+    add_step(run, [*flat, *written_group([[10], [30]], group=1, member="rich")])
+    (found,) = report(run, "--estimators", "reinforce_pp")["estimators"].values()
+    assert found["turns_with_signal"] == 0.5

@@ -172,7 +172,8 @@ def test_any_template_can_call_tools_through_react_and_a_broken_call_is_text(tin
         return 0
 
     broken = 'Action: add\nAction Input: {"a": '
-    run(tiny, twice, broken + "1}", broken, agent=ReactAgent)
+    turns = run(tiny, twice, broken + "1}", broken, agent=ReactAgent).turns
+    assert [any(call.error for call in t.action.tool_calls) for t in turns] == [False, True]
     assert json.loads(replies[0].tool_calls[0].function.arguments) == {"a": 1}
     assert (replies[1].tool_calls, replies[1].content) == (None, broken)
 
@@ -213,9 +214,15 @@ def test_a_request_narrows_the_limits_and_gets_the_reasoning_apart(tiny):
     ]
 
 
-def test_unsupported_fields_get_a_400_that_names_them_and_are_no_turn(tiny):
+def test_unsupported_fields_get_a_400_that_names_them_and_are_no_turn(tiny, caplog):
     picture = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+    calls = [{"id": "1", "type": "function", "function": {"name": "add"}}]
     refused = [
+        ({"messages": [*HELLO, {"role": "assistant", "content": "I"}]}, "cannot be continued"),
+        (
+            {"messages": [*HELLO, {"role": "assistant", "tool_calls": calls}, *HELLO]},
+            "has tool calls",
+        ),
         ({"n": 2}, "n: only 1 is supported"),
         ({"logit_bias": {"1": 1}}, "logit_bias: this field is not supported"),
         ({"logprobs": True}, "logprobs: only False"),
@@ -239,7 +246,7 @@ def test_unsupported_fields_get_a_400_that_names_them_and_are_no_turn(tiny):
 
     assert len(run(tiny, demanding).turns) == 1
     for message, (_, expected) in zip(messages, refused, strict=True):
-        assert expected in message
+        assert expected in message and expected in caplog.text
 
 
 def test_each_episode_has_its_own_url_for_as_long_as_it_lasts(tiny):
@@ -269,6 +276,61 @@ def test_calls_made_at_once_are_all_turns(tiny):
 
     contexts = {tiny[0].decode(turn.context_ids) for turn in run(tiny, fans_out).turns}
     assert contexts == {f"<|user|>{c}<|end|><|assistant|>" for c in "abc"}
+
+
+def test_overlapping_calls_are_paid_by_id_and_never_by_order(tiny):
+    class Slow(ScriptedEngine):
+        async def generate(self, request):
+            arrived.append(request)
+            while len(arrived) % 3:
+                await asyncio.sleep(0.01)
+            return await super().generate(request)
+
+    async def fans_out(task, base_url, by_id):
+        answers = await asyncio.gather(
+            *(ask(base_url, [{"role": "user", "content": c}]) for c in "abc")
+        )
+        return {"reward": {answers[0].id: 1, answers[2].id: 3}} if by_id else [1, 0, 3]
+
+    arrived, engine = [], Slow([[tiny[0].eos_token_id]])
+    paid, refused = (
+        run(tiny, fans_out, engine=engine, env={"options": {"by_id": by_id}})
+        for by_id in (True, False)
+    )
+    rewards = {
+        tiny[0].decode(turn.context_ids)[len("<|user|>")]: turn.reward for turn in paid.turns
+    }
+    assert rewards == {"a": 1, "b": 0, "c": 3}
+    assert refused.ending == "agent_error" and "calls overlapped" in refused.error
+
+
+def test_replies_that_differ_only_in_their_reasoning_keep_their_own_ids(tiny):
+    async def votes(task, base_url):
+        first = (await ask(base_url)).choices[0].message
+        await ask(base_url)
+        await ask(base_url, [*HELLO, first, *HELLO])
+        return 0
+
+    turns = run(tiny, votes, "<think>AAA</think>Yes", "<think>BBB</think>Yes", "Ok").turns
+    assert "AAA" in tiny[0].decode(turns[2].context_ids)
+
+
+@pytest.mark.parametrize(
+    ("then", "ending", "reward"),
+    [("returns", "terminated", 1), ("crashes", "agent_error", 0), ("wraps", "max_turns", 0)],
+)
+def test_after_a_refusal_it_is_what_the_function_does_that_counts(tiny, then, ending, reward):
+    async def persistent(task, base_url):
+        await ask(base_url)
+        try:
+            await ask(base_url)
+        except openai.BadRequestError as error:
+            if then == "wraps":
+                raise RuntimeError("the agent gave up") from error
+            return {"returns": 1}[then]
+
+    episode = run(tiny, persistent, max_turns=1)
+    assert (episode.ending, episode.reward) == (ending, reward)
 
 
 def test_a_blocking_client_works(tiny):

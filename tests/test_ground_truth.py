@@ -107,3 +107,11 @@ def test_a_teachers_turns_and_a_damaged_file_are_refused(recipe, tmp_path):
     (tmp_path / "run/ground_truth.json").write_text('{"format": 1}')
     with pytest.raises(InputError, match="is damaged"):
         command("advantages", tmp_path / "run")
+
+
+def test_a_greedy_evaluation_is_continued_greedily(recipe, tmp_path):
+    recipe["env"] = {"id": f"{ENVS}:Stakes"}
+    agentrl.evaluate(recipe, eval={"temperature": 0, "samples": 2}, rollout={"max_turn_tokens": 1})
+    command("ground-truth", tmp_path / "run", *FEW)
+    turns = measured(tmp_path / "run")["turns"]
+    assert {(turn["after"] - turn["before"], turn["error"]) for turn in turns} == {(0, 0)}

@@ -7,6 +7,7 @@ import pytest
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from saved_runs import written_group
 from support import PLUGINS, command, read_metrics, same_weights, write_lines, write_model
 from transformers import AutoTokenizer
 
@@ -14,6 +15,7 @@ import agentrl
 from agentrl.advantages import estimate
 from agentrl.config.loading import load_recipe
 from agentrl.env.tasks import MixedStream, TaskStream
+from agentrl.run.statistics import step_metrics
 
 VOWELS = f"{PLUGINS}:Vowels"
 
@@ -196,3 +198,14 @@ def test_check_env_checks_every_member(mix, tmp_path):
     with pytest.raises(AssertionError, match=r"mix.own fails") as raised:
         agentrl.check_env(tmp_path / "mix.yaml")
     assert "mix.plain" not in str(raised.value)
+
+
+def test_a_member_that_reports_no_success_has_not_lost():
+    won = written_group([[1], [1]], member="a", success=True)
+    assert step_metrics([*won, *written_group([[1], [1]], group=1, member="b")])["success"] == 1
+
+
+def test_a_section_that_every_member_replaces_is_refused(mix):
+    mix["mix"]["plain"]["advantage"] = {"estimator": "grpo"}
+    with pytest.raises(agentrl.InputError, match="advantage: every member has its own"):
+        load_recipe(mix, {"advantage.estimator": "gigpo"})

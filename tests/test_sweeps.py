@@ -40,7 +40,7 @@ def test_a_stopped_sweep_resumes_and_its_table_is_its_runs(recipe_file, tmp_path
     said = command("sweep", recipe_file, *GRID)
     assert (said.count("is finished"), said.count("Resuming")) == (2, 1)
 
-    folder = tmp_path / "run"
+    folder = tmp_path / "run-sweep"
     table = (folder / "sweep.md").read_text()
     assert table in said
     for estimator, row in zip(["grpo", "per_step"], table.splitlines()[2:4], strict=True):
@@ -64,8 +64,18 @@ def test_a_run_that_fails_costs_no_other(recipe_file, tmp_path):
     flat = ["env.options.scale=0,1", "advantage.drop_flat_groups=true", "rollout.max_refills=0"]
     with pytest.raises(RunError, match=r"1 of 2 runs failed(.|\n)*scale=0.*nothing to train on"):
         command("sweep", recipe_file, *flat, "run.steps=1")
-    (record,) = json.loads((tmp_path / "run/sweep.json").read_text())
+    (record,) = json.loads((tmp_path / "run-sweep/sweep.json").read_text())
     assert record["settings"] == {"env.options.scale": "1"}
+
+
+def test_an_estimator_that_fails_costs_no_other_and_a_run_holds_no_sweep(recipe_file, tmp_path):
+    (tmp_path / "own.py").write_text("def nothing(groups):\n    return None\n")
+    both = f"advantage.estimator={tmp_path}/own.py:nothing,grpo"
+    with pytest.raises(RunError, match="1 of 2 runs failed"):
+        command("sweep", recipe_file, both, "run.steps=1")
+    run = tmp_path / "run-sweep/advantage.estimator=grpo/seed-0"
+    with pytest.raises(InputError, match="holds a single run"):
+        command("sweep", recipe_file, "run.seed=0,1", f"run.dir={run}")
 
 
 @pytest.mark.parametrize(
@@ -77,13 +87,15 @@ def test_a_run_that_fails_costs_no_other(recipe_file, tmp_path):
         (["run.seed=0,1", "run.seed=2"], "given twice"),
         (["trainer.lr=1e-3,0.001"], "listed twice"),
         (["trainer.betas=[0.9,0.99],[0.9,2]"], "trainer.betas"),
+        (["loss.policy=ppo,gpso"], "Did you mean 'gspo'"),
+        (["model.path=./absent"], "no folder ./absent"),
         (["run.dir=a,b"], "folder of the whole sweep"),
     ],
 )
 def test_a_mistake_in_any_run_shows_before_the_first(arguments, message, recipe_file, tmp_path):
     with pytest.raises(InputError, match=message):
         command("sweep", recipe_file, *arguments)
-    assert not (tmp_path / "run").exists()
+    assert not (tmp_path / "run-sweep").exists()
 
 
 @pytest.mark.parametrize("seeds", [2, 3, 4, 5, 6, 12])

@@ -2,7 +2,8 @@
 
 import inspect
 import reprlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -125,6 +126,16 @@ def assign_advantages(groups: Sequence[Group], estimator: Estimator) -> None:
         turn.advantage = advantage
 
 
+def recomputed(played: Sequence[Group], estimator: Estimator) -> Advantages:
+    """For a saved step's groups. As in training, each member of a mix is estimated alone."""
+    found = {}
+    for member in {group[0].member for group in played}:
+        own = {n: group for n, group in enumerate(played) if group[0].member == member}
+        trajectories = [[trajectory_of(episode) for episode in group] for group in own.values()]
+        found |= dict(zip(own, estimator(trajectories), strict=True))
+    return [found[number] for number in range(len(played))]
+
+
 def flattened(advantages: Advantages) -> Floats:
     return np.concatenate([[], *(episode for group in advantages for episode in group)])
 
@@ -149,6 +160,8 @@ def estimate(
     `states`, `tokens` (1 by default) and `values` have that shape too. `final_values` has a
     number for each episode: the value to bootstrap from if it was cut short, and otherwise 0.
     """
+    if not all(isinstance(episode, Sized) for episode in rewards):
+        raise InputError("rewards must have a list for each episode, as in [[1], [0]].")
     lengths = [len(episode) for episode in rewards]
     for label, given in {"states": states, "tokens": tokens, "values": values}.items():
         if given is not None and [len(episode) for episode in given] != lengths:
@@ -169,10 +182,10 @@ def estimate(
 
 
 def _finite(label: str, numbers: Sequence[float]) -> Floats:
-    array = np.array(numbers, dtype=np.float64)
-    if not np.isfinite(array).all():
-        raise InputError(f"{label} must be finite numbers, got {list(numbers)}.")
-    return array
+    with suppress(TypeError, ValueError):
+        if np.isfinite(array := np.array(numbers, dtype=np.float64)).all():
+            return array
+    raise InputError(f"{label} must be finite numbers, got {list(numbers)}.")
 
 
 def _defaults(function: Callable[..., object]) -> dict[str, Any]:

@@ -46,8 +46,7 @@ def run_checks(
 
     async def examine(trial: Trial) -> Report:
         with closing(trial):
-            report = await Examination(trial, tokenizer).run()
-        report.findings = [finding for finding in report.findings if finding.check not in skip]
+            report = await Examination(trial, tokenizer, skip).run()
         report.skipped |= {Check(check): "as asked" for check in skip}
         return report
 

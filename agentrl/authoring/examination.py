@@ -1,5 +1,6 @@
 """Which episodes `check-env` plays, and which checks look at them."""
 
+from collections.abc import Collection
 from itertools import pairwise
 
 from agentrl.authoring import diagnoses
@@ -34,8 +35,8 @@ class _GivenUpError(Exception):
 
 
 class Examination:
-    def __init__(self, trial: Trial, tokenizer: str | None) -> None:
-        self._report = Report(trial.name)
+    def __init__(self, trial: Trial, tokenizer: str | None, ignored: Collection[str]) -> None:
+        self._report = Report(trial.name, ignored=ignored)
         self._watch = StallWatch(trial.env.timeout)
         self._trial, self._prober = trial, Prober(trial, self._watch)
         self._unchecked = set(Check)
@@ -55,13 +56,15 @@ class Examination:
                 if self._report.failed:  # the episodes that survived are no fair sample
                     self._skip(_MEND_FIRST, Check.ENDINGS, Check.SIGNAL)
                 else:
-                    whole = [*plays, silent]
+                    whole = [play for play in (*plays, silent) if play.error is None]
                     self._settle(Check.ENDINGS, diagnoses.no_ending(whole, self._max_turns))
                     self._settle(Check.SIGNAL, diagnoses.no_signal(whole))
                 await self._replay(plays)
             await self._check_messages(plays)
         except _GivenUpError:
             self._skip(_MEND_FIRST, *self._unchecked)
+            if not self._report.failed:  # what keeps the others from running cannot be ignored
+                self._report.findings += self._report.overlooked
         return self._report
 
     @property

@@ -1,5 +1,6 @@
 """What `check-env` looks for, and how it says what it found."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -51,6 +52,9 @@ class Report:
     findings: list[Finding] = field(default_factory=list)
     skipped: dict[Check, str] = field(default_factory=dict)
     """With the reason."""
+    ignored: Collection[str] = ()
+    overlooked: list[Finding] = field(default_factory=list)
+    """What the ignored checks found."""
 
     @property
     def failed(self) -> bool:
@@ -58,8 +62,10 @@ class Report:
 
     def add(self, finding: Finding | None) -> None:
         """One fault often shows many times, so only the first with each fix is kept."""
-        if finding is not None and all(finding.fix != known.fix for known in self.findings):
-            self.findings.append(finding)
+        if finding is not None:
+            kept = self.overlooked if finding.check in self.ignored else self.findings
+            if all(finding.fix != known.fix for known in kept):
+                kept.append(finding)
 
     def __str__(self) -> str:
         lines = []

@@ -34,11 +34,11 @@ def odd_actions(opening: Outcome) -> Iterator[Action]:
         yield _calling("no_such_tool", {})
         yield Action("", [ToolCall("call", "", {}, "That is not valid JSON.")])
     for tool in tools[:8]:
-        properties = tool.get("parameters", {}).get("properties", {})
+        properties = _plain(tool.get("parameters")).get("properties", {})
         yield _calling(tool["name"], {})
         yield _calling(tool["name"], {name: [None] for name in (*properties, "no_such_argument")})
         for values in _EXTREMES:
-            typed = {name: values.get(str(about.get("type"))) for name, about in properties.items()}
+            typed = {k: values.get(str(_plain(of).get("type"))) for k, of in properties.items()}
             yield _calling(tool["name"], {k: v for k, v in typed.items() if v is not None})
 
 
@@ -54,7 +54,15 @@ def plausible_action(task: Task, seen: Sequence[Outcome], rng: Random) -> Action
     return Action(rng.choice(choices))
 
 
-def _made_up(schema: Mapping[str, Any], words: Sequence[str], rng: Random) -> Any:
+def _plain(schema: object) -> Mapping[str, Any]:
+    """A schema may be just `true`. Of a union, such as an optional value, this is the first."""
+    if not isinstance(schema, Mapping):
+        return {}
+    return _plain(schema["anyOf"][0]) if schema.get("anyOf") else schema
+
+
+def _made_up(given: object, words: Sequence[str], rng: Random) -> Any:
+    schema = _plain(given)
     if schema.get("enum"):
         return rng.choice(schema["enum"])
     match schema.get("type"):

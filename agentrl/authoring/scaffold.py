@@ -30,6 +30,8 @@ def write_package(name: str) -> list[Path]:
             f"'{name}' cannot name a package. Use lower-case letters, digits and hyphens, "
             "as in my-game."
         )
+    if re.search(r"-v\d+$", name):
+        raise InputError(f"Gymnasium reads the end of '{name}' as a version. Drop its last hyphen.")
     if folder.exists() or folder.is_symlink():
         raise InputError(f"{folder} exists already. Choose another name, or move it away.")
     if name in installed_environments() or name in gymnasium.registry:

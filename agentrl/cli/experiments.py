@@ -65,6 +65,8 @@ def ground_truth(
     """Measure saved turns' advantages by playing on from them, and rank estimators by that."""
     saved, chosen = SavedRun.at(run), None if steps is None else parse_steps(steps)
     named = named_estimators(saved, estimators)
+    first = min(saved.played(chosen))
+    compare(saved, named, range(first, first + 1), top=0)  # an estimator fails before the wait
     truth = measure_ground_truth(saved, chosen, turns, samples, parse_overrides(overrides or []))
     measured = [turn.step for turn in truth.turns]
     ranking = compare(saved, named, range(min(measured), max(measured) + 1), top=0).ground_truth

@@ -31,6 +31,7 @@ _KEYS_THAT_NAME_FILES = (
     "env.id",
     "agent.id",
     "advantage.estimator",
+    "loss.policy",
     "tasks.train",
     "tasks.eval",
     "sft.chats",
@@ -129,7 +130,7 @@ def _look_beside(tree: DictConfig, folder: Path) -> None:
     for key in _KEYS_THAT_NAME_FILES:
         section, name = key.split(".")
         value = written[section].get(name) if isinstance(written.get(section), dict) else None
-        is_code = name in ("id", "estimator")
+        is_code = name in ("id", "estimator", "policy")
         if not isinstance(value, str) or (is_code and ".py:" not in value):
             continue
         file = value.rpartition(":")[0] if is_code else value

@@ -44,6 +44,11 @@ class LossConfig(Section):
     """Skip an optimizer step whose mean ratio is above this."""
 
     @property
+    def touches_every_turn(self) -> bool:
+        """Even one whose advantage is 0."""
+        return bool(self.is_users_own or self.entropy or (self.kl and self.kl_in == "loss"))
+
+    @property
     def is_users_own(self) -> bool:
         return self.policy not in BUILT_IN_CLIPS
 

@@ -46,6 +46,10 @@ class Recipe(Section):
             raise ValueError("mix: set env or mix, not both (env=null unsets env)")
         if self.mix and self.run.epochs is not None:
             raise ValueError("run.epochs: a mix has no epochs. Set run.steps")
+        for key in ("judge", "tasks", "advantage") if self.mix else ():
+            is_set = getattr(self, key) != type(self).model_fields[key].default
+            if is_set and all(getattr(member, key) is not None for member in self.mix.values()):
+                raise ValueError(f"{key}: every member has its own. Set mix.NAME.{key}")
         for name, member in self.mix.items():
             if (member.rollout.max_context or 0) > (self.rollout.max_context or 0):
                 raise ValueError(

@@ -14,6 +14,7 @@ from agentrl.env.loop_thread import LoopThread
 from agentrl.env.tools import Tool, ToolError
 from agentrl.errors import InputError, describe
 
+_START_SECONDS = 120  # npx and uvx download first
 _SHUTDOWN_SECONDS = 10
 
 
@@ -97,8 +98,9 @@ class _Connection:
                 process = StdioServerParameters(command=command, args=arguments, env=env)
                 # In a notebook or under a progress bar, sys.stderr is no file for a child to write.
                 target = stdio_client(process, errlog=sys.__stderr__ or sys.stderr)
-            async with Client(target) as self._client:
+            async with asyncio.timeout(_START_SECONDS) as deadline, Client(target) as self._client:
                 self.tools.set_result(await self._list_tools())
+                deadline.reschedule(None)
                 await asyncio.Event().wait()
         except Exception as error:
             while isinstance(error, ExceptionGroup):

@@ -75,13 +75,18 @@ def expert_count(config: Any) -> int:
     return int(config.num_experts) if config.model_type == "qwen3_moe" else 0
 
 
-def _locate(model: ModelConfig, patterns: list[str]) -> Path:
-    path, local = model.path, Path(model.path).expanduser()
-    if local.is_dir():
+def local_folder(path: str) -> Path | None:
+    """None for a name on a hub. What looks like a path is not sent there."""
+    if (local := Path(path).expanduser()).is_dir():
         return local
-    # What looks like a path is not sent to the hub.
     if local.is_absolute() or path.startswith(".") or Path(local.parts[0]).is_file():
         raise AbsentError(f"model.path: there is no folder {path}.")
+    return None
+
+
+def _locate(model: ModelConfig, patterns: list[str]) -> Path:
+    if local := local_folder(path := model.path):
+        return local
     # The hub's own bars would garble the progress display, and fill logs.
     hub, download = "Hugging Face", partial(snapshot_download, tqdm_class=_NoBar)
     if model.hub == "modelscope":

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from agentrl.advantages.credit import Estimator, flattened, load_estimator
+from agentrl.advantages.credit import Estimator, flattened, load_estimator, recomputed
 from agentrl.advantages.estimators import ESTIMATORS
 from agentrl.advantages.scoring import Ranking, rank, signs
 from agentrl.advantages.trajectory import Floats, trajectory_of
@@ -92,7 +92,7 @@ def compare(
         groups = played_groups(read_episodes(path))
         trajectories = [[trajectory_of(episode) for episode in group] for group in groups]
         for name, estimator in estimators.items():
-            pieces[name].append(flattened(estimator(trajectories)))
+            pieces[name].append(flattened(recomputed(groups, estimator)))
         for group in trajectories:
             sizes.update(Counter(state for episode in group for state in episode.states).values())
         for episode in (episode for played in groups for episode in played):
@@ -124,7 +124,10 @@ def compare(
 
 
 def _has_values(file: Path) -> bool:
-    episodes = read_table(file, ["turns.list.element.value"])["turns"].to_pylist()
+    try:
+        episodes = read_table(file, ["turns.list.element.value"])["turns"].to_pylist()
+    except InputError:  # reported when that step is asked for
+        return False
     return any(turn["value"] is not None for turns in episodes for turn in turns)
 
 

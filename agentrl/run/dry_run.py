@@ -86,9 +86,11 @@ def _placement(
 def _budget(recipe: Recipe, steps: int | None, context: int, tokens: int) -> Iterator[str]:
     rollout = recipe.rollout
     episodes = rollout.tasks_per_step * rollout.group_size
-    replies = rollout.max_turns * rollout.max_turn_tokens
+    limits = (member.rollout for member in recipe.members().values())
+    longest = max(limits, key=lambda own: own.max_turns * own.max_turn_tokens)
+    replies = longest.max_turns * longest.max_turn_tokens
     yield f"{episodes:,} episodes a step" + (f", for {steps:,} steps" if steps else "")
-    yield f"an episode samples up to {replies:,}, in {rollout.max_turns} turns"
+    yield f"an episode samples up to {replies:,}, in {longest.max_turns} turns"
     if replies < context:
         yield f"that leaves {context - replies:,} of {context:,} for the prompt and observations"
     else:

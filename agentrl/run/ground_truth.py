@@ -188,7 +188,9 @@ async def _value(
     """The total reward to expect once the first `turns` turns are as saved."""
     count = 1 if turns == len(saved.turns) else samples  # after the last turn nothing is open
     member = plan.members[saved.member]
-    branch = Branch(saved, turns, model(member.recipe.rollout))
+    evaluated, limits = saved.split == "eval", member.recipe.rollout
+    sampled_with = plan.recipe.eval.applied_to(limits) if evaluated else limits
+    branch = Branch(saved, turns, model(sampled_with))
     loop = member.loop(branch, lambda: None)
     (played,) = await loop.play_groups([task_of(saved)], count, saved.step)
     branch.check()
@@ -198,7 +200,8 @@ async def _value(
         raise RunError(f"The continuations of a turn failed:\n{failure_causes(played)}")
     if len(whole) < count:
         display.say(f"Continuations failed, and are left out:\n{failure_causes(played)}", "yellow")
-    member.estimator.shape(whole)
+    if not evaluated:
+        member.estimator.shape(whole)
     totals = [episode.reward for episode in whole]
     return _Value(fmean(totals), variance(totals) / len(totals) if count > 1 else 0.0)
 

@@ -70,6 +70,8 @@ class Learner:
             metrics["groups_with_signal"] = sum(map(has_signal, batch.groups))
             if metrics["logprob_gap"] is None:  # every token was sampled by an older version
                 metrics["logprob_gap"] = metrics["engine/probe_gap"]
+            if plan.recipe.loss.kl_in == "reward":
+                metrics["kl"] = _kl_per_token(batch.groups, plan.recipe.loss.kl)
         log.step(step, metrics)
         self._bench.display.step(step, plan.steps, metrics)
 
@@ -133,3 +135,9 @@ class Learner:
         return [
             plan.members[ep.member].estimator.value_targets(ep) for ep in episodes if found.values
         ]
+
+
+def _kl_per_token(groups: list[Group], coefficient: float) -> float | None:
+    turns = [turn for episode in played(groups) for turn in episode.turns]
+    charged = -sum(turn.rewards["kl"] for turn in turns)
+    return charged / coefficient / sum(len(turn.sampled_ids) for turn in turns) if turns else None

@@ -15,6 +15,7 @@ from agentrl.rollout.conversations import Conversation, Move, OpenConversation, 
 from agentrl.run.plan import Plan
 from agentrl.seeds import derive_seed
 
+_OUR_PARTS = {"judge", "overlong", "kl"}  # added to the environment's reward
 _BRIEFLY = reprlib.Repr()
 _BRIEFLY.maxstring = _BRIEFLY.maxother = 200
 
@@ -57,8 +58,7 @@ async def _first_difference(env: RunningEnv, episode: Episode) -> str | None:
         ):
             return difference
         seen = await env.step(turn.action)
-        # A judge, shaping or a KL term adds parts of its own to the environment's reward.
-        added = sum(value for name, value in turn.rewards.items() if name not in seen.rewards)
+        added = sum(turn.rewards.get(name, 0) for name in _OUR_PARTS - seen.rewards.keys())
         reward = turn.reward - added
         last = number == len(episode.turns)
         over = last and episode.ending in (Ending.TERMINATED, Ending.TRUNCATED)

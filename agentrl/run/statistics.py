@@ -72,7 +72,7 @@ def _scores(episodes: Sequence[Episode]) -> Scores:
     played = [episode for episode in episodes if not episode.failed]
     tasks = len({episode.group for episode in episodes})
     solved = len({episode.group for episode in played if episode.success})
-    success = _success(played, among=len(episodes))
+    success = _success(episodes)
     return Scores(
         episodes=len(episodes),
         tasks=tasks,
@@ -105,7 +105,7 @@ def _step_metrics(episodes: Sequence[Episode]) -> Metrics:
             parts[f"rewards/{name}"] += value / len(played)
     return {
         "reward": _mean([episode.reward for episode in played]),
-        "success": _success(played, among=len(played)),
+        "success": _success(played),
         "episodes": len(episodes),
         "failed": len(episodes) - len(played),
         "turns": _mean([len(episode.turns) for episode in played]),
@@ -129,9 +129,14 @@ def _mean(values: Sequence[float]) -> float | None:
     return fmean(values) if values else None
 
 
-def _success(played: Sequence[Episode], among: int) -> float | None:
-    reported = [episode.success for episode in played if episode.success is not None]
-    return sum(reported) / among if reported else None
+def _success(episodes: Sequence[Episode]) -> float | None:
+    """A member of a mix that never reports success has not lost, and is left out."""
+    played = [episode for episode in episodes if not episode.failed]
+    if not (reporting := {episode.member for episode in played if episode.success is not None}):
+        return None
+    silent = {episode.member for episode in played} - reporting
+    among = sum(episode.member not in silent for episode in episodes)
+    return sum(bool(episode.success) for episode in played) / among
 
 
 def _endings(episodes: Sequence[Episode]) -> dict[str, int]:

@@ -42,7 +42,10 @@ def sweep(source: str, arguments: Sequence[str]) -> Path:
         display.say(f"\nRun {number} of {len(cells)}: {cell.folder}", "bold")
         try:
             commands.train(source, **cell.overrides)
-        except RunError as error:  # one setting that diverges must not cost the others
+        except (
+            InputError,
+            RunError,
+        ) as error:  # one setting that diverges must not cost the others
             display.say(f"Error: {error}", "red")
             failures.append(f"  {cell.folder}: {str(error).splitlines()[0]}")
         else:
@@ -81,12 +84,16 @@ def _cells(source: str, choices: Mapping[str, list[str]]) -> tuple[Path, list[_C
         typed = dict(zip(keys, values, strict=True))
         overrides = parse_overrides([f"{key}={value}" for key, value in typed.items()])
         run = load_recipe(source, overrides).run
-        roots.add(root := Path(run.dir or f"runs/{name}-sweep").expanduser())
+        # A recipe's own run.dir is for a single run.
+        where = Path(run.dir or f"runs/{name}").expanduser()
+        roots.add(root := where if "run.dir" in typed else Path(f"{where}-sweep"))
         settings = {key: typed[key] for key in keys if len(choices[key]) > 1 and key != _SEED}
         folder = root / _folder_name(settings) / f"seed-{run.seed}"
         cells.append(_Cell(settings, overrides | {"run.dir": str(folder)}, folder))
     if len(roots) > 1:
         raise InputError("run.dir is the folder of the whole sweep. Give one: run.dir=FOLDER.")
+    if RunFolder(root).recipe.exists():
+        raise InputError(f"{root} holds a single run. Give the sweep another run.dir.")
     return root, cells
 
 
@@ -98,7 +105,12 @@ def _folder_name(settings: Mapping[str, str]) -> str:
 
 async def _check(source: str, cells: Sequence[_Cell]) -> None:
     """So that a mistake in the last run shows now, and not after the others have trained."""
+    from agentrl.model.files import local_folder  # torch is slow to import
+    from agentrl.trainer.losses import PolicyLoss
+
     for cell in cells:
         recipe = load_recipe(source, cell.overrides)
+        PolicyLoss(recipe.loss)
+        local_folder(recipe.model.path)
         with closing(await make_plan("train", recipe, cell.folder.name)):
             RunFolder(cell.folder).resume_point(recipe, "train")

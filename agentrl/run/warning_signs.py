@@ -81,7 +81,8 @@ def _no_signal(history: History, recipe: Recipe) -> str | None:
 
 
 def _malformed_actions(history: History, recipe: Recipe) -> str | None:
-    share = max(_lately(history, name) or 0 for name in ("malformed_calls", "env/malformed"))
+    names = [name for name in history[-1] if name.endswith(("malformed_calls", "env/malformed"))]
+    share = max((_lately(history, name) or 0 for name in names), default=0)
     if share <= _MOSTLY:
         return None
     return (

@@ -74,9 +74,7 @@ def mini_batch(groups: Sequence[Group], loss: LossConfig | None) -> MiniBatch:
 
 
 def _touches_all(loss: LossConfig | None) -> bool:
-    if loss is None or loss.is_users_own:
-        return True
-    return bool(loss.entropy or (loss.kl and loss.kl_in == "loss"))
+    return loss is None or loss.touches_every_turn
 
 
 def row_of(turns: Sequence[Turn], weight: float = 0, sequences: Sequence[int] | None = None) -> Row:

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from agentrl.advantages.credit import Estimator
-from agentrl.advantages.trajectory import trajectory_of
+from agentrl.advantages.credit import Estimator, recomputed
 from agentrl.episode import Episode, Split
 from agentrl.errors import InputError
 from agentrl.run.episode_files import episode_file, read_episodes
@@ -42,10 +41,9 @@ def group_credit(
 
     # The whole step, since some estimators whiten across its groups.
     played = played_groups(of_the_step)
-    trajectories = [[trajectory_of(episode) for episode in each] for each in played]
     for name, estimator in estimators.items():
         try:
-            results = estimator(trajectories)
+            results = recomputed(played, estimator)
         except InputError as error:
             problems.append(str(error))
             continue

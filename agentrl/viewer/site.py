@@ -127,11 +127,14 @@ class Site:
         recipe = run.overview().recipe
         tokenizer = find_tokenizer(run.saved.folder.model, recipe.model.path if recipe else None)
         scored = any(turn.advantage is not None for turn in episode.turns)
-        drops = recipe is not None and recipe.advantage.drop_flat_groups
+        own = None if recipe is None else recipe.members().get(episode.member)
+        drops = own is not None and own.advantage.drop_flat_groups
+        idle = scored and own is not None and not own.loss.touches_every_turn
         reasons = {
             "it is an evaluation": episode.split == "eval",
             "it failed": episode.failed,
             "its group had no signal": drops and scored and not has_signal(credit.episodes),
+            "its advantages are all 0": idle and not has_signal([episode]),
         }
         return self._page(
             "episode",

@@ -27,7 +27,7 @@ class Gym(Env):
         options: dict[str, Any] | None = None,
         actions: list[_Name] | None = None,
         prompt: str = _PROMPT,
-        penalty: NonNegativeFloat = 1.0,
+        penalty: NonNegativeFloat | None = None,
     ) -> None:
         self._game = _make(id, options or {})
         space = self._game.action_space
@@ -43,7 +43,7 @@ class Gym(Env):
         longest_first = sorted(self._numbers, key=len, reverse=True)
         self._named = re.compile(rf"(?<!\w)({'|'.join(map(re.escape, longest_first))})(?!\w)")
         self._prompt = Prompt(prompt, ["rules", "actions", "board"])
-        self._penalty = penalty
+        self._penalty = about.penalty if penalty is None else penalty
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None

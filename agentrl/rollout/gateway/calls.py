@@ -1,6 +1,7 @@
 """One episode's calls to the gateway: answering them, and keeping them as turns."""
 
 import asyncio
+import copy
 import logging
 import re
 from collections.abc import Sequence
@@ -17,13 +18,15 @@ from agentrl.rollout.loop import add_turn, turn_seed
 from agentrl.rollout.reasoning import CLOSE, OPEN
 from agentrl.rollout.transcript import Context, shared_length
 
+_TOO_LONG = "The maximum context length is exceeded"
 _log = logging.getLogger(__name__)
 
 
 class Calls:
     def __init__(self, episode: Episode, chats: Chats, limits: RolloutConfig) -> None:
-        self.limit: Ending | None = None
-        """The limit that has refused a call."""
+        self.refusals: dict[str, Ending] = {}
+        """The limits that have refused a call, by what the client was told."""
+        self.overlapped = False
         self.failure: EpisodeError | None = None
         self._episode, self._chats, self._limits = episode, chats, limits
         self._arrived = 0
@@ -36,17 +39,23 @@ class Calls:
         """Since the model last worked for this episode."""
         return 0 if self._sampling else asyncio.get_running_loop().time() - self._last_busy
 
+    @property
+    def answer_ids(self) -> list[str]:
+        """In the order of the turns."""
+        return [self._answer_id(number) for number in sorted(self._answered)]
+
     async def complete(self, request: ChatRequest) -> Answer:
         if len(self._answered) + len(self._sampling) >= self._limits.max_turns:
-            self.limit = Ending.MAX_TURNS
             message = f"This episode has had its rollout.max_turns ({self._limits.max_turns})."
+            self.refusals[message] = Ending.MAX_TURNS
             raise RefusalError(message, code="max_turns")
+        self.overlapped |= bool(self._sampling)
         number, self._arrived = self._arrived, self._arrived + 1
         try:
             return await self._answer(request, number)
         except ContextFullError as full:
-            self.limit = Ending.CONTEXT_FULL
-            message = f"The maximum context length is exceeded: {full}."
+            self.refusals[_TOO_LONG] = Ending.CONTEXT_FULL
+            message = f"{_TOO_LONG}: {full}."
             raise RefusalError(message, param="messages", code="context_length_exceeded") from full
         except InputError as error:  # the chat template or the recipe's agent refuses these
             raise RefusalError(str(error), param="messages") from error
@@ -67,6 +76,9 @@ class Calls:
             add_turn(self._episode, chained, unseen, None)
             before = ids + move.completion.ids
 
+    def _answer_id(self, number: int) -> str:
+        return f"chatcmpl-{turn_seed(self._episode, number):x}"
+
     async def _answer(self, request: ChatRequest, number: int) -> Answer:
         chat = self._chats.chat_for(request)
         if self._episode.split == "train":
@@ -83,10 +95,13 @@ class Calls:
             self._sampling.remove(sampling)
             self._last_busy = asyncio.get_running_loop().time()
         action = _as_returned(move, request, number)
-        self._chats.remember(chat, action, move.completion.ids)
-        self._answered[number] = chat.unseen, move._replace(action=action)
+        self._chats.remember(chat, action, _reasoning(move), move.completion.ids)
+        stored = copy.copy(action)
+        if request.tools:  # the client gets text, but the metrics must count them
+            stored.tool_calls += tuple(call for call in move.action.tool_calls if call.error)
+        self._answered[number] = chat.unseen, move._replace(action=stored)
         return Answer(
-            id=f"chatcmpl-{turn_seed(self._episode, number):x}",
+            id=self._answer_id(number),
             model=request.model,
             action=action,
             reasoning=_reasoning(move),

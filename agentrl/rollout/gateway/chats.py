@@ -8,6 +8,7 @@ from itertools import groupby
 
 from agentrl.env.outcomes import as_message
 from agentrl.episode import Action, Episode, Message
+from agentrl.errors import InputError
 from agentrl.rollout.agent import Agent, AgentFactory
 from agentrl.rollout.conversations import OpenConversation, TokenConversation
 from agentrl.rollout.gateway.wire import ChatRequest, SentMessage
@@ -32,7 +33,8 @@ class Chats:
         self, episode: Episode, make_agent: AgentFactory, open_conversation: OpenConversation
     ) -> None:
         self._episode, self._make_agent, self._open = episode, make_agent, open_conversation
-        self._sampled: dict[bytes, list[int]] = {}
+        # Two replies to one chat may differ only in their reasoning, so that is the inner key.
+        self._sampled: dict[bytes, dict[str, list[int]]] = {}
         # So that a chat that only grows is not rendered again. A second branch is rebuilt.
         self._waiting: dict[bytes, Chat] = {}
 
@@ -44,26 +46,31 @@ class Chats:
         replies = [n for n, m in enumerate(sent) if keys[n + 1] in self._sampled or m.tool_calls]
 
         done = next((n + 1 for n in reversed(replies) if keys[n + 1] in self._waiting), None)
-        if done is None:
+        if done is None or any(len(self._sampled.get(key, ())) > 1 for key in keys):
             done = next((n for n, m in enumerate(sent) if m.role == "assistant"), len(sent))
             chat = self._begin(sent[:done], request)
         else:
             chat = self._waiting.pop(keys[done])
         for place in (n for n in replies if n >= done):
             _observe(chat, sent[done:place])
-            ids = self._sampled.get(keys[place + 1]) or chat.conversation.setup.chat.written_reply(
-                chat.agent.spell(sent[place].action())
-            )
+            ids = self._reply_ids(chat, sent[place], keys[place + 1])
             chat.conversation.add_reply(chat.conversation.context(), ids)
             chat.unseen, done = [], place + 1
         _observe(chat, sent[done:])
         chat.key = keys[-1]
         return chat
 
-    def remember(self, chat: Chat, action: Action, ids: list[int]) -> None:
+    def remember(self, chat: Chat, action: Action, reasoning: str, ids: list[int]) -> None:
         key = _extended(chat.key, _gist("assistant", action))
-        self._sampled[key] = ids
+        self._sampled.setdefault(key, {})[reasoning] = ids
         self._waiting[key] = Chat(chat.agent, chat.conversation)
+
+    def _reply_ids(self, chat: Chat, reply: SentMessage, key: bytes) -> list[int]:
+        if sampled := self._sampled.get(key):
+            return sampled.get(reply.reasoning_content.strip()) or [*sampled.values()][-1]
+        if (text := chat.agent.spell(reply.action())) == reply.content:
+            raise InputError("The history has tool calls. Set agent.id to tool_calling or react.")
+        return chat.conversation.setup.chat.written_reply(text)
 
     def _begin(self, opening: Sequence[SentMessage], request: ChatRequest) -> Chat:
         agent, seen = self._make_agent(), [_message(each) for each in opening]

@@ -32,6 +32,7 @@ _RESULT_KEYS = {"reward", "success", "metrics"}
 @dataclass(frozen=True)
 class _Raised:
     message: str
+    error: BaseException | None = None
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,8 @@ class GatewayLoop(Loop):
                 if (left := config.timeout - calls.idle_seconds) <= 0:
                     raise EpisodeError(
                         Ending.ENV_TIMEOUT,
-                        f"{config.id} made no call for env.timeout ({config.timeout:g} s)",
+                        f"{config.id} made no call for env.timeout ({config.timeout:g} s). "
+                        "Functions that block need env.runs_in=thread.",
                     )
                 await asyncio.wait([result], timeout=left)
             return _Raised("was cancelled") if result.cancelled() else result.result()
@@ -91,36 +93,58 @@ class GatewayLoop(Loop):
         try:
             return await self.function(row, base_url, **copy.deepcopy(self.env_config.options))
         except (Exception, SystemExit) as error:
-            return _Raised(raised(error))
+            return _Raised(raised(error), error)
 
     def _settle(self, episode: Episode, calls: Calls, result: object) -> Ending:
         name = self.env_config.id
         if calls.failure is not None:  # even if the function made light of it
             raise calls.failure
-        if not episode.turns and calls.limit is Ending.CONTEXT_FULL:
+        if not episode.turns and Ending.CONTEXT_FULL in calls.refusals.values():
             raise EpisodeError(Ending.PROMPT_TOO_LONG, "The first call fills rollout.max_context")
         if isinstance(result, _Raised):
-            if calls.limit is None or not episode.turns:
+            limit = _limit_behind(result.error, calls.refusals)
+            if limit is None or not episode.turns:
                 raise EpisodeError(Ending.AGENT_ERROR, f"{name} {result.message}")
-            return calls.limit  # the refusal stopped it, before it had earned anything
+            return limit  # the refusal stopped it, before it had earned anything
         if not episode.turns:
-            raise EpisodeError(Ending.AGENT_ERROR, f"{name} made no call to its base URL")
+            problem = f"{name} made no call to its base URL that could be answered"
+            raise EpisodeError(Ending.AGENT_ERROR, problem)
         try:
-            _pay(episode, result)
+            _pay(episode, calls, result)
         except ContractError as error:
             raise EpisodeError(Ending.AGENT_ERROR, f"{name}: {error}") from error
-        return calls.limit or Ending.TERMINATED
+        return Ending.TERMINATED  # its reward is final, whatever it was refused on the way
 
 
-def _pay(episode: Episode, result: object) -> None:
+def _limit_behind(error: BaseException | None, refusals: Mapping[str, Ending]) -> Ending | None:
+    """Clients and frameworks wrap a refusal in errors of their own, but keep its words."""
+    causes, seen = [error], set[int]()
+    for cause in causes:
+        if cause is None or id(cause) in seen:
+            continue
+        seen.add(id(cause))
+        if limit := next((refusals[text] for text in refusals if text in describe(cause)), None):
+            return limit
+        causes += [cause.__cause__, *getattr(cause, "exceptions", ())]
+    return None
+
+
+def _pay(episode: Episode, calls: Calls, result: object) -> None:
     fields = result if isinstance(result, Mapping) else {"reward": result}
     if "reward" not in fields or not _RESULT_KEYS.issuperset(fields):
         raise ContractError("a dict must hold reward, and may hold success and metrics", result)
     given, turns = fields["reward"], episode.turns
     if isinstance(given, np.ndarray):
         given = given.tolist()
-    if not isinstance(given, list | tuple):
+    if isinstance(given, Mapping):
+        if unknown := [key for key in given if key not in calls.answer_ids]:
+            raise ContractError("rewards by call need the ids of the completions", unknown[0])
+        given = [given.get(answer_id, 0.0) for answer_id in calls.answer_ids]
+    elif not isinstance(given, list | tuple):
         given = [0.0] * (len(turns) - 1) + [given]
+    elif calls.overlapped:
+        problem = "calls overlapped, so they have no order: give {'reward': {completion.id: n}}"
+        raise ContractError(problem, given)
     if len(given) != len(turns):
         raise ContractError(f"{len(turns)} calls were answered, and each needs a reward", given)
     outcome = step_outcome(("", 0.0, True, False, fields))

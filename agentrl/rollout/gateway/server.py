@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import logging
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from functools import lru_cache
 
 from aiohttp import web
 
@@ -62,6 +64,8 @@ class Server:
             asked = parse_request(await request.clone(client_max_size=_MAX_BODY_BYTES).read())
             answer = await complete(asked)
         except RefusalError as refusal:
+            if refusal.status == 400 and refusal.code is None:  # limits are counted as endings
+                _warn_once(str(refusal))
             headers = {"x-should-retry": "false"}
             return web.json_response(refusal.body, status=refusal.status, headers=headers)
         if not asked.stream:
@@ -69,3 +73,9 @@ class Server:
         events = [*map(json.dumps, answer.chunks(asked.stream_options.include_usage)), "[DONE]"]
         body = "".join(f"data: {event}\n\n" for event in events)
         return web.Response(text=body, content_type="text/event-stream")
+
+
+@lru_cache(maxsize=64)
+def _warn_once(refusal: str) -> None:
+    """The agent may swallow the error."""
+    logging.getLogger(__name__).warning("The gateway refused a call. %s", refusal)

@@ -29,7 +29,7 @@ class RefusalError(Exception):
         self, message: str, status: int = 400, param: str | None = None, code: str | None = None
     ) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.code = status, code
         kind = "invalid_request_error" if status < 500 else "server_error"
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
@@ -66,6 +66,7 @@ class SentMessage(_Wire):
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str = ""
+    reasoning_content: str = ""
     tool_calls: list[_SentCall] = []
     tool_call_id: str | None = None
 
@@ -113,6 +114,13 @@ class ChatRequest(_Wire):
     frequency_penalty: Literal[0] = 0
     presence_penalty: Literal[0] = 0
     response_format: dict[Literal["type"], Literal["text"]] = {}
+
+    @field_validator("messages")
+    @classmethod
+    def _no_prefill(cls, messages: list[SentMessage]) -> list[SentMessage]:
+        if messages[-1].role == "assistant":
+            raise ValueError("the last is the assistant's, and a reply cannot be continued")
+        return messages
 
     @field_validator("stop", mode="before")
     @classmethod
