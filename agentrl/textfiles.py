@@ -3,11 +3,16 @@
 import codecs
 import json
 import os
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from agentrl.errors import InputError
+
+MAX_ROW_CHARACTERS, MAX_ROW_NESTING = 2**26, 64
+TOO_LONG = f"a row has at most {MAX_ROW_CHARACTERS:,} characters"
+TOO_DEEP = f"a row is nested at most {MAX_ROW_NESTING} deep"
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
@@ -27,6 +32,28 @@ def read_text(path: str | os.PathLike[str]) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def parse_json(text: str, place: str) -> Any:
+    """Refuses what `json` would misread or choke on. Bad syntax stays a JSONDecodeError."""
+    try:
+        return _DECODER.decode(text)
+    except json.JSONDecodeError:
+        raise
+    except RecursionError:
+        raise InputError(f"{place}: {TOO_DEEP}.") from None
+    except ValueError as error:
+        raise InputError(f"{place}: {str(error).partition(';')[0]}.") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(fields := dict(pairs)) < len(pairs):
+        ((name, _),) = Counter(name for name, _ in pairs).most_common(1)
+        raise ValueError(f"the key {name[:40]!r} is there twice")
+    return fields
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
+
+
 def read_json_lines(path: str | os.PathLike[str]) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each object of a JSON Lines file, with its line number."""
     text = read_text(path)
@@ -36,8 +63,10 @@ def read_json_lines(path: str | os.PathLike[str]) -> Iterator[tuple[int, dict[st
     for number, line in enumerate(text.split("\n"), start=1):
         if not line.strip():
             continue
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise InputError(f"{path}, line {number}: {TOO_LONG}.")
         try:
-            row = json.loads(line)
+            row = parse_json(line, f"{path}, line {number}")
         except json.JSONDecodeError as error:
             raise InputError(
                 f"{path}, line {number}: {error.msg} at column {error.colno}. "

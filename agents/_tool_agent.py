@@ -12,7 +12,7 @@ from agentrl import Message, ToolCall
 from ._prompted import PromptedAgent
 
 _DROPPED = "[dropped to save space]"
-_MAX_NESTING = 64
+_MAX_CHARACTERS, _MAX_NESTING = 2**20, 64
 
 
 class ToolAgent(PromptedAgent):
@@ -59,6 +59,8 @@ class ToolAgent(PromptedAgent):
 
 def parse_json(text: str) -> tuple[Any, str | None]:
     """The value, or else what is wrong with the text. It never raises."""
+    if len(text) > _MAX_CHARACTERS:
+        return None, f"That JSON has more than {_MAX_CHARACTERS:,} characters."
     try:
         value = json.loads(text, parse_constant=_refuse, parse_float=_finite)
     except (ValueError, RecursionError) as error:

@@ -2,7 +2,9 @@
 
 import asyncio
 import os
+import random
 import signal
+import sys
 
 import agentrl
 
@@ -68,6 +70,55 @@ class Broken(Vowels):
     def reset(self, *, seed=None, options=None):
         if options["split"] in self.splits:
             raise ConnectionError("the simulator is down")
+        return super().reset(seed=seed, options=options)
+
+
+class Flaky(Vowels):
+    """One episode in twenty fails, in one of five ways."""
+
+    async def step(self, action):
+        if not hasattr(self, "fault"):
+            self.fault = random.Random(f"{self.np_random.random()} {action}").randrange(100)
+        match self.fault:
+            case 0:
+                raise ConnectionError("the simulator is down")
+            case 1:
+                return "Oops.", float("nan"), True, False, {}
+            case 2:
+                return "Oops.", 0, True, {}
+            case 3:
+                await asyncio.Event().wait()
+            case 4 if "worker_main" in sys.argv[0]:
+                os._exit(7)
+            case 4:
+                return None, 0, True, False, {}
+        return super().step(action)
+
+
+class Crowded(Vowels):
+    """No episode may start before all have arrived."""
+
+    barrier = None
+
+    def __init__(self, crowd):
+        super().__init__()
+        Crowded.barrier = Crowded.barrier or asyncio.Barrier(crowd)
+
+    async def reset(self, *, seed=None, options=None):
+        await self.barrier.wait()
+        return super().reset(seed=seed, options=options)
+
+
+class Indiscreet(Vowels):
+    """Fails on some tasks, quoting every secret that it has."""
+
+    def __init__(self, **secrets):
+        super().__init__()
+        self.secrets = [*secrets.values(), os.environ.get("SEARCH_API_KEY")]
+
+    def reset(self, *, seed=None, options=None):
+        if seed % 2:
+            raise PermissionError(f"refused: {self.secrets}")
         return super().reset(seed=seed, options=options)
 
 

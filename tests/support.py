@@ -9,9 +9,11 @@ from pathlib import Path
 import torch
 from agentrl_agents.chat import ChatAgent
 from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoConfig, AutoModelForCausalLM
 from typer.testing import CliRunner
 
+import agentrl
 from agentrl.cli import app
 from agentrl.config.playing import EnvConfig, RolloutConfig
 from agentrl.config.training import ModelConfig
@@ -169,6 +171,23 @@ def exported_weights(run):
 def same_weights(first, second):
     first, second = exported_weights(first), exported_weights(second)
     return all(torch.equal(first[name], second[name]) for name in first)
+
+
+def assert_same_as_unbroken(recipe, tmp_path):
+    run, unbroken = tmp_path / "run", tmp_path / "unbroken"
+    agentrl.train(recipe, run={"dir": unbroken})
+
+    def untimed(folder):
+        lines = read_metrics(folder)
+        return [
+            {k: v for k, v in m.items() if not k.startswith(("time/", "seconds"))} for m in lines
+        ]
+
+    assert same_weights(run, unbroken)
+    assert untimed(run) == untimed(unbroken)
+    assert agentrl.read_episodes(run) == agentrl.read_episodes(unbroken)
+    plotted = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("reward")
+    assert [point.step for point in plotted] == [line["step"] for line in read_metrics(run)]
 
 
 def write_lines(path, rows):

@@ -249,6 +249,16 @@ def test_unsupported_fields_get_a_400_that_names_them_and_are_no_turn(tiny, capl
         assert expected in message and expected in caplog.text
 
 
+def test_a_huge_request_is_refused(tiny):
+    async def huge(task, base_url):
+        with pytest.raises(openai.APIStatusError, match="at most 67,108,864 bytes"):
+            await ask(base_url, [{"role": "user", "content": "x" * 2**26}])
+        await ask(base_url)
+        return 1
+
+    assert run(tiny, huge).reward == 1
+
+
 def test_each_episode_has_its_own_url_for_as_long_as_it_lasts(tiny):
     urls, statuses = [], []
 

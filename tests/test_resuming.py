@@ -8,8 +8,7 @@ import sys
 import pyarrow.parquet as pq
 import pytest
 import yaml
-from support import PLUGINS, read_metrics, same_weights, write_lines
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from support import PLUGINS, assert_same_as_unbroken, read_metrics, same_weights, write_lines
 
 import agentrl
 from agentrl import InputError
@@ -27,23 +26,6 @@ def long_recipe(recipe, tmp_path):
     recipe["trainer"] |= {"warmup": 0.3, "final_lr_ratio": 0.1}
     recipe["run"] |= {"steps": None, "epochs": 2, "save_every": 2}
     return recipe
-
-
-def assert_same_as_unbroken(recipe, tmp_path):
-    run, unbroken = tmp_path / "run", tmp_path / "unbroken"
-    agentrl.train(recipe, run={"dir": unbroken})
-
-    def untimed(folder):
-        lines = read_metrics(folder)
-        return [
-            {k: v for k, v in m.items() if not k.startswith(("time/", "seconds"))} for m in lines
-        ]
-
-    assert same_weights(run, unbroken)
-    assert untimed(run) == untimed(unbroken)
-    assert agentrl.read_episodes(run) == agentrl.read_episodes(unbroken)
-    plotted = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("reward")
-    assert [point.step for point in plotted] == [line["step"] for line in read_metrics(run)]
 
 
 def train_until_signal(recipe, tmp_path, name, at_task):
@@ -124,6 +106,13 @@ def test_a_cut_checkpoint_is_passed_over_aloud_and_none_whole_is_refused(
     shutil.rmtree(tmp_path / "run/checkpoints")
     with pytest.raises(InputError, match="finished run without its checkpoints"):
         agentrl.train(long_recipe)
+
+
+def test_old_episodes_are_pruned_but_not_the_first_step_or_the_evaluations(long_recipe, tmp_path):
+    assert agentrl.train(long_recipe, run={"keep_episodes": 2})["before"] is not None
+    kept = {(ep.split, ep.step) for ep in agentrl.read_episodes(tmp_path / "run")}
+    assert kept == {("train", n) for n in (1, 5, 6)} | {("eval", n) for n in (0, 2, 4, 6)}
+    assert len(read_metrics(tmp_path / "run")) == 6
 
 
 def test_a_finished_run_is_left_alone_and_can_be_made_longer(recipe, tmp_path):

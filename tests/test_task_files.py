@@ -39,6 +39,8 @@ def read(place, **options):
             "\n" + CSV.replace(",a", "\ta").replace(",0", "\t0").replace(",1", "\t1"),
             "utf-16",
         ),
+        ("a.csv", f"Tasks, of 2024\n\n{CSV}", "utf-8"),
+        ("a.csv", f"题目,\n,\n{CSV}", "utf-8-sig"),
         ("a.json", json.dumps(ROWS, indent=2), "utf-8-sig"),
         ("a.json", "\n".join(map(json.dumps, ROWS)), "utf-8"),
         ("a.jsonl", "\r\n\r\n".join(map(json.dumps, ROWS)), "utf-16"),
@@ -47,6 +49,15 @@ def read(place, **options):
 def test_every_text_format_gives_the_same_rows(name, text, encoding, tmp_path):
     (tmp_path / name).write_bytes(text.encode(encoding))
     assert read(tmp_path / name) == ROWS
+
+
+def test_headers_in_another_spelling_and_cells_that_only_look_like_headers(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "a.csv").write_text("Title\n Question ;GOLD  Answer;Data Source\nQ;7;mine\n")
+    (row,) = read("~/a.csv")
+    assert (row["prompt"], row["answer"], row["data_source"]) == ("Q", "7", "mine")
+    (tmp_path / "b.csv").write_text("word,kind\nanswer,noun\nrun,verb\n")
+    assert [row["word"] for row in read("~/b.csv")] == ["answer", "run"]
 
 
 def test_folders_globs_lists_and_parquet(tmp_path):
@@ -126,7 +137,9 @@ def test_duplicates_are_reported_and_dropped_on_request(tmp_path, caplog):
     [
         ("a.csv", "prompt,answer\n", "is empty"),
         ("a.csv", "prompt,answer\na,1\nb,1,000\n", "line 3: 3 cells"),
-        ("a.csv", "My tasks\nprompt,answer\na,1\n", "line 2: .* must be the first line"),
+        ("a.csv", "My tasks\ncity,size\na,1\n", "line 2: .* If that is a title"),
+        ("a.csv", "Answer,answer \n1,2\n", "line 1: two columns"),
+        ("a.jsonl", '{"a": 1}\n{"a": 1, "a": 2}', "line 2: the key 'a' is there twice"),
         ("a.csv", "a,a\n1,2\n", "line 1: two columns"),
         ("a.csv", 'a,b\n"open,2\n', "line 2"),
         ("a.tsv", 'a\tb\n"open\t1\nshut"\t2\n', "line 3: a cell that starts"),

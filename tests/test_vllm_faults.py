@@ -96,6 +96,13 @@ def test_update_sleep_and_wake(servers, recipe, tiny_model, tmp_path, kind, fiel
     assert not list((tmp_path / "run").glob(".*.partial"))
 
 
+def test_weights_travel_through_the_sync_folder_and_leave_it_empty(servers, recipe, tmp_path):
+    agentrl.train(recipe, engine={"sync_dir": tmp_path / "quick"}, eval={"tasks": 0})
+    calls = [str(body) for route, body in servers[0].calls if route == "/collective_rpc"]
+    assert any(str(tmp_path / "quick") in call for call in calls)
+    assert not list((tmp_path / "quick").rglob("*.safetensors"))
+
+
 def test_a_broadcast_of_experts_larger_than_a_bucket(servers, recipe, tiny_model, tmp_path):
     recipe["model"]["path"] = write_model(tmp_path / "m", tiny_model, "qwen3_moe", **MOE)
     agentrl.train(recipe, engine={"sync": "broadcast", "bucket_mb": 0.001, "replicas": 2})
@@ -238,7 +245,7 @@ def test_errors_and_hangs_are_retried_but_a_refusal_is_not(tiny_model, tmp_path)
     script = []
 
     def fault(route, body):
-        return script.pop(0)() if script and route == "/v1/completions" else None
+        return script.pop(0)() if script and body and "logprobs" in body else None
 
     async def run():
         async with engine_on([FakeVllm(tiny_model, fault)], tmp_path, timeout=2) as (engine, _):
@@ -253,6 +260,21 @@ def test_errors_and_hangs_are_retried_but_a_refusal_is_not(tiny_model, tmp_path)
                 await engine.generate(request())
             assert len(script) == 1
 
+    asyncio.run(run())
+
+
+def test_a_server_that_comes_back_talking_nonsense_fails_the_requests(tiny_model, tmp_path):
+    def fault(route, body):
+        if server.starts > 1 and route == "/v1/completions":
+            return web.json_response({"choices": []})
+
+    async def run():
+        async with engine_on([server], tmp_path) as (engine, _):
+            await asyncio.to_thread(server.stop)
+            with pytest.raises(RunError, match="gave no log-probs"):
+                await engine.generate(request())
+
+    server = FakeVllm(tiny_model, fault)
     asyncio.run(run())
 
 

@@ -144,6 +144,24 @@ def test_a_word_file_as_people_save_it(encoding, tmp_path):
         Wordle(words=str(file))
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "apple;house\n",
+        "apple\t\nhouse\t\n",
+        '"apple", "house",',
+        "我的单词\n\n Word \napple\nhouse",
+        "Fruit\nrank;WORD\n1;apple\n2;house\n",
+    ],
+)
+def test_a_word_list_from_a_spreadsheet(text, tmp_path):
+    (file := tmp_path / "words.csv").write_text(text)
+    assert "one of: apple, house." in Wordle(words=str(file)).reset(seed=0)[0]
+    file.write_text("Words\napple\n")
+    with pytest.raises(InputError, match="line 1: is 'words' a header"):
+        Wordle(words=str(file))
+
+
 def test_the_example_game_is_the_same_for_every_secret():
     env = gymnasium.make("wordle", words=SIX, example_game=True, prompt="{{ guesses }} tries")
     opening = env.reset(seed=0)[0]

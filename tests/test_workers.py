@@ -93,17 +93,18 @@ def test_an_episode_is_the_same_wherever_its_environment_runs(env, agent, recipe
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux ties a child to its parent")
-def test_a_spinning_worker_dies_with_a_killed_parent(tmp_path):
+@pytest.mark.parametrize("fault", ["spin", "child"])
+def test_a_busy_worker_and_its_children_die_with_a_killed_parent(tmp_path, fault):
     code = f"""
 from agentrl.env.workers import Worker
 worker = Worker("{STANDALONE}:Unruly", None)
 worker.start()
 worker.request("__init__", {{"notes": "{tmp_path}"}}, 60)
-worker.request("reset", {{"options": {{"task": {{"fault": "spin"}}}}}}, 60)
+worker.request("reset", {{"options": {{"task": {{"fault": "{fault}"}}}}}}, 60)
 worker.request("step", {{"text": "", "tool_calls": []}}, 120)
 """
     with subprocess.Popen([sys.executable, "-c", code]) as parent:
-        assert eventually((tmp_path / "spinning").exists) and survivors(tmp_path)
+        assert eventually(lambda: len(list(tmp_path.iterdir())) == 2) and survivors(tmp_path)
         parent.kill()
     assert eventually(lambda: not survivors(tmp_path))
 

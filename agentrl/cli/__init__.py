@@ -1,5 +1,6 @@
 """The `agentrl` command."""
 
+import errno
 import io
 import signal
 import sys
@@ -9,6 +10,12 @@ import typer
 
 from agentrl.cli import environments, experiments, training
 from agentrl.errors import InputError, RunError
+from agentrl.redaction import redacted
+
+_MAKE_ROOM = (
+    "Free some space, or lower run.keep_checkpoints or run.keep_episodes. "
+    "The same command resumes from the last checkpoint."
+)
 
 app = typer.Typer(
     help="Multi-turn reinforcement learning for language-model agents.",
@@ -31,8 +38,11 @@ def main() -> None:
         app()
     except InputError as error:
         _fail(str(error), 2)
-    except (RunError, OSError) as error:
+    except RunError as error:
         _fail(str(error), 1)
+    except OSError as error:
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        _fail(f"{error}. {_MAKE_ROOM}" if is_full else str(error), 1)
     except SystemExit as exit_:
         if exit_.code == 130:  # typer's answer to KeyboardInterrupt
             _fail("Interrupted. The same command resumes from the last checkpoint.", 1)
@@ -40,5 +50,5 @@ def main() -> None:
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    print(f"Error: {message}", file=sys.stderr)
+    print(f"Error: {redacted(message)}", file=sys.stderr)
     sys.exit(status)

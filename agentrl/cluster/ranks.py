@@ -13,6 +13,7 @@ from agentrl.cluster.actors import ActorLostError
 from agentrl.cluster.reservation import Reservation
 from agentrl.config.cluster import DeviceKind
 from agentrl.errors import RunError
+from agentrl.model.compute import explaining_memory
 from agentrl.model.devices import claim_device
 from agentrl.trainer.broadcasting import serve_store
 from agentrl.trainer.rank import Rank, RankSetup, join_ranks
@@ -45,10 +46,10 @@ class _Member:
             raise RunError(f"A collective gave rank {rank} wrong numbers.")
 
     def build(self, setup: RankSetup) -> None:
-        self._rank = Rank(setup)
+        self._rank = explaining_memory(lambda: Rank(setup))
 
     def run(self, method: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-        return method(self._rank, *args, **kwargs)
+        return explaining_memory(lambda: method(self._rank, *args, **kwargs))
 
 
 class RayTeam:

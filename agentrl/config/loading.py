@@ -1,6 +1,7 @@
 """From a YAML file, what it extends and the overrides, to a checked `Recipe`."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.resources import files
@@ -16,6 +17,7 @@ from agentrl.config.problems import explain
 from agentrl.config.schema import Recipe
 from agentrl.config.section import Section
 from agentrl.errors import InputError, suggest
+from agentrl.redaction import without_secrets
 from agentrl.textfiles import read_text
 
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -25,6 +27,8 @@ _DEFAULTS = {
     for name, field in Recipe.model_fields.items()
     if isinstance(field.default, Section)
 }
+_MAX_VALUES, _MAX_NESTING = 100_000, 32
+_OTHER_BASE = re.compile(r"[-+]?(0[0-7]+|[1-9][0-9]*(:[0-5]?[0-9])+)")
 _KEYS_THAT_NAME_FILES = (
     "model.path",
     "model.chat_template",
@@ -54,6 +58,7 @@ def load_recipe(source: RecipeSource, overrides: Mapping[str, Any] | None = None
     with _reported_at("The recipe"):
         resolved = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
     assert isinstance(resolved, dict)
+    without_secrets(resolved)  # so that no message from here on can quote one
     for name in _DEFAULTS:  # null clears a section
         resolved[name] = {} if resolved[name] is None else resolved[name]
     try:
@@ -71,7 +76,8 @@ def parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:
             raise InputError(
                 f"'{argument}' is not an override. Write key=value, as in run.steps=5."
             )
-        with _reported_at(argument):
+        with _reported_at(key):
+            _refuse_traps(text, key)
             parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
         overrides[key] = parsed["value"]
     return overrides
@@ -99,9 +105,10 @@ def _read(path: Path, children: tuple[Path, ...]) -> DictConfig:
         raise InputError(f"{path} extends itself, directly or through another recipe.")
     text = read_text(path)
     with _reported_at(str(path)):
+        _refuse_traps(text, str(path))
         if not isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
             raise InputError(f"{path}: a recipe holds sections, such as `model:` and `env:`.")
-        tree = OmegaConf.create(text)
+        tree = OmegaConf.create(text, max_yaml_expanded_nodes=_MAX_VALUES)
         assert isinstance(tree, DictConfig)
         _look_beside(tree, path.parent)
         if not OmegaConf.is_interpolation(tree, "mix") and OmegaConf.is_dict(tree.get("mix")):
@@ -109,6 +116,21 @@ def _read(path: Path, children: tuple[Path, ...]) -> DictConfig:
                 if isinstance(member, DictConfig):
                     _look_beside(member, path.parent)
         return _with_parent(tree, path.parent, (*children, path.resolve()))
+
+
+def _refuse_traps(text: str, place: str) -> None:
+    depth = 0
+    for event in yaml.parse(text, yaml.SafeLoader):
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        at = f"{place}, line {event.start_mark.line + 1}"
+        if depth > _MAX_NESTING:
+            raise InputError(f"{at}: nested more than {_MAX_NESTING} deep.")
+        is_plain = isinstance(event, yaml.ScalarEvent) and not event.style
+        if is_plain and _OTHER_BASE.fullmatch(event.value):
+            raise InputError(
+                f"{at}: YAML reads {event.value} in base 8 or 60. Quote it, or write a decimal."
+            )
 
 
 def _with_parent(tree: DictConfig, folder: Path, children: tuple[Path, ...]) -> DictConfig:
@@ -152,9 +174,12 @@ def _reported_at(place: str) -> Iterator[None]:
         yield
     except InputError:
         raise
+    except RecursionError as error:
+        raise InputError(f"{place}: nested more than {_MAX_NESTING} deep.") from error
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{place}{line}: {error.problem}.") from error
+        problem = str(error.problem).split(". ")[0].rstrip(".")  # the rest is for programmers
+        raise InputError(f"{place}{line}: {problem}.") from error
     except (yaml.YAMLError, OmegaConfBaseException, TypeError, ValueError) as error:
         key = getattr(error, "full_key", None)
         at = f", at {key}" if key else ""

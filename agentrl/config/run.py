@@ -29,6 +29,8 @@ class RunConfig(Section):
     """Steps between checkpoints. The last step is always saved."""
     keep_checkpoints: PositiveInt = 2
     """Older ones are deleted."""
+    keep_episodes: PositiveInt | None = None
+    """The latest steps whose training episodes are kept, beside step 1's. By default all."""
     wandb: TrackerMode | None = None
     """Also log to Weights & Biases: `online`, or `offline` into the run folder."""
     swanlab: TrackerMode | None = None

@@ -18,8 +18,9 @@ from agentrl.config.playing import (
     TasksConfig,
 )
 from agentrl.config.run import RunConfig
-from agentrl.config.section import Section, without_secrets
+from agentrl.config.section import Section
 from agentrl.config.training import ModelConfig, SftConfig, TrainerConfig
+from agentrl.redaction import without_secrets
 
 
 class Recipe(Section):
@@ -47,8 +48,9 @@ class Recipe(Section):
         if self.mix and self.run.epochs is not None:
             raise ValueError("run.epochs: a mix has no epochs. Set run.steps")
         for key in ("judge", "tasks", "advantage") if self.mix else ():
-            is_set = getattr(self, key) != type(self).model_fields[key].default
-            if is_set and all(getattr(member, key) is not None for member in self.mix.values()):
+            if self.differs(key) and all(
+                getattr(member, key) is not None for member in self.mix.values()
+            ):
                 raise ValueError(f"{key}: every member has its own. Set mix.NAME.{key}")
         for name, member in self.mix.items():
             if (member.rollout.max_context or 0) > (self.rollout.max_context or 0):

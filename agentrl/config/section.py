@@ -1,6 +1,5 @@
 """What the sections of a recipe have in common."""
 
-import re
 from typing import Annotated, Any
 
 from pydantic import (
@@ -40,19 +39,3 @@ class Section(BaseModel):
         if isinstance(value, bool) and wanted not in (bool, bool | None):
             raise ValueError("this key is not a switch")
         return value
-
-
-_SECRET_KEY = re.compile(
-    r"(api[_-]?key|password|authorization|[_-]secret|(^|hf_|api_|auth_|access_)token)$", re.I
-)
-
-
-def without_secrets(options: dict[str, Any]) -> dict[str, Any]:
-    def clean(key: str, value: Any) -> Any:
-        if isinstance(value, dict):
-            return without_secrets(value)
-        if isinstance(value, list):
-            return [clean(key, item) for item in value]
-        return "<secret>" if isinstance(value, str) and _SECRET_KEY.search(key) else value
-
-    return {key: clean(str(key), value) for key, value in options.items()}

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from agentrl.redaction import BLANK
+
 _ATTEMPTS = 4
 _FIRST_PAUSE_SECONDS = 0.5
 _WORTH_RETRYING = (408, 429, 500, 502, 503, 504)
@@ -65,5 +67,5 @@ class Endpoint:
                 if response.status not in _WORTH_RETRYING:
                     break
         if self.api_key:  # some servers quote it back
-            problem = problem.replace(self.api_key, "<secret>")
+            problem = problem.replace(self.api_key, BLANK)
         raise EndpointError(f"{url} failed: {problem[:400]}")

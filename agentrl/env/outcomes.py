@@ -12,6 +12,8 @@ import numpy as np
 
 from agentrl.episode import Action, Message, Observation
 
+_MAX_OBSERVATION = 2**24
+
 
 class ContractError(ValueError):
     """An environment or a file gave something that the contract does not allow."""
@@ -101,11 +103,13 @@ def valid_unicode(text: str) -> str:
 
 
 def _observation(value: object) -> Observation:
-    if isinstance(value, str):
-        return valid_unicode(value)
-    if isinstance(value, list | tuple):
-        return [as_message(item) for item in value]
-    raise ContractError("an observation must be text or a list of messages", value)
+    if not isinstance(value, str | list | tuple):
+        raise ContractError("an observation must be text or a list of messages", value)
+    said = valid_unicode(value) if isinstance(value, str) else [as_message(each) for each in value]
+    size = len(said) if isinstance(said, str) else sum(len(each.content) for each in said)
+    if size > _MAX_OBSERVATION:
+        raise ContractError(f"an observation has at most {_MAX_OBSERVATION:,} characters", size)
+    return said
 
 
 def _number(name: str, value: object) -> float:
@@ -132,5 +136,5 @@ def _state_key(state: object) -> str:
         return valid_unicode(state)
     try:
         return json.dumps(state, sort_keys=True, default=lambda array: array.tolist())
-    except (TypeError, AttributeError):
+    except (TypeError, AttributeError, ValueError, RecursionError):
         raise ContractError("info['state'] must be text or other JSON data", state) from None

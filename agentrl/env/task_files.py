@@ -5,6 +5,7 @@ import logging
 import re
 import sys
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,10 @@ from pydantic_core import to_jsonable_python
 
 from agentrl.config.playing import TasksConfig
 from agentrl.env.task_formats import open_tasks
+from agentrl.env.task_tables import plain_name
 from agentrl.episode import Split
 from agentrl.errors import InputError, suggest
+from agentrl.textfiles import MAX_ROW_CHARACTERS, MAX_ROW_NESTING, TOO_DEEP, TOO_LONG
 
 TaskRow = dict[str, Any]
 
@@ -25,6 +28,7 @@ _log = logging.getLogger(__name__)
 _KNOWN_COLUMNS = {
     "prompt": ("prompt", "question", "problem", "origin_prompt"),
     "answer": ("answer", "reward_model.ground_truth", "gold_answer"),
+    "data_source": ("data_source",),
 }
 _GSM8K_ENDING = re.compile(r"\n#### (\S+)\s*\Z")
 _ABSENT = object()
@@ -61,10 +65,13 @@ def read_tasks(config: TasksConfig, split: Split) -> TaskTable | None:
     if places is None:
         return None
     table, seen, duplicates = TaskTable(), set(), 0
+    known = [*chain(*_KNOWN_COLUMNS.values()), *config.columns.values()]
     for place in [places] if isinstance(places, str) else places:
-        for name, rows in open_tasks(place, "train" if split == "train" else "test"):
+        for name, rows in open_tasks(place, "train" if split == "train" else "test", known):
             number, file = 0, Path(name).name
             for number, stored in rows:
+                if problem := _past_a_limit(stored):
+                    raise InputError(f"{name}, row {number}: {problem}.")
                 row = _with_usual_names(stored, config.columns, name, number)
                 if repeated := (key := _identity(row)) in seen:
                     duplicates += 1
@@ -86,6 +93,23 @@ def write_tasks(table: TaskTable, path: Path) -> None:
         pq.write_table(pa.table({name: [row.get(name) for row in rows] for name in names}), path)
     except (pa.ArrowException, OverflowError) as error:
         raise InputError(f"Parquet needs one type in each column: {error}") from error
+
+
+def _past_a_limit(row: TaskRow) -> str | None:
+    level: list[Any] = [row]
+    size = 0
+    for _ in range(MAX_ROW_NESTING + 1):
+        below: list[Any] = []
+        for value in level:
+            if isinstance(value, str | bytes):
+                size += len(value)
+            elif isinstance(value, dict | list):
+                below += value.values() if isinstance(value, dict) else value
+        if (size := size + len(below)) > MAX_ROW_CHARACTERS:
+            return TOO_LONG
+        if not (level := below):
+            return None
+    return TOO_DEEP
 
 
 def _with_usual_names(row: TaskRow, columns: Mapping[str, str], file: str, number: int) -> TaskRow:
@@ -112,10 +136,10 @@ def _column(row: TaskRow, dotted: str) -> Any:
     if dotted in row:
         return row[dotted]
     value: Any = row
-    for part in dotted.lower().split("."):
+    for part in plain_name(dotted).split("."):
         if not isinstance(value, dict):
             return _ABSENT
-        value = next((v for k, v in value.items() if k.lower().replace(" ", "_") == part), _ABSENT)
+        value = next((v for k, v in value.items() if plain_name(k) == part), _ABSENT)
     return value
 
 

@@ -102,9 +102,23 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"a {type(value).__name__} cannot leave a worker process: return JSON data")
 
 
+def _die_with_the_parent() -> None:
+    """Even in the middle of a computation. A watcher then ends what the hosted code started."""
+    prctl, worker = ctypes.CDLL(None).prctl, os.getpid()
+    prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getpgrp() != worker or os.fork():
+        return
+    os.closerange(0, 3)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+    if os.getppid() == worker:
+        signal.sigwait([signal.SIGTERM])
+    os.killpg(worker, signal.SIGKILL)
+
+
 def _serve() -> None:
-    if sys.platform == "linux":  # die with the parent, even in the middle of a computation
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if sys.platform == "linux":
+        _die_with_the_parent()
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     # What the hosted code reads or prints must not touch the protocol.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

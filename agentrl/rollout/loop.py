@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from agentrl.config.playing import EnvConfig, RolloutConfig
-from agentrl.config.section import without_secrets
 from agentrl.env.hosts import Host
 from agentrl.env.outcomes import Outcome, as_message, valid_unicode
 from agentrl.env.running import RunningEnv
 from agentrl.env.tasks import Task
 from agentrl.episode import Ending, Episode, EpisodeError, Group, Observation, Turn
 from agentrl.errors import describe
+from agentrl.redaction import redacted, without_secrets
 from agentrl.rollout.agent import AgentFactory
 from agentrl.rollout.conversations import ContextFullError, Move, OpenConversation
 from agentrl.rollout.judge import Judge
@@ -67,9 +67,9 @@ class AgentLoop(Loop):
             if self.judge is not None:
                 await self.judge.add_reward(episode)
         except EpisodeError as error:
-            episode.ending, episode.error = error.ending, valid_unicode(str(error))
+            fail(episode, error.ending, str(error))
         except Exception as error:  # what is left is the agent, and the messages it made
-            episode.ending, episode.error = Ending.AGENT_ERROR, valid_unicode(describe(error))
+            fail(episode, Ending.AGENT_ERROR, describe(error))
         finally:
             try:
                 await env.close()
@@ -129,6 +129,10 @@ def new_episode(env: EnvConfig, task: Task, index: int, step: int) -> Episode:
         group=task.number,
         index=index,
     )
+
+
+def fail(episode: Episode, ending: Ending, message: str) -> None:
+    episode.ending, episode.error = ending, redacted(valid_unicode(message))
 
 
 def turn_seed(episode: Episode, number: int) -> int:

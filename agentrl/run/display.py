@@ -17,6 +17,7 @@ from rich.progress import (
 from rich.text import Text
 
 from agentrl.episode import Episode, Observation
+from agentrl.redaction import redacted
 from agentrl.run.statistics import Evaluation, Metrics, Scores
 
 _SHOWN = {
@@ -70,7 +71,7 @@ class Display(logging.Handler):
         self.say(f"Warning: {record.getMessage()}", "yellow")
 
     def say(self, text: str, style: str = "") -> None:
-        self._console.print(Text(_CONTROL_CHARACTERS.sub("?", text), style))
+        self._console.print(Text(_CONTROL_CHARACTERS.sub("?", redacted(text)), style))
 
     def phase(self, name: str, total: int = 1) -> None:
         self._bars.reset(self._phase, description=name, total=total)

@@ -28,6 +28,7 @@ _MAY_CHANGE = (
     "run.epochs",
     "run.save_every",
     "run.keep_checkpoints",
+    "run.keep_episodes",
     "run.wandb",
     "run.swanlab",
     "run.project",
@@ -112,6 +113,12 @@ class RunFolder:
         if self.metrics.exists():
             lines = self.metrics.read_text().splitlines(keepends=True)
             atomic.write_text(self.metrics, "".join(lines[:step]))
+
+    def prune_episodes(self, saved_step: int, keep: int) -> None:
+        """Step 1 stays for ground truth, and the evaluations for the summary and the curves."""
+        for step, file in episode_files(self.episodes):
+            if 1 < step <= saved_step - keep and file.stem.endswith("train"):
+                file.unlink()
 
     def _refuse_foreign_files(self) -> None:
         ours = (self.recipe, self.metrics, self.summary, self.episodes, self.model, self.adapter)

@@ -15,6 +15,7 @@ from pydantic import FiniteFloat, TypeAdapter, ValidationError
 
 from agentrl.episode import Episode
 from agentrl.errors import InputError, RunError
+from agentrl.redaction import BLANK
 from agentrl.rollout.conversations import Model
 from agentrl.run import atomic
 from agentrl.run.display import Display
@@ -113,7 +114,7 @@ def _blanked(tree: Mapping[str, Any]) -> Iterator[str]:
     for key, value in tree.items():
         if isinstance(value, Mapping):
             yield from (f"{key}.{inner}" for inner in _blanked(value))
-        elif value == "<secret>":
+        elif isinstance(value, str) and BLANK in value:
             yield key
 
 

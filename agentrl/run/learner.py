@@ -107,10 +107,14 @@ class Learner:
         if self._unsaved:
             self._unsaved = False
             self._bench.display.phase("Saving")
-            keep = self._bench.plan.recipe.run.keep_checkpoints
+            run = self._bench.plan.recipe.run
             self._folder.checkpoints.save(
-                self.progress, lambda folder: self._team.run(Rank.save, folder.resolve()), keep
+                self.progress,
+                lambda folder: self._team.run(Rank.save, folder.resolve()),
+                run.keep_checkpoints,
             )
+            if run.keep_episodes is not None:
+                self._folder.prune_episodes(self.progress.step, run.keep_episodes)
 
     def export(self) -> None:
         write_model(self._team, self._bench.files, self._folder.model, torch.float32)

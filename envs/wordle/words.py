@@ -10,6 +10,7 @@ from agentrl import InputError, read_text
 
 _SHIPPED = Path(__file__).with_name("words.txt")
 _LARGE_LIST = 100
+_MAX_TITLE_LINES = 10
 _HELD_OUT_SHARE = 0.1
 
 Words = tuple[str, ...]
@@ -20,7 +21,7 @@ def is_word(text: str) -> bool:
 
 
 def load_words(source: Sequence[str] | str | int | None) -> Words:
-    """A list, a file of one word a line, so many of the shipped words, or all of them."""
+    """A list, a file of words, so many of the shipped words, or all of them."""
     if source is None or isinstance(source, str):
         return _read_words(_SHIPPED if source is None else source)
     if isinstance(source, int):
@@ -28,7 +29,7 @@ def load_words(source: Sequence[str] | str | int | None) -> Words:
         if not 1 <= source <= len(shipped):
             raise InputError(f"words must be from 1 to {len(shipped)}, got {source}.")
         return tuple(sorted(_shuffled(shipped, b"pick")[:source]))
-    return _checked({f"words[{i}]": word for i, word in enumerate(source)}, "words")
+    return _checked([(f"words[{i}]", word) for i, word in enumerate(source)], "words")
 
 
 @lru_cache(maxsize=16)
@@ -52,14 +53,29 @@ def _read_words(path: str | Path) -> Words:
 
 @lru_cache(maxsize=16)
 def _parse_words(text: str, path: str) -> Words:
-    lines = enumerate(text.split("\n"), start=1)
-    return _checked({f"{path}, line {n}": line.strip() for n, line in lines if line.strip()}, path)
+    """Every cell is a word. Under a header that says `word`, only those of that column are."""
+    rows = [
+        (f"{path}, line {number}", [cell.strip().strip('"') for cell in re.split("[,;\t]", line)])
+        for number, line in enumerate(text.split("\n"), start=1)
+    ]
+    rows = [(place, cells) for place, cells in rows if any(cells)]
+    for number, (place, cells) in enumerate(rows[:_MAX_TITLE_LINES], start=1):
+        names = [cell.lower() for cell in cells]
+        if "word" in names:
+            column = names.index("word")
+            rows = [(place, cells[column : column + 1]) for place, cells in rows[number:]]
+            break
+        if names[0] == "words" and number == 1:
+            raise InputError(f"{place}: is 'words' a header? Then write 'word'. Else move it down.")
+        if is_word(names[0]) and number > 1:  # the list has begun
+            break
+    return _checked([(place, cell) for place, cells in rows for cell in cells if cell], path)
 
 
-def _checked(words_by_place: dict[str, str], source: str) -> Words:
-    for place, word in words_by_place.items():
+def _checked(placed_words: list[tuple[str, str]], source: str) -> Words:
+    for place, word in placed_words:
         if not is_word(word):
             raise InputError(f"{place}: {word[:40]!r} is not one word of five letters, a to z.")
-    if not words_by_place:
+    if not placed_words:
         raise InputError(f"{source} holds no words.")
-    return tuple(dict.fromkeys(word.lower() for word in words_by_place.values()))
+    return tuple(dict.fromkeys(word.lower() for _, word in placed_words))

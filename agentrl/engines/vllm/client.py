@@ -61,8 +61,11 @@ class Client:
     async def logprobs_of(self, ids: Sequence[int], salt: str) -> list[float]:
         """Of each token but the first."""
         answer = await self._complete(Request(ids, 1, 0, Sampling()), salt, prompt_logprobs=0)
-        given = answer["choices"][0]["prompt_logprobs"][1:]
-        return [each[str(token)]["logprob"] for token, each in zip(ids[1:], given, strict=True)]
+        try:
+            given = answer["choices"][0]["prompt_logprobs"][1:]
+            return [of[str(token)]["logprob"] for token, of in zip(ids[1:], given, strict=True)]
+        except (LookupError, TypeError, ValueError) as error:
+            raise RunError(f"vLLM at {self.url} gave no log-probs for a prompt.") from error
 
     async def control(self, route: str, **query: str | int) -> None:
         await self._request("POST", route, query=query)

@@ -188,7 +188,7 @@ class VllmEngine:
                 await replica.until_lost()
                 self._announce()
                 await self._revive(replica)
-        except (InputError, RunError, UnavailableError, OSError) as error:
+        except Exception as error:  # whatever it is, the requests must not wait for ever
             self._failure = error if isinstance(error, InputError) else RunError(str(error))
         finally:
             self._announce()

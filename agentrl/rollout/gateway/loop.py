@@ -12,7 +12,7 @@ import numpy as np
 
 from agentrl.config.playing import EnvConfig, RolloutConfig
 from agentrl.env.loop_thread import LoopThread
-from agentrl.env.outcomes import ContractError, finite_rewards, step_outcome, valid_unicode
+from agentrl.env.outcomes import ContractError, finite_rewards, step_outcome
 from agentrl.env.registry import AgentFunction
 from agentrl.env.tasks import Task
 from agentrl.env.worker_main import raised
@@ -24,7 +24,7 @@ from agentrl.rollout.gateway.calls import Calls
 from agentrl.rollout.gateway.chats import Chats
 from agentrl.rollout.gateway.server import Server
 from agentrl.rollout.judge import Judge
-from agentrl.rollout.loop import Loop, new_episode
+from agentrl.rollout.loop import Loop, fail, new_episode
 
 _RESULT_KEYS = {"reward", "success", "metrics"}
 
@@ -61,9 +61,9 @@ class GatewayLoop(Loop):
             if self.judge is not None:
                 await self.judge.add_reward(episode)
         except EpisodeError as error:
-            episode.ending, episode.error = error.ending, valid_unicode(str(error))
+            fail(episode, error.ending, str(error))
         except OSError as error:  # such as running out of sockets
-            episode.ending, episode.error = Ending.ENGINE_ERROR, f"The gateway: {describe(error)}"
+            fail(episode, Ending.ENGINE_ERROR, f"The gateway: {describe(error)}")
         self.on_episode()
         return episode
 

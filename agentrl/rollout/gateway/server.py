@@ -15,7 +15,7 @@ from agentrl.rollout.gateway.wire import Answer, ChatRequest, RefusalError, pars
 Completer = Callable[[ChatRequest], Awaitable[Answer]]
 
 _HOST = "127.0.0.1"
-_MAX_BODY_BYTES = 2**28  # so that it is the context's limit that refuses a long chat
+_MAX_BODY_BYTES = 2**26  # so that it is the context's limit that refuses a long chat
 _BACKLOG = 4096
 
 
@@ -61,7 +61,7 @@ class Server:
                 return web.json_response({"object": "list", "data": [model]})
             if (request.method, route) != ("POST", "chat/completions"):
                 raise RefusalError(f"The gateway serves chat/completions, not {route}.", 404)
-            asked = parse_request(await request.clone(client_max_size=_MAX_BODY_BYTES).read())
+            asked = parse_request(await _body(request))
             answer = await complete(asked)
         except RefusalError as refusal:
             if refusal.status == 400 and refusal.code is None:  # limits are counted as endings
@@ -73,6 +73,13 @@ class Server:
         events = [*map(json.dumps, answer.chunks(asked.stream_options.include_usage)), "[DONE]"]
         body = "".join(f"data: {event}\n\n" for event in events)
         return web.Response(text=body, content_type="text/event-stream")
+
+
+async def _body(request: web.BaseRequest) -> bytes:
+    try:
+        return await request.clone(client_max_size=_MAX_BODY_BYTES).read()
+    except web.HTTPRequestEntityTooLarge:
+        raise RefusalError(f"A request has at most {_MAX_BODY_BYTES:,} bytes.", 413) from None
 
 
 @lru_cache(maxsize=64)

@@ -1,0 +1,79 @@
+"""CSV and TSV task files, as spreadsheets save them."""
+
+import csv
+import io
+import logging
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from agentrl.errors import InputError
+from agentrl.textfiles import MAX_ROW_CHARACTERS, read_text
+
+_MAX_TITLE_LINES = 10
+_log = logging.getLogger(__name__)
+
+
+def plain_name(column: str) -> str:
+    """A spreadsheet's `Gold Answer` is `gold_answer`."""
+    return "_".join(column.lower().split())
+
+
+def read_table(path: Path, known_columns: Collection[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Every cell stays text, so that 007 stays 007. The csv module, unlike Arrow, knows lines."""
+    text, chosen = read_text(path), None
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    if hint := re.match(r"sep=(.)\n", text):  # Excel's
+        chosen, text = hint[1], text[hint.end() - 1 :]
+    if titles := _title_lines(text, chosen, set(map(plain_name, known_columns))):
+        _log.warning("%s: the header is on line %d. What is above is left out.", path, titles + 1)
+        text = "\n" * titles + text.split("\n", titles)[-1]
+    delimiter = chosen or _delimiter(text.lstrip().partition("\n")[0])
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    header: list[str] = []
+    try:
+        for cells in reader:
+            place = f"{path}, line {reader.line_num}"
+            if not any(cell.strip() for cell in cells):
+                continue
+            if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+                raise InputError(
+                    f'{place}: a cell that starts with " runs into this row. Quote it.'
+                )
+            if not header:
+                header = _header(cells, place)
+            elif len(cells) < len(header) or any(cells[len(header) :]):
+                raise InputError(
+                    f"{place}: {len(cells)} cells, but the header has {len(header)} "
+                    f"({', '.join(header)[:80]}). If that is a title, delete it."
+                )
+            else:
+                yield reader.line_num, dict(zip(header, cells, strict=False))
+    except csv.Error as error:
+        raise InputError(f"{path}, line {reader.line_num}: {error}. Check the quotes.") from error
+
+
+def _delimiter(line: str) -> str:
+    return max(",;\t|", key=line.count)
+
+
+def _title_lines(text: str, delimiter: str | None, known: set[str]) -> int:
+    """Above the first line that names a known column, unless a real header may be among them."""
+    widest = 0
+    for number, line in enumerate(text.split("\n", _MAX_TITLE_LINES + 1)[:-1]):
+        cells = (cell.strip(' "') for cell in line.split(delimiter or _delimiter(line)))
+        names = [plain_name(cell) for cell in cells if cell]
+        if found := len(known.intersection(names)):
+            return number if widest and (found > 1 or len(names) > widest) else 0
+        widest = max(widest, len(names))
+    return 0
+
+
+def _header(cells: list[str], place: str) -> list[str]:
+    names = [cell.strip() for cell in cells]
+    while not names[-1]:
+        names.pop()
+    if len(set(map(plain_name, names))) < len(names):
+        raise InputError(f"{place}: two columns have the same name.")
+    return names
