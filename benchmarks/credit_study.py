@@ -44,10 +44,10 @@ STUDIES = {
     # With the recipe's own 12 words, plain GRPO already wins nearly every game.
     "wordle": Study(
         "wordle",
-        training=("run.steps=100", "rollout.tasks_per_step=8", "trainer.lr=1e-3"),
+        training=("run.steps=300", "rollout.tasks_per_step=8", "trainer.lr=1e-3"),
         game=("env.options.words=24",),
     ),
-    "search": Study("search", training=("run.steps=60", "trainer.lr=4e-4")),
+    "search": Study("search", training=("run.steps=150", "trainer.lr=4e-4")),
 }
 
 

@@ -112,6 +112,6 @@ def test_a_teachers_turns_and_a_damaged_file_are_refused(recipe, tmp_path):
 def test_a_greedy_evaluation_is_continued_greedily(recipe, tmp_path):
     recipe["env"] = {"id": f"{ENVS}:Stakes"}
     agentrl.evaluate(recipe, eval={"temperature": 0, "samples": 2}, rollout={"max_turn_tokens": 1})
-    command("ground-truth", tmp_path / "run", *FEW)
-    turns = measured(tmp_path / "run")["turns"]
+    command("ground-truth", tmp_path / "run/evals/1", *FEW)
+    turns = measured(tmp_path / "run/evals/1")["turns"]
     assert {(turn["after"] - turn["before"], turn["error"]) for turn in turns} == {(0, 0)}

@@ -1,10 +1,13 @@
 """Writing so that a kill or a full disk leaves the old thing or the new, never a part."""
 
+import errno
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+_NO_ROOM_BYTES = 2**16
 
 
 @contextmanager
@@ -21,6 +24,12 @@ def replacing(target: Path) -> Iterator[Path]:
             remove(target)
         partial.replace(target)
         _flush(target.parent)
+    except Exception as error:
+        # torch, safetensors and tokenizers each report a full disk in a way of their own.
+        full = os.strerror(errno.ENOSPC)
+        if full in str(error) or shutil.disk_usage(target.parent).free < _NO_ROOM_BYTES:
+            raise OSError(errno.ENOSPC, full, str(target)) from error
+        raise
     finally:
         _delete(partial)
 

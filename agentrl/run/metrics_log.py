@@ -5,9 +5,8 @@ import logging
 import math
 import os
 
-from torch.utils.tensorboard import SummaryWriter
-
 from agentrl.config.schema import Recipe
+from agentrl.run.board import Board
 from agentrl.run.folder import RunFolder
 from agentrl.run.saved_run import SavedRun
 from agentrl.run.statistics import Evaluation, Metrics
@@ -23,11 +22,8 @@ class MetricsLog:
         self._signs = WarningSigns(recipe)
         for step, metrics in SavedRun(folder).metrics().items():
             self._signs.after(step, metrics)
+        self._board = Board(folder.tensorboard, resumed_step and resumed_step + 1)
         self._trackers = Trackers(recipe, folder.path, resumed=resumed_step > 0)
-        # TensorBoard then hides what an interrupted run logged for the steps that are played again.
-        self._board = SummaryWriter(
-            folder.tensorboard, purge_step=resumed_step and resumed_step + 1
-        )
 
     def step(self, step: int, metrics: Metrics) -> None:
         finite = {k: v if v is not None and math.isfinite(v) else None for k, v in metrics.items()}
@@ -46,12 +42,9 @@ class MetricsLog:
             self._plot(step, {f"eval/mix/{member}/{name}": value for name, value in own.items()})
 
     def close(self) -> None:
-        self._board.close()
         self._trackers.close()
 
     def _plot(self, step: int, metrics: Metrics) -> None:
         known = {name: value for name, value in metrics.items() if value is not None}
-        for name, value in known.items():
-            self._board.add_scalar(name, value, step)
-        self._board.flush()
+        self._board.plot(step, known)
         self._trackers.log(step, known)

@@ -57,11 +57,12 @@ def kills(count, steps):
     sys.exit(status(start()))
 
 
-def full_disk(kilobytes):
+def full_disk(percent):
     """On a file system that grows by so much after each failure. It needs a mount namespace."""
     RUN.mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4k", "none", RUN], check=True)
-    for size in range(kilobytes, 200 * kilobytes, kilobytes):
+    size = 4
+    while (size := max(size + 4, size * (100 + percent) // 100)) < 100_000:
         code = status(start())
         print(f"\nended with {code} after step {steps_done()}")
         if code != 1:

@@ -73,13 +73,11 @@ def test_an_asynchronous_run_killed_at_random_moments_trains_each_task_once_an_e
     assert max(line["staleness_max"] for line in metrics) == 2
 
 
-def test_a_disk_that_is_really_full_loses_nothing(epochs, tiny_model, tmp_path):
+def test_a_disk_that_is_really_full_loses_nothing(epochs, tmp_path):
     if subprocess.run([*OWN_MOUNTS, "mount", "-t", "tmpfs", "none", tmp_path]).returncode:
         pytest.skip("no file system can be mounted here")
     epochs["run"] |= {"steps": 4, "epochs": None}
-    weights = (tiny_model / "model.safetensors").stat().st_size // 1024
-    growth = weights // 8 if FULL else weights
-    said, statuses = endure("full_disk", epochs, tmp_path, growth, under=OWN_MOUNTS)
+    said, statuses = endure("full_disk", epochs, tmp_path, 10 if FULL else 80, under=OWN_MOUNTS)
     assert len(statuses) > 5 and statuses == [1] * (len(statuses) - 1) + [0]
     assert len(re.findall("No space left.*Free some space", said)) == len(statuses) - 1, said
     (tmp_path / "run-copy").replace(tmp_path / "run")
@@ -97,7 +95,7 @@ def test_a_signal_during_the_start_leaves_no_process(number, recipe):
         run.process.send_signal(number)
         assert run.process.wait(120) == (-9 if number == signal.SIGKILL else 1)
         assert "Traceback" not in run.said and run.steps == 0 and run.survivors() == []
-    assert agentrl.train(recipe, env={"runs_in": "loop", "workers": None})["steps"] == 2
+    assert agentrl.train(recipe)["steps"] == 2
 
 
 def test_two_runs_at_once_both_work(recipe, tmp_path):
