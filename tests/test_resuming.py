@@ -8,7 +8,14 @@ import sys
 import pyarrow.parquet as pq
 import pytest
 import yaml
-from support import PLUGINS, assert_same_as_unbroken, read_metrics, same_weights, write_lines
+from support import (
+    PLUGINS,
+    assert_same_as_unbroken,
+    command,
+    read_metrics,
+    same_weights,
+    write_lines,
+)
 
 import agentrl
 from agentrl import InputError
@@ -30,14 +37,14 @@ def long_recipe(recipe, tmp_path):
 
 def train_until_signal(recipe, tmp_path, name, at_task):
     (file := tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe))
-    command = [sys.executable, "-m", "agentrl", "train", file]
+    train = [sys.executable, "-m", "agentrl", "train", file]
     environment = os.environ | {"SIGNAL": name, "AT_TASK": str(at_task)}
-    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    return subprocess.run(train, env=environment, capture_output=True, text=True, timeout=300)
 
 
 def test_a_run_killed_again_and_again_ends_as_the_unbroken_one(long_recipe, tmp_path):
     said = []
-    for at_task in (3, 5, 3, 7):  # during steps 2, 3, 4 and 6
+    for at_task in (3, 5, 3, 5, 3):  # during steps 2 to 6
         result = train_until_signal(long_recipe, tmp_path, "SIGKILL", at_task)
         assert result.returncode == -9, result.stderr
         said.append(result.stdout)
@@ -113,6 +120,9 @@ def test_old_episodes_are_pruned_but_not_the_first_step_or_the_evaluations(long_
     kept = {(ep.split, ep.step) for ep in agentrl.read_episodes(tmp_path / "run")}
     assert kept == {("train", n) for n in (1, 5, 6)} | {("eval", n) for n in (0, 2, 4, 6)}
     assert len(read_metrics(tmp_path / "run")) == 6
+    assert json.loads(command("advantages", tmp_path / "run", "--json"))["steps"] == 3
+    with pytest.raises(InputError, match="keep_episodes pruned"):
+        command("advantages", tmp_path / "run", "--steps", 3)
 
 
 def test_a_finished_run_is_left_alone_and_can_be_made_longer(recipe, tmp_path):
@@ -172,6 +182,8 @@ def test_newer_formats_are_refused_by_name(recipe, tmp_path):
         file.write_text(json.dumps(json.loads(text) | {"format": 99}))
         with pytest.raises(InputError, match="format 99"):
             agentrl.train(recipe)
+        with pytest.raises(InputError, match="format 99"):
+            command("export", tmp_path / "run")
         file.write_text(text)
     file = tmp_path / "run/episodes/000001-train.parquet"
     pq.write_table(pq.read_table(file).replace_schema_metadata({"agentrl.episodes": "99"}), file)

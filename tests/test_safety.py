@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from support import PLUGINS
+from support import PLUGINS, command
 
 import agentrl
 from agentrl import InputError, RunError
@@ -38,10 +38,12 @@ def test_no_secret_reaches_the_run_folder_or_the_log(recipe, tmp_path, monkeypat
     monkeypatch.setenv("SEARCH_API_KEY", f"{SECRET}variable")
     options = {
         "api_key": f"{SECRET}key",
-        "github_token": f"{SECRET}token",
+        "github_token": f"{SECRET}long-enough",
         "headers": {"Authorization": f"Bearer {SECRET}header"},
         "url": f"https://me:{SECRET}word@example.org/?token={SECRET}query",
-        "eos_token": "<|no secret|>",
+        "command": ["serve", "--key", "${oc.env:SEARCH_API_KEY}", "--api-key", f"{SECRET}flag"],
+        "credentials": {"key": f"{SECRET}nested"},
+        "think_token": "<think>",
     }
     agentrl.train(recipe, env={"id": f"{PLUGINS}:Indiscreet", "options": options})
     episodes = agentrl.read_episodes(tmp_path / "run")
@@ -49,7 +51,18 @@ def test_no_secret_reaches_the_run_folder_or_the_log(recipe, tmp_path, monkeypat
     said = "".join(capsys.readouterr())
     assert "refused: ['<secret>'" in said and any(episode.failed for episode in episodes)
     assert SECRET not in said + repr(episodes) and SECRET.encode() not in b"".join(files)
-    assert episodes[0].env_options["eos_token"] == "<|no secret|>"
+    assert episodes[0].env_options["think_token"] == "<think>"
+    with pytest.raises(
+        InputError, match=r"Give them again: env\.options\.api_key=.* env\.options\.command="
+    ):
+        agentrl.train(tmp_path / "run/recipe.yaml", run={"steps": 3})
+
+
+def test_a_dry_run_shows_no_secret(recipe, tmp_path):
+    recipe["engine"] = {"kind": "vllm", "python": "python", "flags": {"hf-token": f"{SECRET}hub"}}
+    (file := tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
+    said = command("train", file, "--dry-run")
+    assert "--hf-token" in said and SECRET not in said
 
 
 def test_an_error_about_a_secret_does_not_quote_it(fails):

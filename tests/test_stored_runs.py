@@ -49,5 +49,4 @@ def test_it_resumes(run):
         expected = oracle_logprobs(trained, turn.context_ids, turn.sampled_ids).tolist()
         assert turn.logprobs == pytest.approx(expected, abs=1e-4)
     dcp_to_torch_save(run / "checkpoints/000003", "state.pt")
-    counts = {int(value) for name, value in torch.load("state.pt").items() if name.endswith("step")}
-    assert counts == {3}  # AdamW went on from its stored state
+    assert torch.load("state.pt")["steps"] == 3  # AdamW went on from its stored state

@@ -40,6 +40,7 @@ def read(place, **options):
             "utf-16",
         ),
         ("a.csv", f"Tasks, of 2024\n\n{CSV}", "utf-8"),
+        ("a.csv", CSV.replace("b,1e3", "prompt,answer\nb,1e3"), "utf-8"),
         ("a.csv", f"题目,\n,\n{CSV}", "utf-8-sig"),
         ("a.json", json.dumps(ROWS, indent=2), "utf-8-sig"),
         ("a.json", "\n".join(map(json.dumps, ROWS)), "utf-8"),
@@ -51,13 +52,16 @@ def test_every_text_format_gives_the_same_rows(name, text, encoding, tmp_path):
     assert read(tmp_path / name) == ROWS
 
 
-def test_headers_in_another_spelling_and_cells_that_only_look_like_headers(tmp_path, monkeypatch):
+def test_headers_in_another_spelling_and_cells_that_only_look_like_headers(
+    tmp_path, monkeypatch, caplog
+):
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "a.csv").write_text("Title\n Question ;GOLD  Answer;Data Source\nQ;7;mine\n")
     (row,) = read("~/a.csv")
     assert (row["prompt"], row["answer"], row["data_source"]) == ("Q", "7", "mine")
-    (tmp_path / "b.csv").write_text("word,kind\nanswer,noun\nrun,verb\n")
-    assert [row["word"] for row in read("~/b.csv")] == ["answer", "run"]
+    (tmp_path / "b.csv").write_text('text,kind\nhi,greeting\n"Well, what?",question\n')
+    assert [row["text"] for row in read("~/b.csv")] == ["hi", "Well, what?"]
+    assert "b.csv, line 3: 'question' is taken as a cell" in caplog.text
 
 
 def test_folders_globs_lists_and_parquet(tmp_path):

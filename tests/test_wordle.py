@@ -151,14 +151,28 @@ def test_a_word_file_as_people_save_it(encoding, tmp_path):
         "apple\t\nhouse\t\n",
         '"apple", "house",',
         "我的单词\n\n Word \napple\nhouse",
-        "Fruit\nrank;WORD\n1;apple\n2;house\n",
+        "My list\nrank;WORD\n1;apple\n2;house\n",
+        'hint,word\n"fruit, green",apple\n"rock, black",house',
     ],
 )
 def test_a_word_list_from_a_spreadsheet(text, tmp_path):
     (file := tmp_path / "words.csv").write_text(text)
     assert "one of: apple, house." in Wordle(words=str(file)).reset(seed=0)[0]
-    file.write_text("Words\napple\n")
-    with pytest.raises(InputError, match="line 1: is 'words' a header"):
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("Title\nWords\napple", "line 2: is 'words' a header"),
+        ("crane\nword\nslate", "line 2: 'word'"),
+        ("crane,slate,word\nabout,other,plane", "line 1: 'word'"),
+        ("id,word\nslate", "line 2: ''"),
+        ("My list\ncrane", "line 1: 'My list'"),
+    ],
+)
+def test_an_ambiguous_word_list_is_refused(text, message, tmp_path):
+    (file := tmp_path / "words.csv").write_text(text)
+    with pytest.raises(InputError, match=message):
         Wordle(words=str(file))
 
 

@@ -4,6 +4,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from agentrl.redaction import redacted
+
 
 class Check(StrEnum):
     CONTRACT = "contract"
@@ -43,7 +45,7 @@ class Finding:
     """Otherwise it is a warning: a sound environment may well cause it."""
 
     def __str__(self) -> str:
-        return f"{self.check}: {self.problem}\n        Fix: {self.fix}"
+        return f"{self.check}: {redacted(self.problem)}\n        Fix: {self.fix}"
 
 
 @dataclass

@@ -13,8 +13,8 @@ from agentrl.errors import InputError, RunError
 from agentrl.redaction import redacted
 
 _MAKE_ROOM = (
-    "Free some space, or lower run.keep_checkpoints or run.keep_episodes. "
-    "The same command resumes from the last checkpoint."
+    "Free some space, for instance by deleting all of the run's checkpoints but the last, and the "
+    "same command resumes. run.keep_checkpoints and run.keep_episodes bound what a run keeps."
 )
 
 app = typer.Typer(

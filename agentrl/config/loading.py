@@ -28,7 +28,7 @@ _DEFAULTS = {
     if isinstance(field.default, Section)
 }
 _MAX_VALUES, _MAX_NESTING = 100_000, 32
-_OTHER_BASE = re.compile(r"[-+]?(0[0-7]+|[1-9][0-9]*(:[0-5]?[0-9])+)")
+_OTHER_BASE = re.compile(r"[-+]?(0[0-7_]+|[1-9][0-9_]*(:[0-5]?[0-9])+(\.[0-9]*)?)")
 _KEYS_THAT_NAME_FILES = (
     "model.path",
     "model.chat_template",

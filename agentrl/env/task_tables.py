@@ -26,10 +26,10 @@ def read_table(path: Path, known_columns: Collection[str]) -> Iterator[tuple[int
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     if hint := re.match(r"sep=(.)\n", text):  # Excel's
         chosen, text = hint[1], text[hint.end() - 1 :]
-    if titles := _title_lines(text, chosen, set(map(plain_name, known_columns))):
+    if titles := _title_lines(text, chosen, set(map(plain_name, known_columns)), path):
         _log.warning("%s: the header is on line %d. What is above is left out.", path, titles + 1)
         text = "\n" * titles + text.split("\n", titles)[-1]
-    delimiter = chosen or _delimiter(text.lstrip().partition("\n")[0])
+    delimiter = chosen or _delimiter(text.lstrip().partition("\n")[0], path)
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
     header: list[str] = []
     try:
@@ -43,6 +43,8 @@ def read_table(path: Path, known_columns: Collection[str]) -> Iterator[tuple[int
                 )
             if not header:
                 header = _header(cells, place)
+            elif len(header) > 1 and [cell.strip() for cell in cells[: len(header)]] == header:
+                _log.warning("%s repeats the header, and is left out.", place)
             elif len(cells) < len(header) or any(cells[len(header) :]):
                 raise InputError(
                     f"{place}: {len(cells)} cells, but the header has {len(header)} "
@@ -54,18 +56,24 @@ def read_table(path: Path, known_columns: Collection[str]) -> Iterator[tuple[int
         raise InputError(f"{path}, line {reader.line_num}: {error}. Check the quotes.") from error
 
 
-def _delimiter(line: str) -> str:
-    return max(",;\t|", key=line.count)
+def _delimiter(line: str, path: Path) -> str:
+    return max("\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|", key=line.count)
 
 
-def _title_lines(text: str, delimiter: str | None, known: set[str]) -> int:
+def _title_lines(text: str, delimiter: str | None, known: set[str], path: Path) -> int:
     """Above the first line that names a known column, unless a real header may be among them."""
     widest = 0
     for number, line in enumerate(text.split("\n", _MAX_TITLE_LINES + 1)[:-1]):
-        cells = (cell.strip(' "') for cell in line.split(delimiter or _delimiter(line)))
-        names = [plain_name(cell) for cell in cells if cell]
-        if found := len(known.intersection(names)):
-            return number if widest and (found > 1 or len(names) > widest) else 0
+        cells = next(csv.reader([line], delimiter=delimiter or _delimiter(line, path)), [])
+        names = [plain_name(cell) for cell in cells if cell.strip()]
+        if found := known.intersection(names):
+            if not widest or len(found) > 1 or len(names) > widest:
+                return number if widest else 0
+            _log.warning(
+                "%s, line %d: '%s' is taken as a cell. If it is a header, delete the lines above.",
+                *(path, number + 1, *found),
+            )
+            break
         widest = max(widest, len(names))
     return 0
 
@@ -74,6 +82,9 @@ def _header(cells: list[str], place: str) -> list[str]:
     names = [cell.strip() for cell in cells]
     while not names[-1]:
         names.pop()
-    if len(set(map(plain_name, names))) < len(names):
-        raise InputError(f"{place}: two columns have the same name.")
+    if len(names) == 1 and "\N{FULLWIDTH COMMA}" in names[0]:
+        raise InputError(f"{place}: a full-width comma separates no columns. Use , or ;.")
+    named = list(map(plain_name, names))
+    if len(set(named)) < len(named):
+        raise InputError(f"{place}: two columns have the same name, or none.")
     return names

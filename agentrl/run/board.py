@@ -1,4 +1,4 @@
-"""TensorBoard's event file. Its own writer has a thread, which a full disk ends with a traceback."""
+"""TensorBoard's event file. Its own writer's thread would end in a traceback on a full disk."""
 
 import time
 from collections.abc import Mapping

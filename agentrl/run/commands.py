@@ -12,6 +12,7 @@ from agentrl.config.loading import RecipeSource, load_recipe, shipped_recipes
 from agentrl.env.task_files import read_tasks, write_tasks
 from agentrl.episode import Episode
 from agentrl.errors import AbsentError, InputError, RunError
+from agentrl.redaction import redacted
 from agentrl.run import atomic
 from agentrl.run.display import Display
 from agentrl.run.episode_files import episode_file, read_episodes, write_episodes
@@ -57,7 +58,7 @@ def dry_run(source: RecipeSource, overrides: Mapping[str, Any]) -> None:
         absent.append(str(error))
     from agentrl.run.dry_run import describe_run
 
-    print("\n".join(describe_run(recipe, steps, absent)))
+    print(redacted("\n".join(describe_run(recipe, steps, absent))))
 
 
 def doctor(source: RecipeSource | None, overrides: Mapping[str, Any]) -> None:

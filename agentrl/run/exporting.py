@@ -38,6 +38,7 @@ def export_checkpoint(run: Path, target: Path | None, adapter: bool, bf16: bool)
     folder = RunFolder(run.expanduser())
     if not folder.recipe.is_file() or (progress := folder.checkpoints.latest()) is None:
         raise InputError(f"{run} is not a run folder with a checkpoint.")
+    folder.command()
     recipe = load_recipe(yaml.safe_load(folder.recipe.read_bytes()))
     trainer = recipe.trainer
     if adapter and (trainer.lora is None or bf16):

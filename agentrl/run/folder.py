@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from agentrl.config.loading import load_recipe
 from agentrl.config.schema import Recipe
-from agentrl.errors import InputError
+from agentrl.errors import InputError, describe
 from agentrl.run import atomic
 from agentrl.run.checkpoints import Checkpoints, Progress
 from agentrl.run.episode_files import episode_files
@@ -81,11 +81,22 @@ class RunFolder:
         finally:
             lock.release()
 
+    def command(self) -> str:
+        """The one that wrote the folder. A newer format is refused."""
+        try:
+            marker = json.loads(self._marker.read_bytes())
+            if marker["format"] <= FORMAT:
+                return str(marker["command"])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"Cannot read {self._marker}. {describe(error)}") from error
+        raise InputError(f"{self.path} has run format {marker['format']}. Upgrade AgentRL.")
+
     def resume_point(self, recipe: Recipe, command: str) -> Progress:
         """Where this recipe goes on in this folder. It changes nothing."""
         if not self._marker.exists():
             self._refuse_foreign_files()
             return Progress()
+        self.command()  # nothing of a newer format may be read, or written over
         progress = self.checkpoints.latest()
         if progress is None and not (self.metrics.exists() and self.metrics.stat().st_size):
             return Progress()  # no step was ever trained, so a corrected recipe may start over
@@ -130,12 +141,9 @@ class RunFolder:
                 )
 
     def _refuse_another_run(self, recipe: Recipe, command: str) -> None:
-        marker = json.loads(self._marker.read_bytes())
-        if marker["format"] > FORMAT:
-            raise InputError(f"{self.path} has run format {marker['format']}. Upgrade AgentRL.")
-        if marker["command"] != command:
+        if (held := self.command()) != command:
             raise InputError(
-                f"{self.path} holds a run of `agentrl {marker['command']}`. Choose another run.dir."
+                f"{self.path} holds a run of `agentrl {held}`. Choose another run.dir."
             )
         stored = load_recipe(yaml.safe_load(self.recipe.read_bytes()))
         old, new = dict(_flat(stored.storable())), dict(_flat(recipe.storable()))

@@ -4,7 +4,7 @@ import asyncio
 import json
 import math
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -15,7 +15,6 @@ from pydantic import FiniteFloat, TypeAdapter, ValidationError
 
 from agentrl.episode import Episode
 from agentrl.errors import InputError, RunError
-from agentrl.redaction import BLANK
 from agentrl.rollout.conversations import Model
 from agentrl.run import atomic
 from agentrl.run.display import Display
@@ -94,12 +93,15 @@ def measure_ground_truth(
     files = files if steps else {min(files): files[min(files)]}
     chosen = _choose(files, turns)
     # An episode holds its own task, so the task files need not be at hand.
-    unneeded = {"tasks.train": None, "tasks.eval": None, "eval.tasks": 1, "eval.url": None}
+    unneeded = {
+        "tasks.train": None,
+        "tasks.eval": None,
+        "eval.tasks": 1,
+        "eval.url": None,
+        "eval.api_key": None,
+    }
     policy = {} if "model.path" in overrides else _nearest_policy(run, list(files))
     recipe = run.recipe(**unneeded | policy | dict(overrides))
-    if blanked := list(_blanked(recipe.model_dump())):
-        again = " ".join(f"{key}=..." for key in blanked)
-        raise InputError(f"A run does not store its secrets. Give them again: {again}")
 
     async def measure() -> list[MeasuredTurn]:
         with closing(await make_plan("eval", recipe, "ground-truth")) as plan:
@@ -108,14 +110,6 @@ def measure_ground_truth(
     truth = GroundTruth(FORMAT, recipe.model.path, samples, run_interruptibly(measure()))
     atomic.write_text(run.folder.path / _FILE, json.dumps(asdict(truth)) + "\n")
     return truth
-
-
-def _blanked(tree: Mapping[str, Any]) -> Iterator[str]:
-    for key, value in tree.items():
-        if isinstance(value, Mapping):
-            yield from (f"{key}.{inner}" for inner in _blanked(value))
-        elif isinstance(value, str) and BLANK in value:
-            yield key
 
 
 def _choose(files: Mapping[int, Path], wanted: int) -> list[tuple[Episode, int]]:

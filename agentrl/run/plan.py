@@ -13,6 +13,7 @@ from agentrl.env.task_files import TaskTable, read_tasks
 from agentrl.env.tasks import MixedStream, Task, TaskStream, evaluation_tasks
 from agentrl.episode import Group, Message
 from agentrl.errors import InputError
+from agentrl.redaction import blanked_keys
 from agentrl.rollout.agent import AgentFactory, agent_factory
 from agentrl.rollout.conversations import Model
 from agentrl.rollout.loop import Loop, MixLoop
@@ -86,6 +87,9 @@ class Plan:
 
 
 async def make_plan(command: Command, recipe: Recipe, name: str) -> Plan:
+    if blanked := list(blanked_keys(recipe.model_dump())):
+        again = " ".join(f"{key}=..." for key in blanked)
+        raise InputError(f"A run does not store its secrets. Give them again: {again}")
     chats_file = recipe.sft.chats if command == "sft" else None
     chats = None if chats_file is None else read_chats(chats_file)
     members, streams = dict[str | None, Member](), dict[str | None, TaskStream]()

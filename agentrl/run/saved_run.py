@@ -34,6 +34,7 @@ class SavedRun:
             inside = runs_under(folder.path)
             hint = f"Did you mean {inside[0]}?" if inside else "It has no run.json."
             raise InputError(f"{path} is not a run folder. {hint}")
+        folder.command()
         return cls(folder)
 
     def recipe(self, **overrides: Any) -> Recipe:
@@ -50,7 +51,11 @@ class SavedRun:
             raise InputError(f"{self.folder.path} has no episodes yet.")
         chosen = {step: path for step, path in files.items() if steps is None or step in steps}
         if not chosen:
-            raise InputError(f"--steps: {self.folder.path} has steps {min(files)} to {max(files)}.")
+            has = f"{self.folder.path} has steps {min(files)} to {max(files)}"
+            pruned = len(files) <= max(files) - min(files)
+            raise InputError(
+                f"--steps: {has}{', less those that run.keep_episodes pruned' * pruned}."
+            )
         return chosen
 
     def metrics(self) -> dict[int, Metrics]:

@@ -1,5 +1,6 @@
 """Word lists, and which words are kept for evaluation."""
 
+import csv
 import re
 from collections.abc import Sequence
 from functools import lru_cache
@@ -55,21 +56,30 @@ def _read_words(path: str | Path) -> Words:
 def _parse_words(text: str, path: str) -> Words:
     """Every cell is a word. Under a header that says `word`, only those of that column are."""
     rows = [
-        (f"{path}, line {number}", [cell.strip().strip('"') for cell in re.split("[,;\t]", line)])
+        (f"{path}, line {number}", cells)
         for number, line in enumerate(text.split("\n"), start=1)
+        if any(cells := _cells(line))
     ]
-    rows = [(place, cells) for place, cells in rows if any(cells)]
-    for number, (place, cells) in enumerate(rows[:_MAX_TITLE_LINES], start=1):
-        names = [cell.lower() for cell in cells]
-        if "word" in names:
-            column = names.index("word")
-            rows = [(place, cells[column : column + 1]) for place, cells in rows[number:]]
-            break
-        if names[0] == "words" and number == 1:
+    for place, cells in rows[:2]:
+        if cells[0].lower() == "words":
             raise InputError(f"{place}: is 'words' a header? Then write 'word'. Else move it down.")
-        if is_word(names[0]) and number > 1:  # the list has begun
+    for number, (_, cells) in enumerate(rows[:_MAX_TITLE_LINES], start=1):
+        others = [cell for cell in cells if cell and cell.lower() != "word"]
+        if len(others) > 1 and all(map(is_word, others)):
+            break  # the list has begun, and a later `word` is a mistake in it
+        if "word" in (names := [cell.lower() for cell in cells]):
+            at = names.index("word")
+            column = [(place, "".join(row[at : at + 1])) for place, row in rows[number:]]
+            return _checked(column, path)
+        if is_word(others[0]):
             break
     return _checked([(place, cell) for place, cells in rows for cell in cells if cell], path)
+
+
+def _cells(line: str) -> list[str]:
+    delimiter = max(",;\t", key=re.sub(r'"[^"]*"', "", line).count)
+    reader = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+    return [cell.strip() for cell in next(reader, [])]
 
 
 def _checked(placed_words: list[tuple[str, str]], source: str) -> Words:

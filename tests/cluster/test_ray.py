@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -131,6 +132,23 @@ def test_no_ray_process_outlives_a_killed_run(recipe):
         assert run.named("raylet") and run.named("worker_main")
         run.process.kill()
         assert run.survivors() == []
+
+
+def test_two_runs_start_their_rays_at_once_and_stop_while_starting(recipe, tmp_path):
+    recipe["env"] |= {"runs_in": "ray", "workers": 1}
+    other = recipe | {"run": recipe["run"] | {"dir": str(tmp_path / "other")}}
+    with running(recipe) as first, running(other) as second:
+        assert (first.process.wait(300), second.process.wait(300)) == (0, 0)
+    recipe["run"]["dir"] = str(tmp_path / "stopped")
+    for number in (signal.SIGINT, signal.SIGKILL):
+        with running(recipe) as run:
+            while not run.named("gcs_server"):
+                assert run.process.poll() is None, run.said
+                time.sleep(0.05)
+            run.seen |= set(run.process.children(recursive=True))
+            run.process.send_signal(number)
+            assert run.process.wait(120) == (1 if number == signal.SIGINT else -9), run.said
+            assert "Traceback" not in run.said and run.survivors() == []
 
 
 def test_a_cluster_that_is_not_there(recipe):
