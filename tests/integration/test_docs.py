@@ -22,7 +22,8 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"(?:^`([\w./-]+)`:\n\n)?^```(\w*)\n(.*?)^```$", re.M | re.S)
 NEEDS_NPUS = ROOT / "docs/ascend.md"
-WITH_CODE = [page for page in PAGES if "```" in page.read_text() and page != NEEDS_NPUS]
+HAS_ITS_OWN_TEST = ROOT / "docs/estimator-tutorial.md"
+WITH_CODE = [p for p in PAGES if "```" in p.read_text() and p not in (NEEDS_NPUS, HAS_ITS_OWN_TEST)]
 NOT_CODE = ("mermaid", "text")
 BRIEF = ["run.steps=1", "eval.tasks=1", "rollout.tasks_per_step=1", "rollout.group_size=2"]
 
