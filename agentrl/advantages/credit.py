@@ -128,7 +128,7 @@ def assign_advantages(groups: Sequence[Group], estimator: Estimator) -> None:
 
 def recomputed(played: Sequence[Group], estimator: Estimator) -> Advantages:
     """For a saved step's groups. As in training, each member of a mix is estimated alone."""
-    found = {}
+    found: dict[int, list[Floats]] = {}
     for member in {group[0].member for group in played}:
         own = {n: group for n, group in enumerate(played) if group[0].member == member}
         trajectories = [[trajectory_of(episode) for episode in group] for group in own.values()]

@@ -56,8 +56,7 @@ def load_recipe(source: RecipeSource, overrides: Mapping[str, Any] | None = None
         with _reported_at(key):
             OmegaConf.update(tree, key, _plain(value), merge=True)
     with _reported_at("The recipe"):
-        resolved = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
-    assert isinstance(resolved, dict)
+        resolved: Any = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
     without_secrets(resolved)  # so that no message from here on can quote one
     for name in _DEFAULTS:  # null clears a section
         resolved[name] = {} if resolved[name] is None else resolved[name]
@@ -120,7 +119,8 @@ def _read(path: Path, children: tuple[Path, ...]) -> DictConfig:
 
 def _refuse_traps(text: str, place: str) -> None:
     depth = 0
-    for event in yaml.parse(text, yaml.SafeLoader):
+    events: Iterator[Any] = yaml.parse(text, yaml.SafeLoader)
+    for event in events:
         depth += isinstance(event, yaml.CollectionStartEvent)
         depth -= isinstance(event, yaml.CollectionEndEvent)
         at = f"{place}, line {event.start_mark.line + 1}"

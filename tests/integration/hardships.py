@@ -21,12 +21,17 @@ RECIPE = sys.argv[2]
 RUN = Path(load_recipe(RECIPE).run.dir)
 
 
-def start():
+def start(waits_for_its_kill=False):
     sys.stdout.flush()
     if pid := os.fork():
         return pid
     sys.argv = ["agentrl", "train", RECIPE]
-    main()
+    try:
+        main()
+    except SystemExit as ending:
+        if waits_for_its_kill and not ending.code:  # a fast machine may finish first
+            signal.pause()
+        raise
 
 
 def status(pid):
@@ -46,7 +51,7 @@ def kills(count, steps):
     """Soon after a random step, or for one in five while the run starts."""
     rng = random.Random(0)
     for step in sorted(rng.randint(1, steps) for _ in range(count)):
-        pid, at_start, before = start(), rng.random() < 0.2, steps_done()
+        pid, at_start, before = start(True), rng.random() < 0.2, steps_done()
         while not at_start and steps_done() < min(max(step, before + 1), steps):
             if is_over(pid):
                 break
