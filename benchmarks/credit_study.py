@@ -31,7 +31,7 @@ RANKED = "reinforce_pp," + ",".join(
 class Study:
     task: str
     training: tuple[str, ...]
-    """Overrides for RL, which make a run one to two minutes on one core."""
+    """Overrides for RL, which make a run take about a minute on one core."""
     game: tuple[str, ...] = ()
     """Overrides for every stage."""
     estimators: str = "grpo,reinforce_pp,per_step,gigpo"
