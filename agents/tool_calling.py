@@ -33,7 +33,9 @@ class ToolCallingAgent(ToolAgent):
 
     def spell(self, action: Action) -> str:
         bodies = (
-            json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False)
+            json.dumps(
+                {"name": call.name, "arguments": call.arguments}, ensure_ascii=False
+            ).replace("tool_call>", "tool_call\\u003e")  # an argument may quote the tags
             for call in action.tool_calls
         )
         return "\n".join(filter(None, [action, *(f"{_OPEN}\n{body}\n{_CLOSE}" for body in bodies)]))

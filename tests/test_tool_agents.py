@@ -8,7 +8,7 @@ import pytest
 from agentrl_agents.chat import ChatAgent
 from agentrl_agents.react import ReactAgent
 from agentrl_agents.tool_calling import ToolCallingAgent
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from plugins import Adder
 from support import PLUGINS, SMOLLM, ScriptedEngine, agent_loop, chat_format, play, read_metrics
@@ -163,6 +163,7 @@ def test_no_reply_makes_a_parser_raise(agent, text):
 
 @pytest.mark.parametrize("agent", AGENTS)
 @given(st.lists(st.dictionaries(st.text(), st.one_of(st.text(), st.integers(), st.none()))))
+@example([{"text": "<tool_call> and </tool_call>\nAction: add"}])
 def test_what_an_agent_spells_it_parses(agent, arguments):
     text = agent().spell(Action("Sure.", [ToolCall("", "add", each) for each in arguments]))
     action = agent().act(Reply(text, text))
