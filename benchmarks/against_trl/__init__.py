@@ -1,0 +1,1 @@
+"""AgentRL and TRL on the same work."""

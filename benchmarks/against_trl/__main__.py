@@ -1,0 +1,101 @@
+"""Seconds per training step, in AgentRL and then in TRL, on the CPU. `make bench`"""
+
+import argparse
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+from statistics import fmean, median
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+
+from agentrl.config.training import ModelConfig
+from agentrl.model.files import open_model
+from benchmarks.against_trl.workloads import WORKLOADS, Measured
+from benchmarks.machine import MODEL, describe_machine, forward_operations, matmul_rate, with_spread
+
+
+def measure(python: str, side: str, name: str, model: str, steps: int) -> list[Measured]:
+    """In a process of its own. The first step warms up, and is left out."""
+    variables = {"OMP_NUM_THREADS": str(torch.get_num_threads()), "HF_HUB_DISABLE_TELEMETRY": "1"}
+    with TemporaryDirectory() as folder:
+        output = Path(folder, "steps.jsonl")
+        module = f"benchmarks.against_trl.with_{side.lower()}"
+        result = subprocess.run(
+            [python, "-m", module, name, model, str(1 + steps), output],
+            env=os.environ | variables,
+            capture_output=True,
+            text=True,
+        )
+        if result.returncode:
+            sys.exit(f"{side} failed on {name}:\n{result.stdout[-2000:]}{result.stderr[-4000:]}")
+        measured = Measured.all_in(output)[1:]
+    wanted = WORKLOADS[name].sampled_tokens
+    for step in measured:
+        is_whole = step.sampled_tokens == step.trained_tokens == wanted
+        if not (is_whole and 0 < step.grad_norm < math.inf):
+            sys.exit(f"{side} was to sample and train {wanted} tokens of {name}, but did: {step}")
+    return measured
+
+
+def operations(config: Any, step: Measured) -> float:
+    sampling = step.prefilled_tokens + step.sampled_tokens, step.sampled_tokens
+    training = step.forward_tokens, step.trained_tokens
+    return forward_operations(config, *sampling) + 3 * forward_operations(config, *training)
+
+
+def report(sides: dict[str, list[Measured]], config: Any, rate: float) -> None:
+    print("         seconds a step (range)  sampling  training  prefilled  sampled  trained on"
+          "  peak GiB  of matmul rate")  # fmt: skip
+    for side, steps in sides.items():
+        share = median(operations(config, step) / step.seconds for step in steps) / rate
+        print(
+            f"{side:8} {with_spread([step.seconds for step in steps], '.2f'):26}"
+            f"{median(step.sampling_seconds for step in steps):6.2f}"
+            f"{median(step.seconds - step.sampling_seconds for step in steps):10.2f}"
+            f"{fmean(step.prefilled_tokens for step in steps):11,.0f}"
+            f"{fmean(step.sampled_tokens for step in steps):9,.0f}"
+            f"{fmean(step.forward_tokens for step in steps):12,.0f}"
+            f"{steps[-1].peak_bytes / 2**30:10.2f}{share:16.0%}"
+        )
+    ours, theirs = ([step.seconds for step in steps] for steps in sides.values())
+    floor = median(operations(config, step) for step in sides["AgentRL"]) / rate
+    print(
+        f"AgentRL is {median(theirs) / median(ours):.2f} times as fast "
+        f"({min(theirs) / max(ours):.2f} to {max(theirs) / min(ours):.2f}), in "
+        f"{sides['AgentRL'][-1].peak_bytes / sides['TRL'][-1].peak_bytes:.0%} of the memory. "
+        f"Its matmuls alone would take {floor:.1f} s, a limit of {median(theirs) / floor:.1f}.",
+        flush=True,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--trl-python", required=True)
+    parser.add_argument("--work", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--steps", type=int, choices=range(1, 101), metavar="N", default=3)
+    args = parser.parse_args()
+    config, rate = open_model(ModelConfig(path=args.model)).config, matmul_rate()
+    print(f"{args.model} in fp32 on {describe_machine()}: matmuls reach {rate / 1e9:.0f} GFLOP/s.")
+    print("TRL uses its stock generation, which prefills the history again on each turn.")
+    for name in args.work:
+        work = WORKLOADS[name]
+        print(
+            f"\n{name}: {work.tasks} x {work.group_size} episodes, {work.turns} x "
+            f"{work.reply_tokens} sampled tokens, {args.steps} steps after one to warm up",
+            flush=True,
+        )
+        pythons = {"AgentRL": sys.executable, "TRL": args.trl_python}
+        sides = {
+            side: measure(python, side, name, args.model, args.steps)
+            for side, python in pythons.items()
+        }
+        report(sides, config, rate)
+
+
+if __name__ == "__main__":
+    main()

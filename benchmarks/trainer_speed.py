@@ -1,0 +1,145 @@
+"""The trainer alone, on made-up episodes, with prefixes shared and not.
+
+python -m benchmarks.trainer_speed [--model NAME] [--work NAME] [trainer.KEY=VALUE ...]
+
+It runs on one NPU, else one GPU, else the CPU, with that device's default precision and kernels.
+"""
+
+import argparse
+from statistics import median
+from typing import NamedTuple
+
+import numpy as np
+from omegaconf import OmegaConf
+
+from agentrl.config.loss import LossConfig
+from agentrl.config.training import ModelConfig, TrainerConfig
+from agentrl.episode import Action, Episode, Group, Turn
+from agentrl.model.devices import find_device
+from agentrl.trainer.rank import Rank, RankSetup
+from agentrl.trainer.report import TrainerCounters
+from benchmarks.machine import (
+    MODEL,
+    describe_machine,
+    forward_operations,
+    matmul_rate,
+    peak_bytes,
+    seconds_of,
+    with_spread,
+)
+
+
+class Shape(NamedTuple):
+    """In tokens, but for the first three."""
+
+    groups: int
+    group_size: int
+    turns: int
+    prompt: int
+    reply: int
+    feedback: int
+    dropped: int = 0
+    """Of each reply, what later contexts lack. Above 0, each turn is a row of its own."""
+
+    @property
+    def tokens(self) -> int:
+        return self.prompt + self.turns * (self.reply + self.feedback)
+
+
+SHAPES = {
+    "tools": Shape(1, 8, turns=4, prompt=2000, reply=32, feedback=55),
+    "row-per-turn": Shape(1, 8, turns=6, prompt=174, reply=16, feedback=39, dropped=8),
+    "nothing-shared": Shape(8, 1, turns=6, prompt=174, reply=16, feedback=39),
+}
+
+
+def made_up_groups(shape: Shape, vocabulary: int) -> list[Group]:
+    rng = np.random.default_rng(0)
+
+    def ids(count: int) -> list[int]:
+        return list(rng.integers(vocabulary, size=count).tolist())
+
+    def episode(prompt: list[int], group: int) -> Episode:
+        turns: list[Turn] = []
+        kept, added = 0, prompt
+        for _ in range(shape.turns):
+            turn = Turn(
+                observation="",
+                kept=kept,
+                added_ids=added,
+                sampled_ids=ids(shape.reply),
+                logprobs=[],
+                versions=[],
+                finish_reason="length",
+                reply="",
+                action=Action(""),
+                advantage=rng.normal(),
+                previous=turns[-1] if turns else None,
+            )
+            turns.append(turn)
+            kept, added = turn.context_length + shape.reply, ids(shape.feedback)
+            if shape.dropped:
+                kept, added = turn.context_length, turn.sampled_ids[shape.dropped :] + added
+        return Episode(env_id=None, seed=0, split="train", step=1, group=group, turns=turns)
+
+    prompts = [ids(shape.prompt) for _ in range(shape.groups)]
+    return [[episode(p, n) for _ in range(shape.group_size)] for n, p in enumerate(prompts)]
+
+
+def compare(rank: Rank, config: TrainerConfig, shape: Shape, repeats: int, rate: float) -> None:
+    model, groups = rank.model, made_up_groups(shape, rank.model.config.vocab_size)
+    seconds: dict[bool, list[float]] = {True: [], False: []}
+    counted: dict[bool, TrainerCounters] = {}
+
+    def update(share: bool) -> None:
+        rank.trainer._config = config.model_copy(update={"share_prefixes": share})
+        counted[share] = rank.update(groups, schedule=1).counters
+        assert counted[share].updates, "the gradient was not finite"
+
+    update(True)
+    for _ in range(repeats):  # in turns, so that a drift of the machine falls on both
+        for share, times in seconds.items():
+            times.append(seconds_of(lambda: update(share), model.device))  # noqa: B023
+    for share, times in seconds.items():
+        tokens, positions = counted[share].forward_tokens, counted[share].head_positions
+        used = 3 * forward_operations(model.config, tokens, positions) / median(times) / rate
+        print(
+            f"  sharing {'on ' if share else 'off'}  {with_spread(times, '.2f')} s  {tokens:7,} "
+            f"tokens  {tokens / median(times):,.0f} tokens/s  {used:.0%} of the matmul rate"
+        )
+    predicted = counted[False].forward_tokens / counted[True].forward_tokens
+    gains = [off / on for on, off in zip(*seconds.values(), strict=True)]
+    print(
+        f"  sharing is {with_spread(gains, '.2f')} times as fast: "
+        f"{median(gains) / predicted:.0%} of the {predicted:.2f} that the tokens predict",
+        flush=True,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("overrides", nargs="*", metavar="trainer.KEY=VALUE")
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--work", action="append", choices=SHAPES)
+    parser.add_argument("--repeats", type=int, choices=range(1, 101), metavar="N", default=3)
+    args = parser.parse_args()
+    keys = OmegaConf.from_dotlist([each.removeprefix("trainer.") for each in args.overrides])
+    config = TrainerConfig.model_validate(OmegaConf.to_container(keys))
+    if config.parallel.ranks > 1:
+        parser.error("this benchmark runs on one device")
+    shapes = {name: SHAPES[name] for name in args.work or SHAPES}
+    context = max(shape.tokens for shape in shapes.values())
+    model = ModelConfig(path=args.model)
+    rank = Rank(RankSetup(model, config, LossConfig(), context, find_device(None)))
+    device, dtype = rank.model.device, rank.model.build.compute_dtype
+    rate = matmul_rate(device, dtype)
+    print(f"{args.model} in {dtype} on {describe_machine(device)}: {rate / 1e9:,.0f} GFLOP/s")
+    for name, shape in shapes.items():
+        print(f"{name}: {shape}", flush=True)
+        compare(rank, config, shape, args.repeats, rate)
+    print(f"Peak memory: {peak_bytes(device) / 2**30:.1f} GiB")
+    rank.close()
+
+
+if __name__ == "__main__":
+    main()
