@@ -7,14 +7,11 @@ It runs on one NPU, else one GPU, else the CPU, with that device's default preci
 
 import argparse
 from statistics import median
-from typing import NamedTuple
 
-import numpy as np
 from omegaconf import OmegaConf
 
 from agentrl.config.loss import LossConfig
 from agentrl.config.training import ModelConfig, TrainerConfig
-from agentrl.episode import Action, Episode, Group, Turn
 from agentrl.model.devices import find_device
 from agentrl.trainer.rank import Rank, RankSetup
 from agentrl.trainer.report import TrainerCounters
@@ -27,63 +24,13 @@ from benchmarks.machine import (
     seconds_of,
     with_spread,
 )
-
-
-class Shape(NamedTuple):
-    """In tokens, but for the first three."""
-
-    groups: int
-    group_size: int
-    turns: int
-    prompt: int
-    reply: int
-    feedback: int
-    dropped: int = 0
-    """Of each reply, what later contexts lack. Above 0, each turn is a row of its own."""
-
-    @property
-    def tokens(self) -> int:
-        return self.prompt + self.turns * (self.reply + self.feedback)
-
+from benchmarks.made_up_episodes import Shape, made_up_groups
 
 SHAPES = {
     "tools": Shape(1, 8, turns=4, prompt=2000, reply=32, feedback=55),
     "row-per-turn": Shape(1, 8, turns=6, prompt=174, reply=16, feedback=39, dropped=8),
     "nothing-shared": Shape(8, 1, turns=6, prompt=174, reply=16, feedback=39),
 }
-
-
-def made_up_groups(shape: Shape, vocabulary: int) -> list[Group]:
-    rng = np.random.default_rng(0)
-
-    def ids(count: int) -> list[int]:
-        return list(rng.integers(vocabulary, size=count).tolist())
-
-    def episode(prompt: list[int], group: int) -> Episode:
-        turns: list[Turn] = []
-        kept, added = 0, prompt
-        for _ in range(shape.turns):
-            turn = Turn(
-                observation="",
-                kept=kept,
-                added_ids=added,
-                sampled_ids=ids(shape.reply),
-                logprobs=[],
-                versions=[],
-                finish_reason="length",
-                reply="",
-                action=Action(""),
-                advantage=rng.normal(),
-                previous=turns[-1] if turns else None,
-            )
-            turns.append(turn)
-            kept, added = turn.context_length + shape.reply, ids(shape.feedback)
-            if shape.dropped:
-                kept, added = turn.context_length, turn.sampled_ids[shape.dropped :] + added
-        return Episode(env_id=None, seed=0, split="train", step=1, group=group, turns=turns)
-
-    prompts = [ids(shape.prompt) for _ in range(shape.groups)]
-    return [[episode(p, n) for _ in range(shape.group_size)] for n, p in enumerate(prompts)]
 
 
 def compare(rank: Rank, config: TrainerConfig, shape: Shape, repeats: int, rate: float) -> None:

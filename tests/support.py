@@ -16,13 +16,14 @@ from typer.testing import CliRunner
 import agentrl
 from agentrl.cli import app
 from agentrl.config.playing import EnvConfig, RolloutConfig
-from agentrl.config.training import ModelConfig
+from agentrl.config.training import KernelsConfig, ModelConfig
 from agentrl.engines.protocol import Completion, Sampling
 from agentrl.env.hosts import make_host
 from agentrl.env.tasks import Task
 from agentrl.episode import Action, Episode, Turn, VersionSpan
 from agentrl.model.building import Build
 from agentrl.model.decoder import Decoder
+from agentrl.model.devices import kernels_for
 from agentrl.model.files import open_model
 from agentrl.rollout.chat_format import ChatFormat
 from agentrl.rollout.conversations import TokenConversation, TokenSetup
@@ -62,6 +63,7 @@ def write_model(folder, tokenizer_from, model_type="qwen3", shard_size="1GB", **
 
 
 def load_decoder(folder, max_context=256, **options):
+    options.setdefault("kernels", kernels_for("cpu", options.get("bf16", False), KernelsConfig()))
     return Decoder(open_model(ModelConfig(path=str(folder))), Build(max_context, **options))
 
 

@@ -62,7 +62,7 @@ class KernelsConfig(Section):
     attention: bool = True
     """Fused variable-length attention, on Ascend and CUDA. Off, plain SDPA runs."""
     rms_norm: bool = True
-    """Ascend's fused RMSNorm."""
+    """Fused RMSNorm, on Ascend and on CPUs."""
     rope: bool = True
     """Ascend's fused rotary embedding."""
     swiglu: bool = True
@@ -109,7 +109,7 @@ class TrainerConfig(Section):
     passes: PositiveInt = 1
     """How often each mini-batch is trained on."""
     micro_batch_tokens: PositiveInt | None = None
-    """Tokens in a forward pass; a longer row goes alone. By default two longest rows, or 1,024."""
+    """Tokens in a forward pass; a longer row goes alone. By default two longest rows, or 2,048."""
     share_prefixes: bool = True
     """Compute a prefix that several rows share once. It changes speed, not the gradient."""
     activation_checkpointing: bool = False

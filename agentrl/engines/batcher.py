@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from agentrl.engines.lanes import Lanes, worth_lanes
 from agentrl.engines.protocol import Decode, EngineCounters, Request, Sampling
 from agentrl.engines.sampling import distribution, draw
 from agentrl.engines.token_trie import Node, TokenTrie
@@ -59,6 +60,8 @@ class Batcher:
         self._counters = EngineCounters()
         self.waiting: deque[Generation] = deque()
         self.running: list[Generation] = []
+        self._decoded_last: list[Generation] = []
+        self._lanes: Lanes | None = None
 
     def clear(self) -> None:
         """Forget all sequences and everything cached."""
@@ -66,13 +69,14 @@ class Batcher:
         self._trie = TokenTrie(self._trie.capacity)
         self.waiting.clear()
         self.running.clear()
+        self._decoded_last, self._lanes = [], None
 
     def take_counters(self) -> EngineCounters:
         counters, self._counters = self._counters, EngineCounters()
         evicted, self._trie.evicted = self._trie.evicted, 0
         return replace(counters, evicted_tokens=counters.evicted_tokens + evicted)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def step(self) -> list[Generation]:
         """Advance the running generations by a token. Returns those that are over."""
         self._forward(self._schedule())
@@ -86,6 +90,7 @@ class Batcher:
         for generation in over:
             self._trie.release(generation.path)
             self.running.remove(generation)
+            self._lanes = None  # the trainer may need their memory next
         return over
 
     def _schedule(self) -> list[tuple[Generation, int]]:
@@ -125,26 +130,41 @@ class Batcher:
         tokens = np.array([node.token for g, count in work for node in g.path[-count:]])
         new_slots = np.concatenate([path[-count:] for count, path in segments])
         slots = torch.as_tensor(new_slots, device=self._model.device)
+        lanes = self._lanes_for(work)
 
         def store(layer: int, k_TNH: Tensor, v_TNH: Tensor) -> tuple[Tensor, Tensor]:
-            return (
-                self._keys[layer].index_copy_(0, slots, k_TNH.to(self._keys.dtype)),
-                self._values[layer].index_copy_(0, slots, v_TNH.to(self._values.dtype)),
-            )
+            keys = self._keys[layer].index_copy_(0, slots, k_TNH)
+            values = self._values[layer].index_copy_(0, slots, v_TNH)
+            return lanes.store(layer, k_TNH, v_TNH) if lanes else (keys, values)
 
-        self._hidden[slots] = self._model.hidden(tokens, Layout.of(segments), store).float()
+        attend = lanes.attend if lanes else None
+        self._hidden[slots] = self._model.hidden(tokens, Layout.of(segments), store, attend).float()
+
+    def _lanes_for(self, work: list[tuple[Generation, int]]) -> Lanes | None:
+        """Only from the second step of a batch on, since one that keeps changing gains nothing."""
+        decoding = [g for g, count in work if count == 1 and g.logprobs]
+        is_steady = len(decoding) == len(work) and decoding == self._decoded_last
+        self._decoded_last = decoding
+        if not (is_steady and self._lanes and self._lanes.steps_left):
+            self._lanes, paths = None, [g.slots[: len(g.path) - 1] for g in decoding]
+            if is_steady and self._keys.is_cpu and worth_lanes(paths, self._trie.capacity):
+                self._lanes = Lanes(paths, self._keys, self._values)
+        if self._lanes:
+            self._lanes.begin_step()
+        return self._lanes
 
     def _sample(self, generations: list[Generation], sampling: Sampling) -> None:
-        slots_U, row_B = torch.tensor([g.path[-1].slot for g in generations]).unique(
-            return_inverse=True
-        )
+        slots_B = [g.path[-1].slot for g in generations]
+        slots_U = list(dict.fromkeys(slots_B))
+        row_B = list(map(slots_U.index, slots_B))
         logits_UV = self._model.logits(self._hidden[slots_U]).cpu()  # not every device has float64
-        normalizer_B = logits_UV.logsumexp(1)[row_B]
-        if not normalizer_B.isfinite().all():
+        logits_BV = logits_UV if len(slots_U) == len(slots_B) else logits_UV[row_B]
+        logprobs_BV = logits_BV.log_softmax(1)
+        if logprobs_BV[:, 0].isnan().any():  # a row is NaN as a whole
             raise FloatingPointError("the model's logits are not finite")
-        probs_BV = distribution(logits_UV[row_B], sampling, [g.ids for g in generations])
+        probs_BV = distribution(logits_BV, sampling, [g.ids for g in generations])
         tokens_B = draw(probs_BV, [g.rng.random() for g in generations])
-        logprobs_B = logits_UV[row_B, tokens_B] - normalizer_B
+        logprobs_B = logprobs_BV.gather(1, tokens_B[:, None])[:, 0]
         for g, token, logprob in zip(
             generations, tokens_B.tolist(), logprobs_B.tolist(), strict=True
         ):

@@ -18,7 +18,9 @@ def distribution(logits_BV: Tensor, sampling: Sampling, seen: Sequence[Sequence[
             logits_V[index] = torch.where(old > 0, old / penalty, old * penalty)
     if sampling.temperature == 0:
         return torch.zeros_like(logits_BV).scatter_(1, logits_BV.argmax(1, keepdim=True), 1.0)
-    probs_BV = (logits_BV / sampling.temperature).softmax(1)
+    probs_BV = (
+        logits_BV if sampling.temperature == 1 else logits_BV / sampling.temperature
+    ).softmax(1)
     if sampling.min_p:
         probs_BV *= probs_BV >= sampling.min_p * probs_BV.amax(1, keepdim=True)
     if sampling.top_k is None and sampling.top_p == 1:

@@ -121,6 +121,6 @@ class Architecture:
 
 
 def _linear(inputs: int, outputs: int, bias: bool = False) -> Any:
-    return titan.Linear.Config(
+    return layers.Linear.Config(
         in_features=inputs, out_features=outputs, bias=bias, param_init=_LOADED
     )

@@ -53,6 +53,13 @@ class Layout:
         return Layout([*self.cu_q, tokens + count], [*self.cu_k, keys + count], gather)
 
 
+def shared_length(first: Ints, second: Ints) -> int:
+    """Of what both start with."""
+    length = min(len(first), len(second))
+    differs = np.flatnonzero(first[:length] != second[:length])
+    return int(differs[0]) if len(differs) else length
+
+
 Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]
 """Attention for one layout: queries, keys and values before the gather, and the scale."""
 

@@ -94,7 +94,12 @@ def build_module(source: Any, build: Build) -> Any:
     module.to_empty(device="cpu" if build.offload else build.device)
     with torch.no_grad():
         module.init_states(buffer_device=build.device)
+    first, *others = (layer.attention.rope for layer in module.layers.values())
+    for rope in others:  # a long context's table would take gigabytes, were it kept for each layer
+        rope.cache = first.cache
     _freeze_padding(module.tok_embeddings, source.pad_token_id)
+    if module.enable_weight_tying and dims is None and build.device.type == "cpu":
+        module.tok_embeddings.sparse = True  # its few rows are added to the head's dense gradient
     return module
 
 

@@ -7,7 +7,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import ParamSpec, TypeVar
 
+import torch
+
 from agentrl.errors import RunError
+from agentrl.model import cpu
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -40,6 +43,12 @@ class ComputeThread(ThreadPoolExecutor):
 
     def __init__(self) -> None:
         super().__init__(max_workers=1, thread_name_prefix="agentrl-compute")
+        if not torch.accelerator.is_available():
+            cpu.keep_freed_memory()  # before the thread starts, and is given an arena
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        super().shutdown(wait, cancel_futures=cancel_futures)
+        cpu.return_freed_memory()
 
     def submit(self, job: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         return super().submit(explaining_memory, partial(job, *args, **kwargs))

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
 from agentrl.model import layers
-from agentrl.model.attention import AttentionInputs, Ints, KeyValueStore, Layout
+from agentrl.model.attention import Attend, AttentionInputs, Ints, KeyValueStore, Layout
 from agentrl.model.building import Build, build_module
 from agentrl.model.files import ModelFiles
 from agentrl.model.lora import initial_adapter, is_adapter
@@ -49,9 +49,14 @@ class Decoder:
         return range(share * self.mesh.context_rank, share * (self.mesh.context_rank + 1))
 
     def run(
-        self, tokens: Ints, layout: Layout, read: layers.Read, cache: KeyValueStore | None = None
+        self,
+        tokens: Ints,
+        layout: Layout,
+        read: layers.Read,
+        cache: KeyValueStore | None = None,
+        attend: Attend | None = None,
     ) -> Tensor:
-        """`read` is given the hidden states of `own_tokens`."""
+        """`read` is given the hidden states of `own_tokens`. `attend` replaces the kernel."""
         own = self.own_tokens(len(tokens))
         padding = len(own) * self.mesh.degrees.context - len(tokens)
         layout = layout.padded(padding)
@@ -59,7 +64,8 @@ class Decoder:
             torch.as_tensor(array[None, own.start : own.stop], device=self.device)
             for array in (np.pad(tokens, (0, padding)), layout.positions())
         )
-        attend = self.mesh.over_whole_context(self.build.kernels.attention(layout, self.device))
+        attend = attend or self.build.kernels.attention(layout, self.device)
+        attend = self.mesh.over_whole_context(attend)
         with self._precision():
             result: Tensor = self.module(ids, positions, AttentionInputs(attend, cache), read)
         if not torch.is_grad_enabled():
@@ -68,8 +74,14 @@ class Decoder:
                 part.reshard()
         return result
 
-    def hidden(self, tokens: Ints, layout: Layout, cache: KeyValueStore | None = None) -> Tensor:
-        return self.run(tokens, layout, lambda hidden_TD, project: hidden_TD, cache)
+    def hidden(
+        self,
+        tokens: Ints,
+        layout: Layout,
+        cache: KeyValueStore | None = None,
+        attend: Attend | None = None,
+    ) -> Tensor:
+        return self.run(tokens, layout, lambda hidden_TD, project: hidden_TD, cache, attend)
 
     def logits(self, hidden_TD: Tensor) -> Tensor:
         """Only for a model that is not sharded."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from agentrl.config.cluster import HCCL_PORTS, DeviceKind
 from agentrl.config.training import KernelsConfig
 from agentrl.errors import InputError, describe
-from agentrl.model import ascend
+from agentrl.model import ascend, cpu
 from agentrl.model.attention import Attend, Layout
 from agentrl.model.cuda import CudaAttention
 from agentrl.model.sdpa import SdpaAttention
@@ -40,6 +40,8 @@ def kernels_for(kind: DeviceKind, bf16: bool, wanted: KernelsConfig) -> Kernels:
         )
     if kind == "cuda" and bf16 and wanted.attention:  # flash attention has no fp32
         return Kernels(CudaAttention)
+    if kind == "cpu" and not bf16 and wanted.rms_norm:
+        return Kernels(rms_norm=cpu.rms_norm)
     return Kernels()
 
 
@@ -71,6 +73,7 @@ def device_count(kind: DeviceKind) -> int:
 def claim_device(kind: DeviceKind, index: int = 0) -> torch.device:
     """Make it this thread's current device."""
     if find_device(kind) == "cpu":
+        cpu.keep_freed_memory()
         return torch.device("cpu")
     if kind == "npu":
         os.environ.update(HCCL_PORTS | os.environ)

@@ -26,8 +26,6 @@ class Finding(NamedTuple):
 def require_right_kernels(
     kernels: Kernels, device: torch.device, dtype: torch.dtype, shares: bool = True
 ) -> None:
-    if device.type == "cpu" and kernels == Kernels():
-        return
     for finding in check_kernels(kernels, device, dtype, (4, 2, 64), shares):
         if not finding.is_right:
             raise RunError(

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
-from torch.nn.functional import linear, silu
+from torch.nn.functional import embedding, silu
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from agentrl.model import titan
 from agentrl.model.attention import AttentionInputs
+from agentrl.model.cpu import linear
 from agentrl.model.parallel import on_shards
 
 Project = Callable[[Tensor], Tensor]
@@ -36,6 +37,15 @@ class Model(titan.Qwen3Model):  # type: ignore[misc]
         return self.lm_head(super().forward(tokens, positions, attention), read)
 
 
+class Linear(titan.Linear):  # type: ignore[misc]
+    @dataclass(kw_only=True, slots=True)
+    class Config(titan.Linear.Config):  # type: ignore[misc]
+        pass
+
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)
+
+
 class Head(titan.Linear):  # type: ignore[misc]
     @dataclass(kw_only=True, slots=True)
     class Config(titan.Linear.Config):  # type: ignore[misc]
@@ -48,7 +58,7 @@ class Head(titan.Linear):  # type: ignore[misc]
 
 def project(weight_VD: Tensor, hidden_TD: Tensor) -> Tensor:
     if not isinstance(weight_VD, DTensor):
-        return linear(hidden_TD, weight_VD).float()
+        return linear(hidden_TD, weight_VD).float().contiguous()
     logits_TV = linear(
         DTensor.from_local(hidden_TD, weight_VD.device_mesh, [Replicate()]), weight_VD
     )
@@ -94,10 +104,13 @@ class HuggingFaceRoPE(titan.CosSinRoPE):  # type: ignore[misc]
         source: Any
         kernel: Callable[..., Tensor] | None
 
+    def forward(self, query: Tensor, key: Tensor, positions: Tensor) -> Any:
+        if isinstance(query, DTensor):
+            return super().forward(query, key, positions)
+        return self.apply_rotary_emb(query, key, embedding(positions[..., None], self.cache))
+
     def apply_rotary_emb(self, query: Tensor, key: Tensor, rope_cache: Tensor) -> Any:
-        if (kernel := self.config.kernel) is None:
-            return super().apply_rotary_emb(query, key, rope_cache)
-        cos, sin = rope_cache.chunk(2, dim=-1)
+        kernel, (cos, sin) = self.config.kernel or _rotate, rope_cache.chunk(2, dim=-1)
         return on_shards(kernel, query, cos, sin), on_shards(kernel, key, cos, sin)
 
     def _precompute_cache(self) -> Tensor:
@@ -110,7 +123,15 @@ class HuggingFaceRoPE(titan.CosSinRoPE):  # type: ignore[misc]
             frequencies, factor = ROPE_INIT_FUNCTIONS[rope["rope_type"]](source)
         positions = torch.arange(self.config.max_seq_len, dtype=torch.float32)
         angles = torch.outer(positions, frequencies.to(positions.device)).repeat(1, 2)
-        return torch.cat([angles.cos(), angles.sin()], dim=-1) * factor
+        cos, sin = angles.cos(), angles.sin()
+        if self.config.kernel is None:
+            sin[:, : size // 2] *= -1
+        return torch.cat([cos, sin], dim=-1) * factor
+
+
+def _rotate(x: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+    """In fp32. With the sign in the table, swapping the halves is all that is left to do."""
+    return (x * cos).addcmul_(x.roll(x.shape[-1] // 2, -1), signed_sin).type_as(x)
 
 
 class FusedRMSNorm(titan.RMSNorm):  # type: ignore[misc]

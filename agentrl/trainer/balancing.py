@@ -10,7 +10,7 @@ from agentrl.config.training import TrainerConfig
 from agentrl.model.decoder import Decoder
 from agentrl.trainer.packing import Branch, MicroBatch, R, Tree, expand, plan_trees, rooted
 
-_LEAST_DEFAULT_TOKENS = 1024
+_LEAST_DEFAULT_TOKENS = 2048
 _LEAST_DEFAULT_TOKENS_ON_ACCELERATORS = 4096
 # A token costs a layer about 24 width² operations, and a key that it sees about 4 width.
 _KEYS_PER_TOKEN_AND_WIDTH = 6

@@ -13,8 +13,9 @@ from agentrl.model.decoder import Decoder
 from agentrl.model.layers import Project
 from agentrl.trainer.packing import MicroBatch
 
-_LOGITS_PER_CHUNK = 2**24
+_LOGITS_PER_CHUNK = 2**25
 _LOGITS_PER_CHUNK_ON_ACCELERATORS = 2**27
+_LOGITS_IN_CPU_CACHE = 2**18
 
 _Reader = Callable[[Tensor, Project, Ints, Ints], Tensor]
 """From hidden states, the head, and each target's row and label, to a column for each target."""
@@ -41,8 +42,7 @@ def score(
         logits_UV = project(hidden_UD)
         logprobs_UV = (logits_UV if temperature == 1 else logits_UV / temperature).log_softmax(1)
         with torch.set_grad_enabled(entropy_gradient and torch.is_grad_enabled()):
-            # Clamped, since a token of probability 0 would add 0 * -inf.
-            entropy_U = -(logprobs_UV.exp() * logprobs_UV.clamp(min=-1e4)).sum(1)
+            entropy_U = _entropy(logprobs_UV)
         with torch.no_grad():
             plain_UV = logprobs_UV if temperature == 1 else logits_UV.log_softmax(1)
             plain_T = plain_UV[row_T, label_T]
@@ -69,6 +69,13 @@ def score(
 
     logprobs, entropy, plain = _at_targets(model, batch, read)
     return Scores(logprobs, entropy, plain.detach())
+
+
+def _entropy(logprobs_UV: Tensor) -> Tensor:
+    size = max(1, _LOGITS_IN_CPU_CACHE // logprobs_UV.shape[1])
+    parts = logprobs_UV.split(size) if logprobs_UV.is_cpu else [logprobs_UV]
+    # Clamped, since a token of probability 0 would add 0 * -inf.
+    return -torch.cat([(part.exp() * part.clamp(min=-1e4)).sum(1) for part in parts])
 
 
 def values(critic: Decoder, batch: MicroBatch[Any]) -> Tensor:

@@ -11,7 +11,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from torch import Tensor
 
-from agentrl.model.attention import Ints, Layout, Segment
+from agentrl.model.attention import Ints, Layout, Segment, shared_length
 from agentrl.trainer.rows import Floats, Targets
 
 R = TypeVar("R", bound=Targets)
@@ -65,9 +65,7 @@ def _trie(rows: Sequence[R]) -> list[Branch[R]]:
     branches, previous = [], np.empty(0, dtype=np.int64)
     for row in sorted(rows, key=lambda row: row.ids[:-1].astype(">u4").tobytes()):
         inputs = row.ids[:-1]
-        length = min(len(inputs), len(previous))
-        differs = np.flatnonzero(inputs[:length] != previous[:length])
-        branches.append(Branch(row, int(differs[0]) if len(differs) else length))
+        branches.append(Branch(row, shared_length(inputs, previous)))
         previous = inputs
     return branches
 

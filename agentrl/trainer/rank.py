@@ -95,7 +95,8 @@ class Rank:
             kernels=kernels_for(setup.device, bf16, config.kernels),
             mesh=Mesh(config.parallel, setup.device) if setup.is_sharded else Mesh(),
         )
-        require_right_kernels(build.kernels, device, build.compute_dtype, config.share_prefixes)
+        if device.type != "cpu":
+            require_right_kernels(build.kernels, device, build.compute_dtype, config.share_prefixes)
         self._reference: Decoder | None = None
         self._reference_parking = Parking([], device)
         if loss is not None and loss.kl and config.lora is None:

@@ -54,16 +54,14 @@ def mini_batch(groups: Sequence[Group], loss: LossConfig | None) -> MiniBatch:
     episodes, numbers = played(groups), count()
     lengths = [sum(len(turn.sampled_ids) for turn in episode.turns) for episode in episodes]
     unit, tokens = loss and loss.sequence_unit, sum(lengths)
-    rows, skipped = [], 0
+    rows, skipped, touches_all = [], 0, loss is None or loss.touches_every_turn
     for number, (episode, length) in enumerate(zip(episodes, lengths, strict=True)):
         weight = 1 / tokens
         if loss is not None and loss.aggregation != "token_mean":
             divisor = length if loss.aggregation == "episode_mean" else loss.divisor
             weight = 1 / (len(episodes) * divisor)
         # An episode's ratio is over all its turns, with an advantage or not.
-        whole = _touches_all(loss) or (
-            unit == "episode" and any(t.advantage for t in episode.turns)
-        )
+        whole = touches_all or (unit == "episode" and any(t.advantage for t in episode.turns))
         for turns in turns_by_row(episode):
             if trained := [turn for turn in turns if whole or turn.advantage]:
                 sequences = [next(numbers) if unit == "turn" else number for _ in trained]
@@ -71,10 +69,6 @@ def mini_batch(groups: Sequence[Group], loss: LossConfig | None) -> MiniBatch:
             else:
                 skipped += 1
     return MiniBatch(rows, skipped)
-
-
-def _touches_all(loss: LossConfig | None) -> bool:
-    return loss is None or loss.touches_every_turn
 
 
 def row_of(turns: Sequence[Turn], weight: float = 0, sequences: Sequence[int] | None = None) -> Row:

@@ -41,7 +41,9 @@ class _Bench(TrainerCallback):
         started, self._prefilled, plays = time.perf_counter(), 0, []
         for seed in seeds:
             env = self._work.env(self._work.turns)
-            plays.append(_Play(env, Transcript(self._chat, True), str(env.reset(seed=int(seed))[0])))
+            plays.append(
+                _Play(env, Transcript(self._chat, True), str(env.reset(seed=int(seed))[0]))
+            )
         for _ in range(self._work.turns):
             for play in plays:
                 play.transcript.messages.append(Message("user", play.observation))

@@ -1,0 +1,69 @@
+"""What makes fp32 fast on a CPU, where plain torch falls short."""
+
+import ctypes
+import platform
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_FEW_ROWS = range(4, 64)
+# From glibc's malloc.h.
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -2, -4, -8
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """With the few rows of a decoding step, BLAS is twice as fast if the weights come first."""
+    if torch.is_grad_enabled() or x.numel() // x.shape[-1] not in _FEW_ROWS or not _is_plain(x):
+        return functional.linear(x, weight, bias)
+    output = weight.mm(x.flatten(0, -2).t().contiguous()).t().view(*x.shape[:-1], -1)
+    return output if bias is None else output + bias
+
+
+def _is_plain(x: Tensor) -> bool:
+    return type(x) is Tensor and x.is_cpu and x.dtype == torch.float32
+
+
+def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    """torch has no fused one for CPUs: its own makes three times the passes over memory."""
+    if not torch.is_grad_enabled():
+        return torch.rms_norm(x, weight.shape, weight, epsilon)
+    output: Tensor = _RmsNorm.apply(x.contiguous(), weight, epsilon)
+    return output
+
+
+class _RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        squares = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square()
+        factor: Tensor = (squares / len(weight) + epsilon).rsqrt()
+        ctx.save_for_backward(x, weight, factor)
+        return (x * factor).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        x, weight, factor = ctx.saved_tensors
+        # LayerNorm's fused backward, told that the mean was 0, differs by the mean's own gradient.
+        wanted = [True, ctx.needs_input_grad[1], False]
+        for_x, for_weight, _ = torch.ops.aten.native_layer_norm_backward(
+            gradient, x, weight.shape, torch.zeros_like(factor), factor, weight, None, wanted
+        )
+        return for_x.add_((gradient @ weight)[..., None] * factor / len(weight)), for_weight, None
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back to the system, which then clears each page again on its use.
+
+    This holds for the whole process. Threads that start later gain most, since they share the one
+    arena that can grow without limit.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        settings = {_M_ARENA_MAX: 1, _M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1, _M_TOP_PAD: 2**26}
+        for setting in settings.items():
+            ctypes.CDLL(None).mallopt(*setting)
+
+
+def return_freed_memory() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
