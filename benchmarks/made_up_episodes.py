@@ -27,8 +27,10 @@ class Shape(NamedTuple):
 def made_up_groups(shape: Shape, vocabulary: int) -> list[Group]:
     rng = np.random.default_rng(0)
 
+    one_object_each = np.arange(vocabulary).astype(object)  # new ints would take 32 bytes a token
+
     def ids(count: int) -> list[int]:
-        return list(rng.integers(vocabulary, size=count).tolist())
+        return list(rng.choice(one_object_each, count))
 
     def episode(prompt: list[int], group: int) -> Episode:
         turns: list[Turn] = []

@@ -87,6 +87,25 @@ def test_logprobs_are_plain_and_true_under_any_cache_pressure(
         asyncio.run(together())
 
 
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("shared", [0, 40])
+@pytest.mark.parametrize("own_lengths", [[5], [0, 0, 0], [9, 3, 8, 8, 6], [1, 1, 1, 150]])
+def test_long_replies_of_a_steady_batch_have_true_logprobs(
+    folder, oracle, bf16, shared, own_lengths
+):
+    prompts = [PROMPT[:shared] + [100 + n] * own or [1] for n, own in enumerate(own_lengths)]
+    requests = [request(prompt, 80 - 7 * n, seed=n) for n, prompt in enumerate(prompts)]
+    with ComputeThread() as compute:
+        engine = EmbeddedEngine(load_decoder(folder, bf16=bf16), two_letters, compute, 256, 4096)
+        firsts = generate(engine, *requests)
+        # These read the keys that the long replies left in the cache.
+        contexts = [prompt + first.ids for prompt, first in zip(prompts, firsts, strict=True)]
+        seconds = generate(engine, *(request(context, 4) for context in contexts))
+    for prompt, reply in zip(prompts + contexts, firsts + seconds, strict=True):
+        expected = oracle_logprobs(oracle, prompt, reply.ids).tolist()
+        assert reply.logprobs == pytest.approx(expected, abs=0.1 if bf16 else 1e-4)
+
+
 def test_no_token_is_computed_twice_across_episodes_and_turns(make_engine, decoder):
     engine, computed = make_engine(), []
     decoder.module.tok_embeddings.register_forward_hook(

@@ -27,7 +27,7 @@ from agentrl.trainer.trainer import Trainer
 MODELS = {
     "qwen3": {"head_dim": 16},
     "qwen2": {"tie_word_embeddings": True},
-    "llama": {"tie_word_embeddings": True, "pad_token_id": 2},
+    "llama": {"tie_word_embeddings": True, "pad_token_id": 2, "num_key_value_heads": 1},
 }
 
 
@@ -149,7 +149,8 @@ def test_packed_logits_equal_transformers(models, groups, share, tokens):
     decoder, oracle = models[0][False], models[2]
     for batch in micro_batches(groups, tokens, share):
         logits = decoder.logits(decoder.hidden(batch.tokens, batch.layout))[batch.nodes]
-        rows = [oracle(torch.tensor(r.ids)[None]).logits[0, r.targets - 1] for r in batch.rows]
+        ids = [torch.tensor(row.ids.array())[None] for row in batch.rows]
+        rows = [oracle(i).logits[0, r.targets - 1] for i, r in zip(ids, batch.rows, strict=True)]
         assert_relatively_close(logits, torch.cat(rows))
 
 

@@ -77,6 +77,14 @@ def test_the_check_passes_right_kernels(dtype):
     assert [(f.kernel, f.is_right) for f in findings] == [(n, True) for n in [*NAMES, "attention"]]
 
 
+@pytest.mark.parametrize("heads", [(4, 2, 32), (9, 3, 16), (2, 1, 8)])
+@pytest.mark.parametrize("shares", [True, False])
+def test_the_cpus_kernels_equal_their_formulas(heads, shares):
+    kernels = kernels_for("cpu", False, KernelsConfig())
+    findings = check_kernels(kernels, CPU, torch.float32, heads, shares)
+    assert {f.kernel: f.is_right for f in findings} == {"attention": True, "rms_norm": True}
+
+
 def wrong_past_512(real, q, *rest, **options):
     output = real(q, *rest, **options)[0]
     return (torch.cat([output[:513], output[513:514] * 0.5, output[514:]]),)

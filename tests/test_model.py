@@ -39,7 +39,8 @@ def test_logits_equal_transformers_before_and_after_export(name, tiny_model, tmp
     ids = np.random.default_rng(0).integers(400, size=200)
     expected = load_oracle(folder)(torch.from_numpy(ids)[None]).logits[0]
     decoder = load_decoder(folder, checkpointing=True)
-    assert_relatively_close(logits_of(decoder, ids), expected)
+    for length in (1, 16, 200):  # few rows take another path through the matmuls
+        assert_relatively_close(logits_of(decoder, ids[:length]), expected[:length])
 
     (out := tmp_path / "out").mkdir()
     write_weights(decoder.whole_tensors(torch.float32), out, file_bytes=50_000)

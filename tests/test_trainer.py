@@ -1,9 +1,12 @@
 import math
+import tracemalloc
 from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from support import episode_of, load_decoder, load_oracle, micro_batches, oracle_logprobs
 
 from agentrl import Ending
@@ -12,6 +15,8 @@ from agentrl.config.training import TrainerConfig
 from agentrl.model import layers
 from agentrl.model.weights import hugging_face_name
 from agentrl.trainer.optimizer import schedule
+from agentrl.trainer.packing import plan_trees
+from agentrl.trainer.rows import mini_batch
 from agentrl.trainer.trainer import Trainer
 
 PROMPT = list(range(10, 30))
@@ -99,6 +104,46 @@ def test_the_planner_cuts_between_groups_and_keeps_its_caps():
     fan = [episode_of(([1] * 90, [2 + i, 1], 1.0)) for i in range(3000)]
     assert max(b.layout.cu_k[-1] for b in micro_batches([fan], 200)) <= 32 * 200
     assert max(len(b.layout.cu_q) - 1 for b in micro_batches([fan], 10**6)) == 1024
+
+
+LENGTHS = st.one_of(st.integers(1, 700), st.sampled_from([255, 256, 257, 512]))
+
+
+@given(st.lists(st.lists(st.tuples(LENGTHS, LENGTHS, st.integers(1, 2)), min_size=1), min_size=1))
+def test_long_rewritten_histories_pack_to_their_trie_and_keep_their_contexts(plans):
+    episodes = []
+    for plan in plans[:3]:
+        turns, history = [], []
+        for kept, added, token in plan[:4]:
+            context = history[:kept] + [token] * added
+            turns.append((context, [3, token], 1.0))
+            history = [*context, 3, token]
+        episodes.append(episode_of(*turns))
+    (batch,) = micro_batches([episodes], 10**6)
+    layout, seen = batch.layout, []
+    for node, label in zip(batch.nodes, batch.labels, strict=True):
+        segment = np.searchsorted(layout.cu_q, node, side="right")
+        path = layout.gather[layout.cu_k[segment - 1] : layout.cu_k[segment]]
+        seen.append([*batch.tokens[path[path <= node]], label])
+    turns = [turn for episode in episodes for turn in episode.turns]
+    wanted = [turn.context_ids + turn.sampled_ids[:n] for turn in turns for n in (1, 2)]
+    assert sorted(seen) == sorted(wanted)
+    prefixes = {bytes(ids[:n]) for ids in wanted for n in range(1, len(ids))}
+    assert len(batch.tokens) == len(prefixes)
+
+
+def test_with_a_row_for_each_turn_a_plans_memory_grows_as_the_tokens_do():
+    def peak(turns):
+        contexts = ([1] * (1000 * turn) for turn in range(1, turns + 1))
+        groups = [[episode_of(*((context, [2, 3], 1.0) for context in contexts))]]
+        tracemalloc.start()
+        try:
+            assert sum(map(len, plan_trees(mini_batch(groups, None).rows, 10**5, True))) == turns
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(40) < 5 * peak(10)
 
 
 def test_a_real_nan_skips_the_update_and_leaves_no_trace(tiny_model):

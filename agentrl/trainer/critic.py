@@ -78,13 +78,13 @@ class Critic:
         rows = []
         firsts = accumulate((len(episode.turns) + 1 for episode in episodes), initial=0)
         for episode, place in zip(episodes, firsts, strict=False):
-            for turns in turns_by_row(episode):
+            for ids, turns in turns_by_row(episode):
                 starts = np.array([turn.context_length for turn in turns])
                 ends = starts + [len(turn.sampled_ids) for turn in turns]
                 places = place + np.arange(len(turns))
                 place += len(turns)
                 row = _Row(
-                    ids=np.array([*turns[-1].context_ids, *turns[-1].sampled_ids, 0]),  # a label
+                    ids=ids.continued(len(ids), [0]),  # a label
                     targets=np.concatenate([starts, ends]),
                     places=np.concatenate([places, places + 1]),
                     is_start=np.repeat([1, 0], len(turns)),

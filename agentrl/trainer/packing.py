@@ -11,8 +11,9 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from torch import Tensor
 
-from agentrl.model.attention import Ints, Layout, Segment, shared_length
+from agentrl.model.attention import Ints, Layout, Segment
 from agentrl.trainer.rows import Floats, Targets
+from agentrl.trainer.token_ids import TokenIds
 
 R = TypeVar("R", bound=Targets)
 
@@ -62,10 +63,10 @@ def rooted(branches: Sequence[Branch[R]]) -> Tree[R]:
 
 
 def _trie(rows: Sequence[R]) -> list[Branch[R]]:
-    branches, previous = [], np.empty(0, dtype=np.int64)
-    for row in sorted(rows, key=lambda row: row.ids[:-1].astype(">u4").tobytes()):
-        inputs = row.ids[:-1]
-        branches.append(Branch(row, shared_length(inputs, previous)))
+    branches, previous = [], TokenIds()
+    with_inputs = [(row.ids.continued(len(row.ids) - 1), row) for row in rows]
+    for inputs, row in sorted(with_inputs, key=lambda pair: pair[0].blocks):
+        branches.append(Branch(row, inputs.shared_with(previous)))
         previous = inputs
     return branches
 
@@ -93,19 +94,23 @@ def expand(tree: Tree[R]) -> MicroBatch[R]:
     if not tree:
         token = np.zeros(1, dtype=np.int64)
         return MicroBatch([], token, Layout.of([Segment(1, token)]), path, path)
-    tokens, segments, nodes = [], [], []
+    tokens, segments, nodes, labels = [], [], [], []
     for row, shared in tree:
-        suffix = row.ids[shared:-1]
+        ids = row.ids.array()
+        suffix = ids[shared:-1].copy()  # a view would keep the whole row
         path = np.concatenate([path[:shared], total + np.arange(len(suffix))])
         total += len(suffix)
         if len(suffix):
             tokens.append(suffix)
             segments.append(Segment(len(suffix), path))
         nodes.append(path[row.targets - 1])
-    rows = [branch.row for branch in tree]
-    labels = np.concatenate([row.ids[row.targets] for row in rows])
+        labels.append(ids[row.targets])
     return MicroBatch(
-        rows, np.concatenate(tokens), Layout.of(segments), np.concatenate(nodes), labels
+        [branch.row for branch in tree],
+        np.concatenate(tokens),
+        Layout.of(segments),
+        np.concatenate(nodes),
+        np.concatenate(labels),
     )
 
 

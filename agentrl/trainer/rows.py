@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from agentrl.config.loss import LossConfig
 from agentrl.episode import Episode, Group, Turn
 from agentrl.model.attention import Ints
+from agentrl.trainer.token_ids import TokenIds
 
 Floats = NDArray[np.float32]
 
@@ -18,7 +19,7 @@ Floats = NDArray[np.float32]
 class Targets:
     """A sequence, and where the head is read: at the token before each of `targets`."""
 
-    ids: Ints
+    ids: TokenIds
     targets: Ints
 
 
@@ -62,22 +63,24 @@ def mini_batch(groups: Sequence[Group], loss: LossConfig | None) -> MiniBatch:
             weight = 1 / (len(episodes) * divisor)
         # An episode's ratio is over all its turns, with an advantage or not.
         whole = touches_all or (unit == "episode" and any(t.advantage for t in episode.turns))
-        for turns in turns_by_row(episode):
+        for ids, turns in turns_by_row(episode):
             if trained := [turn for turn in turns if whole or turn.advantage]:
                 sequences = [next(numbers) if unit == "turn" else number for _ in trained]
-                rows.append(row_of(trained, weight, sequences))
+                rows.append(row_of(ids, trained, weight, sequences))
             else:
                 skipped += 1
     return MiniBatch(rows, skipped)
 
 
-def row_of(turns: Sequence[Turn], weight: float = 0, sequences: Sequence[int] | None = None) -> Row:
-    """The row that trains `turns`, each of which is in the context of the last."""
+def row_of(
+    ids: TokenIds, turns: Sequence[Turn], weight: float = 0, sequences: Sequence[int] | None = None
+) -> Row:
+    """The row that trains `turns`, all of which are within `ids`."""
     lengths = [len(turn.sampled_ids) for turn in turns]
     logprobs = [logprob for turn in turns for logprob in turn.logprobs]
     spans = np.array([span for turn in turns for span in turn.versions], np.int64).reshape(-1, 2)
     return Row(
-        ids=np.array(turns[-1].context_ids + turns[-1].sampled_ids),
+        ids=ids.continued(turns[-1].context_length + lengths[-1]),
         targets=np.concatenate([t.context_length + np.arange(len(t.sampled_ids)) for t in turns]),
         advantages=np.repeat([turn.advantage or 0.0 for turn in turns], lengths).astype(np.float32),
         weights=np.full(sum(lengths), weight, dtype=np.float32),
@@ -87,7 +90,11 @@ def row_of(turns: Sequence[Turn], weight: float = 0, sequences: Sequence[int] | 
     )
 
 
-def turns_by_row(episode: Episode) -> Iterator[list[Turn]]:
-    starts = [i for i, turn in enumerate(episode.turns) if turn.opens_row]
+def turns_by_row(episode: Episode) -> Iterator[tuple[TokenIds, list[Turn]]]:
+    """Each row's ids, through its last reply, and its turns."""
+    ids, starts = TokenIds(), [i for i, turn in enumerate(episode.turns) if turn.opens_row]
     for start, stop in pairwise([*starts, len(episode.turns)]):
-        yield episode.turns[start:stop]
+        turns = episode.turns[start:stop]
+        more = [token for turn in turns for token in turn.added_ids + turn.sampled_ids]
+        ids = ids.continued(turns[0].kept, more)
+        yield ids, turns

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -80,8 +81,8 @@ class Trainer:
         """For each turn that was played, the sum over its tokens of the KL from the reference."""
         assert self._loss is not None
         rows, count = [], 0
-        for turns in (turns for episode in played(groups) for turns in turns_by_row(episode)):
-            rows.append(row_of(turns, sequences=range(count, count + len(turns))))
+        for ids, turns in (row for episode in played(groups) for row in turns_by_row(episode)):
+            rows.append(row_of(ids, turns, sequences=range(count, count + len(turns))))
             count += len(turns)
         dealt, sums = self._deal(rows), np.zeros(count)
         self._score_reference([dealt], Tally())
@@ -147,8 +148,8 @@ class Trainer:
         # The first mini-batch is trained on the old weights, so it scores itself.
         tally, unscored = Tally(), deals[1:]
         if not deals:  # nothing to train, but the gap to the engine is measured on every step
-            first_turns = [ep.turns[0] for group in groups for ep in group if ep.turns]
-            unscored = [self._deal([row_of([turn]) for turn in first_turns[:1]])]
+            first = islice((row for group in groups for ep in group for row in turns_by_row(ep)), 1)
+            unscored = [self._deal([row_of(ids, turns[:1]) for ids, turns in first])]
         for batch in (batch for rows in unscored for batch in rows):
             self._record_old_logprobs(batch, self._score(self._model, batch, tally), tally)
         if self._reference is not None and self._loss.kl_in == "loss":

@@ -12,7 +12,10 @@ from agentrl_envs.wordle.words import load_words
 from agentrl import Env, Observation
 
 LEARNING_RATE = 1e-6
-_HINT = "Use the marks to rule words out, never repeat a guess, and write nothing but the guess itself, please."
+_HINT = (
+    "Use the marks to rule words out, never repeat a guess, and write nothing but the guess "
+    "itself, please."
+)
 
 Step = tuple[str, float, bool, bool, dict[str, Any]]
 
