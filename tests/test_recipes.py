@@ -49,11 +49,13 @@ def test_files_are_found_beside_the_recipe(tmp_path):
     for name in ("my_env.py", "tasks.jsonl"):
         (tmp_path / name).touch()
     (file := tmp_path / "r.yaml").write_text(
-        "model: {path: a/b}\nenv: {id: my_env.py:Env}\ntasks: {train: tasks.jsonl}"
+        "model: {path: a/b}\nenv: {id: my_env.py:Env}\n"
+        "tasks: {train: tasks.jsonl, eval: [tasks.jsonl, a/b, '${model.path}']}"
     )
     recipe = load_recipe(file)
     assert recipe.env.id == f"{tmp_path}/my_env.py:Env"
     assert recipe.tasks.train == f"{tmp_path}/tasks.jsonl"
+    assert recipe.tasks.eval == [recipe.tasks.train, "a/b", "a/b"]
 
 
 @pytest.mark.parametrize(

@@ -87,6 +87,12 @@ def shipped_recipes() -> dict[str, Path]:
     return {f"{path.parent.name}/{path.stem}": path for path in sorted(root.glob("*/*.yaml"))}
 
 
+def recipe_name(source: RecipeSource) -> str:
+    """What its run folder is called by default."""
+    name = "run" if isinstance(source, Mapping) else os.fspath(source)
+    return name.replace("/", "-") if name in shipped_recipes() else Path(name).stem
+
+
 def _find(name: str, folder: Path) -> Path:
     path = folder / Path(name).expanduser()
     if path.is_file():
@@ -152,12 +158,18 @@ def _look_beside(tree: DictConfig, folder: Path) -> None:
     for key in _KEYS_THAT_NAME_FILES:
         section, name = key.split(".")
         value = written[section].get(name) if isinstance(written.get(section), dict) else None
-        is_code = name in ("id", "estimator", "policy")
-        if not isinstance(value, str) or (is_code and ".py:" not in value):
-            continue
-        file = value.rpartition(":")[0] if is_code else value
-        if not Path(file).exists() and (folder / file).exists():
-            tree[section][name] = str(folder.resolve() / value)
+        if isinstance(value, list):
+            tree[section][name] = [_beside(each, folder, is_code=False) for each in value]
+        elif isinstance(value, str):
+            tree[section][name] = _beside(value, folder, name in ("id", "estimator", "policy"))
+
+
+def _beside(value: object, folder: Path, is_code: bool) -> object:
+    if not isinstance(value, str) or (is_code and ".py:" not in value):
+        return value
+    file = value.rpartition(":")[0] if is_code else value
+    found_only_there = not Path(file).exists() and (folder / file).exists()
+    return str(folder.resolve() / value) if found_only_there else value
 
 
 def _plain(value: Any) -> Any:
