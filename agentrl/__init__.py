@@ -1,6 +1,6 @@
 """Multi-turn reinforcement learning for language-model agents.
 
-The names below and `agentrl.advantages.estimate` are public. All other modules are private.
+The names below and those in `agentrl.advantages.__all__` are public. All other modules are private.
 """
 
 from agentrl import advantages
@@ -10,7 +10,8 @@ from agentrl.env.contract import Env
 from agentrl.env.mcp_tools import McpServer
 from agentrl.env.registry import register
 from agentrl.env.tools import Toolbox, ToolError, tool
-from agentrl.env.workers import WorkerError, WorkerPool
+from agentrl.env.worker_pool import WorkerPool
+from agentrl.env.workers import WorkerError
 from agentrl.episode import Action, Ending, Episode, Message, Observation, ToolCall, Turn
 from agentrl.errors import InputError, RunError
 from agentrl.rollout.agent import Agent, Reply

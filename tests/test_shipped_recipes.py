@@ -11,7 +11,7 @@ import agentrl
 from agentrl import InputError
 from agentrl.config.loading import load_recipe, shipped_recipes
 from agentrl.config.placement import place
-from agentrl.run.commands import dry_run
+from agentrl.run.inspecting import dry_run
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,6 @@
 """Credit assignment: from rewards to an advantage for each turn. NumPy only."""
 
-from agentrl.advantages.credit import estimate
+from agentrl.advantages.plain_lists import estimate
 from agentrl.advantages.trajectory import Trajectory, standardize
 
 __all__ = ["Trajectory", "estimate", "standardize"]

@@ -1,9 +1,8 @@
-"""Finding an estimator by name, and applying it to episodes or to plain lists."""
+"""Finding an estimator by name, and applying it to episodes."""
 
 import inspect
 import reprlib
-from collections.abc import Callable, Mapping, Sequence, Sized
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +11,7 @@ from pydantic import ValidationError
 
 from agentrl.advantages.estimators import ESTIMATORS, gae, turn_gae
 from agentrl.advantages.shaping import OverlongPenalty
-from agentrl.advantages.trajectory import Advantages, Floats, Groups, Trajectory, trajectory_of
+from agentrl.advantages.trajectory import Advantages, Floats, Groups, trajectory_of
 from agentrl.config.credit import SHARED_OPTIONS, AdvantageConfig
 from agentrl.config.problems import explain
 from agentrl.config.schema import Recipe
@@ -143,49 +142,6 @@ def flattened(advantages: Advantages) -> Floats:
 def has_signal(group: Group) -> bool:
     """Equal totals can still differ turn by turn, so this looks at the advantages."""
     return any(turn.advantage for episode in group for turn in episode.turns)
-
-
-def estimate(
-    name: str,
-    rewards: Sequence[Sequence[float]],
-    states: Sequence[Sequence[str | None]] | None = None,
-    *,
-    tokens: Sequence[Sequence[int]] | None = None,
-    values: Sequence[Sequence[float]] | None = None,
-    final_values: Sequence[float] | None = None,
-    **options: Any,
-) -> list[list[float]]:
-    """One group's advantages: a list of turn rewards per episode in, the same shape out.
-
-    `states`, `tokens` (1 by default) and `values` have that shape too. `final_values` has a
-    number for each episode: the value to bootstrap from if it was cut short, and otherwise 0.
-    """
-    if not all(isinstance(episode, Sized) for episode in rewards):
-        raise InputError("rewards must have a list for each episode, as in [[1], [0]].")
-    lengths = [len(episode) for episode in rewards]
-    for label, given in {"states": states, "tokens": tokens, "values": values}.items():
-        if given is not None and [len(episode) for episode in given] != lengths:
-            raise InputError(f"{label} must have an entry for each reward.")
-    if final_values is not None and len(final_values) != len(rewards):
-        raise InputError("final_values must have an entry for each episode.")
-    group = [
-        Trajectory(
-            rewards=_finite("Rewards", rewards[i]),
-            states=[None] * length if states is None else states[i],
-            tokens=np.array([1] * length if tokens is None else tokens[i], dtype=np.int64),
-            values=None if values is None else _finite("Values", values[i]),
-            final_value=0.0 if final_values is None else final_values[i],
-        )
-        for i, length in enumerate(lengths)
-    ]
-    return [advantages.tolist() for advantages in load_estimator(name, options)([group])[0]]
-
-
-def _finite(label: str, numbers: Sequence[float]) -> Floats:
-    with suppress(TypeError, ValueError):
-        if np.isfinite(array := np.array(numbers, dtype=np.float64)).all():
-            return array
-    raise InputError(f"{label} must be finite numbers, got {list(numbers)}.")
 
 
 def _defaults(function: Callable[..., object]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoTokenizer
 from agentrl.authoring.findings import Check, Finding
 from agentrl.authoring.playthroughs import Playthrough
 from agentrl.authoring.trial import Trial
+from agentrl.config.playing import DEFAULT_CONTEXT
 from agentrl.config.schema import Recipe
 from agentrl.engines.protocol import Completion
 from agentrl.episode import Action, Ending, Episode
@@ -22,7 +23,6 @@ from agentrl.rollout.loop import AgentLoop
 from agentrl.rollout.players import Cue
 from agentrl.textfiles import read_text
 
-_DEFAULT_CONTEXT = 4096
 _SHORTEN = "Shorten the observations and tool schemas, or raise rollout.max_context."
 
 
@@ -58,7 +58,7 @@ class TokenChecks:
             raise InputError(f"{path} has no chat template. Name one in model.chat_template.")
         eos_ids = frozenset({tokenizer.eos_token_id} - {None})
         self._chat = ChatFormat(tokenizer, eos_ids, recipe.model.template_options)
-        window = _DEFAULT_CONTEXT
+        window = DEFAULT_CONTEXT
         with suppress(OSError, ValueError, AttributeError):  # a tokenizer may come alone
             config = AutoConfig.from_pretrained(path, trust_remote_code=False)
             window = min(window, config.max_position_embeddings)

@@ -7,7 +7,7 @@ import typer
 
 from agentrl.cli.arguments import Overrides, RecipeName
 from agentrl.config.loading import parse_overrides
-from agentrl.run import commands
+from agentrl.run import commands, inspecting
 
 app = typer.Typer()
 
@@ -23,7 +23,7 @@ def train(
 ) -> None:
     """Train by reinforcement learning. The same command resumes."""
     if dry_run:
-        commands.dry_run(recipe, parse_overrides(overrides or []))
+        inspecting.dry_run(recipe, parse_overrides(overrides or []))
     else:
         commands.train(recipe, **parse_overrides(overrides or []))
 
@@ -49,7 +49,7 @@ def tasks(
     ] = None,
 ) -> None:
     """Print the training tasks as read, a JSON line each."""
-    commands.show_tasks(recipe, parse_overrides(overrides or []), parquet)
+    inspecting.show_tasks(recipe, parse_overrides(overrides or []), parquet)
 
 
 @app.command()
@@ -75,4 +75,4 @@ def doctor(
     overrides: Overrides = None,
 ) -> None:
     """Check this machine's versions, kernels and collectives."""
-    commands.doctor(recipe, parse_overrides(overrides or []))
+    inspecting.doctor(recipe, parse_overrides(overrides or []))

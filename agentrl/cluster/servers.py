@@ -7,7 +7,8 @@ from typing import Any
 from agentrl.cluster.actors import Actor, ActorLostError
 from agentrl.cluster.reservation import Reservation
 from agentrl.config.training import ModelConfig
-from agentrl.engines.vllm.launch import Launch, LocalServer
+from agentrl.engines.vllm.launch import Launch
+from agentrl.engines.vllm.server import LocalServer
 from agentrl.errors import InputError
 
 

@@ -13,6 +13,8 @@ from pydantic import (
 
 from agentrl.config.section import Options, Section, Share, Text, Url
 
+DEFAULT_CONTEXT = 4096
+
 
 class EnvConfig(Section):
     id: Text

@@ -13,7 +13,8 @@ from typing import Any, Protocol
 from agentrl.config.playing import EnvConfig
 from agentrl.env.registry import EnvFactory, env_target
 from agentrl.env.worker_main import invoke, raised
-from agentrl.env.workers import Worker, WorkerError, env_deadline
+from agentrl.env.worker_pool import env_deadline
+from agentrl.env.workers import Worker, WorkerError
 from agentrl.episode import Action, ToolCall
 
 
@@ -45,7 +46,7 @@ class Process(Protocol):
 
 def make_host(config: EnvConfig, factory: EnvFactory | None) -> Host:
     """`factory` is None for an environment that only another Python can import."""
-    if config.runs_in in ("process", "ray"):  # a run puts the latter on Ray, and other tools here
+    if config.runs_in in ("process", "ray"):  # the latter only to check its options here
         return ProcessHost(config)
     assert factory is not None
     return _ThisProcess(config, factory)

@@ -15,13 +15,8 @@ from agentrl.engines.batcher import cache_bytes_per_token
 from agentrl.engines.embedded import EmbeddedEngine
 from agentrl.engines.protocol import Engine
 from agentrl.engines.vllm.engine import VllmEngine
-from agentrl.engines.vllm.launch import (
-    AttachedServer,
-    LocalServer,
-    Server,
-    plan_launch,
-    refuse_sleeping_experts,
-)
+from agentrl.engines.vllm.launch import plan_launch, refuse_sleeping_experts
+from agentrl.engines.vllm.server import AttachedServer, LocalServer, Server
 from agentrl.engines.vllm.sync import WeightSync
 from agentrl.errors import InputError
 from agentrl.model.building import Build, check_degrees

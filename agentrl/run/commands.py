@@ -1,18 +1,14 @@
 """`train`, `sft` and `evaluate`, from a recipe to a summary. Torch loads once the checks pass."""
 
 import json
-import os
 from collections.abc import Mapping
 from contextlib import closing
 from itertools import count
 from pathlib import Path
 from typing import Any, TypedDict
 
-from agentrl.config.loading import RecipeSource, load_recipe, shipped_recipes
-from agentrl.env.task_files import read_tasks, write_tasks
+from agentrl.config.loading import RecipeSource, load_recipe, recipe_name
 from agentrl.episode import Episode
-from agentrl.errors import AbsentError, InputError, RunError
-from agentrl.redaction import redacted
 from agentrl.run import atomic
 from agentrl.run.display import Display
 from agentrl.run.episode_files import episode_file, read_episodes, write_episodes
@@ -21,7 +17,6 @@ from agentrl.run.folder import RunFolder
 from agentrl.run.interrupts import run_interruptibly
 from agentrl.run.plan import Command, Plan, make_plan
 from agentrl.run.statistics import Evaluation, evaluation_of
-from agentrl.run.versions import Check, check_versions
 
 
 class Summary(TypedDict):
@@ -46,59 +41,6 @@ def sft(recipe: RecipeSource, /, **overrides: Any) -> Summary:
 def evaluate(recipe: RecipeSource, /, **overrides: Any) -> Evaluation:
     """Play the evaluation tasks with `model.path`."""
     return run_interruptibly(_evaluate(recipe, overrides))
-
-
-def dry_run(source: RecipeSource, overrides: Mapping[str, Any]) -> None:
-    recipe, absent = load_recipe(source, overrides), []
-    steps = recipe.run.steps
-    try:
-        with closing(run_interruptibly(make_plan("train", recipe, "run"))) as plan:
-            steps = plan.steps
-    except AbsentError as error:
-        absent.append(str(error))
-    from agentrl.run.dry_run import describe_run
-
-    print(redacted("\n".join(describe_run(recipe, steps, absent))))
-
-
-def doctor(source: RecipeSource | None, overrides: Mapping[str, Any]) -> None:
-    recipe = None if source is None else load_recipe(source, overrides)
-    display, failures = Display(), []
-
-    def show(check: Check) -> None:
-        display.say(
-            f"{'ok  ' if check.passed else 'FAIL'}  {check.text}", "" if check.passed else "red"
-        )
-        failures.extend([] if check.passed else [check])
-
-    async def check_all() -> None:
-        for check in check_versions(recipe.engine if recipe else None):
-            show(check)
-        from agentrl.run.doctor import check_machine  # after those, since they may say why it fails
-
-        async for check in check_machine(recipe, display):
-            show(check)
-
-    run_interruptibly(check_all())
-    if failures:
-        raise RunError(f"{len(failures)} of the checks failed.")
-
-
-def show_tasks(source: RecipeSource, overrides: Mapping[str, Any], parquet: Path | None) -> None:
-    recipe = load_recipe(source, overrides)
-    table = read_tasks(recipe.tasks, "train")
-    if table is None and recipe.mix:
-        raise InputError("A mix has tasks for each member. Name one's files: tasks.train=FILE")
-    if table is None:
-        raise InputError("tasks.train is not set, so this recipe's tasks are seeds.")
-    if parquet is None:
-        for row in table:
-            print(json.dumps(row, ensure_ascii=False))
-    elif parquet.is_dir():
-        raise InputError(f"--parquet: {parquet} is a folder. Name a file.")
-    else:
-        with atomic.replacing(parquet) as partial:
-            write_tasks(table, partial)
 
 
 async def _train(command: Command, source: RecipeSource, overrides: Mapping[str, Any]) -> Summary:
@@ -154,9 +96,7 @@ async def _evaluate(source: RecipeSource, overrides: Mapping[str, Any]) -> Evalu
 
 
 async def _plan(command: Command, source: RecipeSource, overrides: Mapping[str, Any]) -> Plan:
-    name = "run" if isinstance(source, Mapping) else os.fspath(source)
-    name = name.replace("/", "-") if name in shipped_recipes() else Path(name).stem
-    return await make_plan(command, load_recipe(source, overrides), name)
+    return await make_plan(command, load_recipe(source, overrides), recipe_name(source))
 
 
 def _evaluated(folder: RunFolder, step: int) -> list[Episode]:

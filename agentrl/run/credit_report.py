@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from agentrl.advantages.scoring import Estimate, Ranking
 from agentrl.run.credit_comparison import Comparison
-from agentrl.run.listing import markdown_table
+from agentrl.run.tables import markdown_table
 
 _ENOUGH_GROUPS = 16
 _SIZES = {"1": (1, 1), "2": (2, 2), "3-4": (3, 4), "5-8": (5, 8), "9 or more": (9, math.inf)}

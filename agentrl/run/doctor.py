@@ -50,10 +50,8 @@ def _kernels(recipe: Recipe | None, kind: DeviceKind) -> Iterator[Check]:
         config = open_config(recipe.model)
         heads = config.num_attention_heads, config.num_key_value_heads, head_size(config)
     bf16 = trainer.uses_bf16(kind)
-    kernels, dtype = (
-        kernels_for(kind, bf16, trainer.kernels),
-        torch.bfloat16 if bf16 else torch.float32,
-    )
+    kernels = kernels_for(kind, bf16, trainer.kernels)
+    dtype = torch.bfloat16 if bf16 else torch.float32
     for kernel, is_right, detail in check_kernels(
         kernels, claim_device(kind), dtype, heads, trainer.share_prefixes
     ):

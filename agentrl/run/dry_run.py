@@ -9,6 +9,7 @@ import yaml
 from agentrl.config.cluster import DeviceKind
 from agentrl.config.engine import EngineConfig
 from agentrl.config.placement import Placement, needs_ray, place
+from agentrl.config.playing import DEFAULT_CONTEXT
 from agentrl.config.schema import Recipe
 from agentrl.engines.vllm.launch import EXTENSION_FOLDER, plan_launch, refuse_sleeping_experts
 from agentrl.errors import AbsentError
@@ -17,7 +18,7 @@ from agentrl.model.devices import find_device
 from agentrl.model.files import expert_count, open_config
 from agentrl.run.memory_estimate import engine_bytes, parameter_counts, trainer_bytes
 from agentrl.run.plan import needs_critic, refuse_idle_keys
-from agentrl.run.workbench import DEFAULT_CONTEXT, max_context
+from agentrl.run.workbench import max_context
 from agentrl.trainer.balancing import micro_batch_tokens
 from agentrl.trainer.losses import PolicyLoss
 

@@ -3,9 +3,7 @@
 from pathlib import Path
 
 import torch
-import yaml
 
-from agentrl.config.loading import load_recipe
 from agentrl.errors import InputError
 from agentrl.model.building import Build
 from agentrl.model.decoder import Decoder
@@ -38,8 +36,8 @@ def export_checkpoint(run: Path, target: Path | None, adapter: bool, bf16: bool)
     folder = RunFolder(run.expanduser())
     if not folder.recipe.is_file() or (progress := folder.checkpoints.latest()) is None:
         raise InputError(f"{run} is not a run folder with a checkpoint.")
-    folder.command()
-    recipe = load_recipe(yaml.safe_load(folder.recipe.read_bytes()))
+    folder.command()  # refuses a newer format
+    recipe = folder.stored_recipe()
     trainer = recipe.trainer
     if adapter and (trainer.lora is None or bf16):
         raise InputError("--adapter needs a run with trainer.lora, and is always fp32.")
@@ -50,10 +48,8 @@ def export_checkpoint(run: Path, target: Path | None, adapter: bool, bf16: bool)
     files = open_model(recipe.model)
     if trainer.lora is not None and fingerprint(files.folder) != progress.reference_checksum:
         raise InputError(f"The weights in {recipe.model.path}, this run's base, have changed.")
-    model, dtype = (
-        Decoder(files, Build(2, lora=trainer.lora)),
-        torch.bfloat16 if bf16 else torch.float32,
-    )
+    model = Decoder(files, Build(2, lora=trainer.lora))
+    dtype = torch.bfloat16 if bf16 else torch.float32
     trained = {f"model.{n}": w.detach() for n, w in model.weights().items() if w.requires_grad}
     load_state(trained, folder.checkpoints.path(progress.step), alone=True)
     with atomic.replacing(target) as partial:

@@ -91,16 +91,23 @@ class RunFolder:
             raise InputError(f"Cannot read {self._marker}. {describe(error)}") from error
         raise InputError(f"{self.path} has run format {marker['format']}. Upgrade AgentRL.")
 
+    def stored_recipe(self) -> Recipe:
+        return load_recipe(yaml.safe_load(self.recipe.read_bytes()))
+
     def resume_point(self, recipe: Recipe, command: str) -> Progress:
         """Where this recipe goes on in this folder. It changes nothing."""
         if not self._marker.exists():
             self._refuse_foreign_files()
             return Progress()
-        self.command()  # nothing of a newer format may be read, or written over
+        held = self.command()  # nothing of a newer format may be read, or written over
         progress = self.checkpoints.latest()
         if progress is None and not (self.metrics.exists() and self.metrics.stat().st_size):
             return Progress()  # no step was ever trained, so a corrected recipe may start over
-        self._refuse_another_run(recipe, command)
+        if held != command:
+            raise InputError(
+                f"{self.path} holds a run of `agentrl {held}`. Choose another run.dir."
+            )
+        self._refuse_another_recipe(recipe)
         if progress is None and self.summary.exists():
             raise InputError(
                 f"{self.path} holds a finished run without its checkpoints, so it cannot go on. "
@@ -140,13 +147,8 @@ class RunFolder:
                     f"{path.name} in it. Choose another."
                 )
 
-    def _refuse_another_run(self, recipe: Recipe, command: str) -> None:
-        if (held := self.command()) != command:
-            raise InputError(
-                f"{self.path} holds a run of `agentrl {held}`. Choose another run.dir."
-            )
-        stored = load_recipe(yaml.safe_load(self.recipe.read_bytes()))
-        old, new = dict(_flat(stored.storable())), dict(_flat(recipe.storable()))
+    def _refuse_another_recipe(self, recipe: Recipe) -> None:
+        old, new = dict(_flat(self.stored_recipe().storable())), dict(_flat(recipe.storable()))
         differences = [
             f"  {key}: {old.get(key)!r} there, {new.get(key)!r} here"
             for key in old | new

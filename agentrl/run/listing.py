@@ -1,7 +1,6 @@
-"""Lists on the command line, and tables in the terminal."""
+"""Lists and ranges on the command line."""
 
 import re
-from collections.abc import Sequence
 
 from agentrl.errors import InputError
 
@@ -26,11 +25,3 @@ def parse_steps(text: str) -> range:
     if not steps:
         raise InputError(f"--steps: '{text}' is neither a step nor a range such as 10-20.")
     return steps
-
-
-def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """Aligned, so that it reads in a terminal as well."""
-    cells = [[cell.replace("|", r"\|") for cell in row] for row in (header, *rows)]
-    widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in cells)

@@ -28,7 +28,8 @@ T = TypeVar("T")
 def agent_function(recipe: Recipe, needs_teacher: bool) -> AgentFunction | None:
     """What `env.id` names, if that plays through the gateway."""
     config = recipe.env
-    if config is None or config.python is not None:
+    assert config is not None
+    if config.python is not None:
         return None
     function = env_creator(config)
     if not inspect.iscoroutinefunction(function):
@@ -53,9 +54,8 @@ def agent_function(recipe: Recipe, needs_teacher: bool) -> AgentFunction | None:
     return function
 
 
-async def checked_host(recipe: Recipe, needs_teacher: bool) -> Host | None:
-    if recipe.env is None:
-        return None
+async def checked_host(recipe: Recipe, needs_teacher: bool) -> Host:
+    assert recipe.env is not None
     if recipe.env.python is not None:  # only that Python can import it
         await _check_in_its_own_python(recipe.env, recipe.env.python)
         return _host(recipe, None)

@@ -12,8 +12,8 @@ import numpy as np
 
 from agentrl.advantages.trajectory import Floats
 from agentrl.run import atomic
-from agentrl.run.listing import markdown_table
 from agentrl.run.saved_run import Curve, SavedRun, smoothed
+from agentrl.run.tables import markdown_table
 
 _TITLES = {
     "success": "Training success",

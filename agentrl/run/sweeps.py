@@ -9,7 +9,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from agentrl.config.loading import load_recipe, parse_overrides, shipped_recipes
+from agentrl.config.loading import load_recipe, parse_overrides, recipe_name
 from agentrl.errors import InputError, RunError
 from agentrl.run import commands
 from agentrl.run.display import Display
@@ -42,10 +42,7 @@ def sweep(source: str, arguments: Sequence[str]) -> Path:
         display.say(f"\nRun {number} of {len(cells)}: {cell.folder}", "bold")
         try:
             commands.train(source, **cell.overrides)
-        except (
-            InputError,
-            RunError,
-        ) as error:  # one setting that diverges must not cost the others
+        except (InputError, RunError) as error:  # one that diverges must not cost the others
             display.say(f"Error: {error}", "red")
             failures.append(f"  {cell.folder}: {str(error).splitlines()[0]}")
         else:
@@ -78,14 +75,13 @@ def _choices(arguments: Sequence[str]) -> dict[str, list[str]]:
 def _cells(source: str, choices: Mapping[str, list[str]]) -> tuple[Path, list[_Cell]]:
     """Seed by seed, so that a sweep that is stopped early has tried every setting."""
     keys = sorted(choices, key=lambda key: key != _SEED)
-    name = source.replace("/", "-") if source in shipped_recipes() else Path(source).stem
     roots, cells = set(), []
     for values in product(*(choices[key] for key in keys)):
         typed = dict(zip(keys, values, strict=True))
         overrides = parse_overrides([f"{key}={value}" for key, value in typed.items()])
         run = load_recipe(source, overrides).run
         # A recipe's own run.dir is for a single run.
-        where = Path(run.dir or f"runs/{name}").expanduser()
+        where = Path(run.dir or f"runs/{recipe_name(source)}").expanduser()
         roots.add(root := where if "run.dir" in typed else Path(f"{where}-sweep"))
         settings = {key: typed[key] for key in keys if len(choices[key]) > 1 and key != _SEED}
         folder = root / _folder_name(settings) / f"seed-{run.seed}"

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import chain
 from typing import Any, TypeVar
 
-from agentrl.config.playing import RolloutConfig
+from agentrl.config.playing import DEFAULT_CONTEXT, RolloutConfig
 from agentrl.config.schema import Recipe
 from agentrl.engines.protocol import Engine, Sampling
 from agentrl.env.outcomes import valid_unicode
@@ -29,7 +29,6 @@ T = TypeVar("T")
 
 _log = logging.getLogger(__name__)
 
-DEFAULT_CONTEXT = 4096
 _WATCH_SECONDS = 5
 
 

@@ -12,11 +12,11 @@ from aiohttp.typedefs import Handler
 from pydantic import BaseModel, ValidationError
 
 from agentrl.errors import InputError
+from agentrl.processes import LOOPBACK
 from agentrl.viewer.site import CurvesQuery, EpisodeQuery, EpisodesQuery, GroupQuery, Site
 
 Q = TypeVar("Q", bound=BaseModel)
 
-_LOOPBACK = "127.0.0.1"
 _HEADERS = {
     # Were any model text to get past the escaping, it could still run nothing and load nothing.
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'self'; "
@@ -31,13 +31,13 @@ def serve(paths: Sequence[Path], estimators: str | None, port: int) -> None:
     """Until Ctrl-C."""
     app = make_app(Site(paths, estimators))
     try:
-        listener = socket.create_server((_LOOPBACK, port))
+        listener = socket.create_server((LOOPBACK, port))
     except OSError as error:
         raise InputError(
             f"--port: cannot listen on {port}: {os.strerror(error.errno or 0)}. "
             "Choose another, or 0 for any."
         ) from error
-    url = f"http://{_LOOPBACK}:{listener.getsockname()[1]}"
+    url = f"http://{LOOPBACK}:{listener.getsockname()[1]}"
     web.run_app(app, sock=listener, print=lambda _: print(f"Open {url}  (Ctrl-C ends)", flush=True))
 
 
@@ -78,8 +78,8 @@ def make_app(site: Site) -> web.Application:
 @web.middleware
 async def _only_by_a_local_name(request: web.Request, handler: Handler) -> web.StreamResponse:
     """Or a web site could point a name of its own at this machine, and read the runs."""
-    if request.host.partition(":")[0] not in (_LOOPBACK, "localhost"):
-        raise web.HTTPForbidden(text=f"Open the viewer as {_LOOPBACK} or localhost.")
+    if request.host.partition(":")[0] not in (LOOPBACK, "localhost"):
+        raise web.HTTPForbidden(text=f"Open the viewer as {LOOPBACK} or localhost.")
     return await handler(request)
 
 

@@ -18,8 +18,9 @@ import agentrl
 from agentrl.config.engine import EngineConfig
 from agentrl.engines.protocol import Request, Sampling
 from agentrl.engines.vllm.client import Client
-from agentrl.engines.vllm.launch import AttachedServer, LocalServer, plan_launch
-from agentrl.run.commands import doctor
+from agentrl.engines.vllm.launch import plan_launch
+from agentrl.engines.vllm.server import AttachedServer, LocalServer
+from agentrl.run.inspecting import doctor
 
 
 @pytest.fixture(scope="module")

@@ -13,8 +13,8 @@ import aiohttp
 from agentrl.config.engine import EngineConfig
 from agentrl.engines.protocol import Completion, Decode, EngineCounters, Request
 from agentrl.engines.vllm.client import Stretch, UnavailableError
-from agentrl.engines.vllm.launch import Server
 from agentrl.engines.vllm.replica import Replica
+from agentrl.engines.vllm.server import Server
 from agentrl.engines.vllm.sync import WeightSync, for_each
 from agentrl.episode import FinishReason, VersionSpan
 from agentrl.errors import InputError, RunError
@@ -75,12 +75,8 @@ class VllmEngine:
             versions += [version] * len(stretch.ids)
             stop = self._first_stop(ids, request) if was_interrupted else None
             if stop is not None or stretch.finish_reason == "stop":
-                ids, logprobs, versions, reason = (
-                    ids[:stop],
-                    logprobs[:stop],
-                    versions[:stop],
-                    "stop",
-                )
+                ids, logprobs, versions = ids[:stop], logprobs[:stop], versions[:stop]
+                reason = "stop"
             elif stretch.finish_reason == "length" or len(ids) == request.max_tokens:
                 reason = "length"
         spans = [VersionSpan(versions.count(each), each) for each in dict.fromkeys(versions)]

@@ -1,18 +1,16 @@
-"""The command that starts a vLLM server, and the process that it becomes."""
+"""The command that starts a vLLM server, and the settings that it refuses."""
 
 import json
 import os
-import re
-import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-from agentrl.config.cluster import HCCL_PORTS, VISIBILITY, DeviceKind
+from agentrl.config.cluster import HCCL_PORTS, DeviceKind
 from agentrl.config.engine import EngineConfig
 from agentrl.errors import InputError
-from agentrl.processes import LOOPBACK, LOOPBACK_INTERFACE, Guarded, free_port
+from agentrl.processes import LOOPBACK
 
 EXTENSION_FOLDER = Path(__file__).with_name("standalone")
 
@@ -140,67 +138,3 @@ def _arguments(flags: Mapping[str, Any]) -> list[str]:
         elif value is not None:
             arguments += [f"--{name}", json.dumps(value) if isinstance(value, dict) else str(value)]
     return arguments
-
-
-class Server(Protocol):
-    """Its calls block, briefly."""
-
-    def start(self) -> str:
-        """Returns its URL, before it answers there. Whatever was left of it is stopped first."""
-
-    def death(self) -> str | None:
-        """Why it ended, if it has."""
-
-    def stop(self) -> None: ...
-
-
-@dataclass(frozen=True)
-class AttachedServer:
-    url: str
-
-    def start(self) -> str:
-        return self.url.rstrip("/").removesuffix("/v1")
-
-    def death(self) -> None:
-        pass
-
-    def stop(self) -> None:
-        pass
-
-
-class LocalServer:
-    def __init__(self, launch: Launch, devices: Sequence[str], log: Path, host: str = LOOPBACK):
-        self._launch, self._log, self._host = launch, log, host
-        self._variables = dict(launch.variables)
-        if launch.device != "cpu":
-            self._variables[VISIBILITY[launch.device]] = ",".join(devices)
-        if host == LOOPBACK:
-            self._variables.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK_INTERFACE)
-        python = shutil.which(launch.command[0])
-        if python is None:
-            raise InputError(
-                f"engine.python: there is no program {launch.command[0]}. "
-                "Name a Python that has vLLM. For a CPU, `make vllm-cpu` builds one."
-            )
-        for name, first in {"PYTHONPATH": EXTENSION_FOLDER, "PATH": Path(python).parent}.items():
-            rest = self._variables.get(name, os.environ.get(name))
-            self._variables[name] = os.pathsep.join(filter(None, [str(first), rest]))
-        self._process: Guarded | None = None
-
-    def start(self) -> str:
-        self.stop()
-        port = free_port()
-        command = [*self._launch.command, "--host", self._host, "--port", str(port)]
-        self._process = Guarded(command, self._variables, self._log)
-        return f"http://{self._host}:{port}"
-
-    def death(self) -> str | None:
-        if self._process is None or self._process.running:
-            return None
-        lines = self._process.output()
-        errors = dict.fromkeys(m[0] for line in lines if (m := re.search(r"\w*[Ee]rror\b.*", line)))
-        return "\n".join([f"Its log is {self._log}.", *(list(errors)[-4:] or lines[-4:])])
-
-    def stop(self) -> None:
-        if self._process is not None:
-            self._process.stop()

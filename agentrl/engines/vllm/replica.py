@@ -8,7 +8,7 @@ import aiohttp
 from agentrl.config.engine import EngineConfig
 from agentrl.engines.protocol import Request
 from agentrl.engines.vllm.client import Client, Stretch
-from agentrl.engines.vllm.launch import Server
+from agentrl.engines.vllm.server import Server
 from agentrl.errors import InputError, RunError
 
 _POLL_SECONDS = 0.25

@@ -94,8 +94,8 @@ class Calls:
         finally:
             self._sampling.remove(sampling)
             self._last_busy = asyncio.get_running_loop().time()
-        action = _as_returned(move, request, number)
-        self._chats.remember(chat, action, _reasoning(move), move.completion.ids)
+        action, reasoning = _as_returned(move, request, number), _reasoning(move)
+        self._chats.remember(chat, action, reasoning, move.completion.ids)
         stored = copy.copy(action)
         if request.tools:  # the client gets text, but the metrics must count them
             stored.tool_calls += tuple(call for call in move.action.tool_calls if call.error)
@@ -104,7 +104,7 @@ class Calls:
             id=self._answer_id(number),
             model=request.model,
             action=action,
-            reasoning=_reasoning(move),
+            reasoning=reasoning,
             finish_reason="tool_calls" if action.tool_calls else move.completion.finish_reason,
             prompt_tokens=len(move.context.ids),
             completion_tokens=len(move.completion.ids),

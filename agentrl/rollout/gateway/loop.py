@@ -137,9 +137,10 @@ def _pay(episode: Episode, calls: Calls, result: object) -> None:
     if isinstance(given, np.ndarray):
         given = given.tolist()
     if isinstance(given, Mapping):
-        if unknown := [key for key in given if key not in calls.answer_ids]:
+        answer_ids = calls.answer_ids
+        if unknown := [key for key in given if key not in answer_ids]:
             raise ContractError("rewards by call need the ids of the completions", unknown[0])
-        given = [given.get(answer_id, 0.0) for answer_id in calls.answer_ids]
+        given = [given.get(answer_id, 0.0) for answer_id in answer_ids]
     elif not isinstance(given, list | tuple):
         given = [0.0] * (len(turns) - 1) + [given]
     elif calls.overlapped:

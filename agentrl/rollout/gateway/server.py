@@ -10,11 +10,11 @@ from functools import lru_cache
 
 from aiohttp import web
 
+from agentrl.processes import LOOPBACK
 from agentrl.rollout.gateway.wire import Answer, ChatRequest, RefusalError, parse_request
 
 Completer = Callable[[ChatRequest], Awaitable[Answer]]
 
-_HOST = "127.0.0.1"
 _MAX_BODY_BYTES = 2**26  # so that it is the context's limit that refuses a long chat
 _BACKLOG = 4096
 
@@ -35,7 +35,7 @@ class Server:
         try:
             async with self._starting:
                 self._runner = self._runner or await self._start()
-            yield f"http://{_HOST}:{self._runner.addresses[0][1]}/{key}/v1"
+            yield f"http://{LOOPBACK}:{self._runner.addresses[0][1]}/{key}/v1"
         finally:
             del self._episodes[key]
             if not self._episodes and self._runner is not None:
@@ -47,7 +47,7 @@ class Server:
         server = web.Server(self._handle, handler_cancellation=True, access_log=None)
         runner = web.ServerRunner(server, shutdown_timeout=0.1)
         await runner.setup()
-        await web.TCPSite(runner, _HOST, 0, backlog=_BACKLOG).start()
+        await web.TCPSite(runner, LOOPBACK, 0, backlog=_BACKLOG).start()
         return runner
 
     async def _handle(self, request: web.BaseRequest) -> web.Response:

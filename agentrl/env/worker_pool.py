@@ -1,0 +1,83 @@
+"""Workers that an environment's instances share, for one function such as a grader."""
+
+import asyncio
+import atexit
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from typing import Any
+
+from agentrl.env.workers import Worker, WorkerError
+
+env_deadline: ContextVar[asyncio.Timeout | None] = ContextVar("env_deadline", default=None)
+"""That of the environment call under way."""
+
+
+class WorkerPool:
+    """Runs `module:function` or `file.py:function` on JSON data, from any thread or event loop.
+
+    A call that takes over `timeout` seconds, not counting its wait in the queue, raises
+    TimeoutError, and its worker is replaced. If the function raises, the call raises WorkerError.
+    """
+
+    def __init__(
+        self, function: str, *, size: int = 2, timeout: float = 60, python: str | None = None
+    ) -> None:
+        self._function, self._timeout = function, timeout
+        self._workers = [Worker(function, python) for _ in range(size)]
+        self._unclaimed = list(self._workers)
+        self._own = threading.local()
+        self._handover = threading.Lock()
+        self._threads = ThreadPoolExecutor(size, thread_name_prefix="agentrl-worker")
+        atexit.register(self.close)
+
+    async def call(self, *arguments: Any) -> Any:
+        busy: list[Worker] = []
+        try:
+            with _env_clock_stopped():
+                return await asyncio.wrap_future(self._threads.submit(self._run, arguments, busy))
+        finally:
+            with self._handover:
+                for worker in busy:  # the caller has left, and the exit must not wait for its call
+                    worker.interrupt()
+
+    def call_blocking(self, *arguments: Any) -> Any:
+        return self._threads.submit(self._run, arguments, []).result()
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        for worker in self._workers:
+            worker.kill()
+        self._threads.shutdown(cancel_futures=True)
+
+    def _run(self, arguments: tuple[Any, ...], busy: list[Worker]) -> Any:
+        if not hasattr(self._own, "worker"):
+            self._own.worker = self._unclaimed.pop()
+        try:
+            self._own.worker.start()
+            busy.append(self._own.worker)
+            return self._own.worker.request("call", arguments, self._timeout)
+        except WorkerError as error:
+            raise WorkerError(f"{self._function} {error}") from None
+        finally:
+            with self._handover:
+                busy.clear()
+
+
+@contextmanager
+def _env_clock_stopped() -> Iterator[None]:
+    """A pool has its own deadline, and other episodes' calls must not use up this one's time."""
+    deadline, clock = env_deadline.get(), asyncio.get_running_loop().time
+    if deadline is None or (due := deadline.when()) is None or deadline.expired():
+        yield
+        return
+    left = due - clock()
+    with suppress(RuntimeError):  # the environment call may be over, if this is a task of its own
+        deadline.reschedule(None)
+    try:
+        yield
+    finally:
+        with suppress(RuntimeError):
+            deadline.reschedule(clock() + left)
