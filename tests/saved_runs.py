@@ -1,10 +1,7 @@
-"""Run folders with just the episodes that a test spells out, and commands run in-process."""
+"""Run folders with just the episodes that a test spells out."""
 
 import json
 
-from typer.testing import CliRunner
-
-from agentrl.cli import app
 from agentrl.config.loading import load_recipe
 from agentrl.episode import Action, Episode, Turn
 from agentrl.run.episode_files import episode_file, write_episodes
@@ -51,10 +48,3 @@ def add_step(run, episodes, /, **metrics):
         reward = sum(episode.reward for episode in episodes) / len(episodes)
         with (run / "metrics.jsonl").open("a") as file:
             print(json.dumps({"step": step, "seconds": 1, "reward": reward} | metrics), file=file)
-
-
-def command(*arguments):
-    """What it prints. Errors are raised as they are."""
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return result.stdout

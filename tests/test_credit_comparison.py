@@ -7,7 +7,8 @@ import sys
 
 import numpy as np
 import pytest
-from saved_runs import add_step, command, start_run, written_episode, written_group
+from saved_runs import add_step, start_run, written_episode, written_group
+from support import command
 
 import agentrl
 from agentrl import Ending, InputError

@@ -8,7 +8,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from saved_runs import command
+from support import command
 
 from agentrl.viewer import server
 from agentrl.viewer.site import GroupQuery, Site

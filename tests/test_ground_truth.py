@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from saved_runs import command
-from support import load_oracle
+from support import command, load_oracle
 from transformers import AutoTokenizer
 
 import agentrl

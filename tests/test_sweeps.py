@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 import yaml
 from matplotlib.image import imread
-from saved_runs import command
-from support import read_metrics, same_weights
+from support import command, read_metrics, same_weights
 
 import agentrl
 from agentrl import InputError, RunError

@@ -7,7 +7,8 @@ import socket
 
 import pytest
 from aiohttp.test_utils import TestClient, TestServer
-from saved_runs import add_step, command, start_run, written_episode, written_group
+from saved_runs import add_step, start_run, written_episode, written_group
+from support import command
 from tokenizers import Tokenizer
 
 from agentrl import Ending, InputError

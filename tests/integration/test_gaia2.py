@@ -82,6 +82,12 @@ def judge_model(body):
     return "<subtask>Say where Ada lives.</subtask>"
 
 
+@pytest.fixture(autouse=True)
+def temporary_folders_stay_here(tmp_path, monkeypatch):
+    """ARE makes one in each process that imports it, and never removes it."""
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+
+
 @pytest.fixture
 def gaia2(endpoint):
     options = {"judge_url": endpoint.url, "judge_model": "judge"}

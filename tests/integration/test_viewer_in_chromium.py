@@ -11,7 +11,8 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from saved_runs import add_step, command, start_run, written_episode, written_group
+from saved_runs import add_step, start_run, written_episode, written_group
+from support import command
 from transformers import AutoTokenizer
 
 import agentrl
