@@ -16,7 +16,8 @@ import agentrl
 from agentrl.config.loading import parse_overrides
 from agentrl.run.credit_comparison import compare, named_estimators
 from agentrl.run.credit_report import ranking_report
-from agentrl.run.ground_truth import measure_ground_truth, read_ground_truth
+from agentrl.run.ground_truth import measure_ground_truth
+from agentrl.run.ground_truth_file import read_ground_truth
 from agentrl.run.saved_run import SavedRun
 from agentrl.run.sweeps import sweep
 

@@ -8,11 +8,12 @@ from contextlib import closing
 from typing import Any
 
 from agentrl.authoring.trial import Trial, make_trials
-from agentrl.env.outcomes import Outcome, as_action, as_message
+from agentrl.env.outcomes import Outcome, as_message
 from agentrl.env.running import RunningEnv
 from agentrl.episode import Ending, EpisodeError, Message
 from agentrl.errors import InputError, RunError
 from agentrl.rollout.agent import Reply
+from agentrl.rollout.conversations import action_for
 from agentrl.rollout.reasoning import strip_reasoning
 from agentrl.run.display import Display
 
@@ -42,9 +43,7 @@ async def _play_turns(trial: Trial, env: RunningEnv, display: Display) -> None:
         if (text := _read_reply()) is None:
             ending = "stopped"
             break
-        action = as_action(agent.act(Reply(text, strip_reasoning(text))))
-        action.reply = text
-        seen = await env.step(action)
+        seen = await env.step(action_for(agent, Reply(text, strip_reasoning(text)), tokens=0))
         rewards.append(seen.reward)
         success = success if seen.success is None else seen.success
         _show(display, agent.observe(seen.observation, seen.info))

@@ -1,4 +1,4 @@
-"""Recipe keys for the model, its loss and its trainer."""
+"""Recipe keys for the model and its trainer."""
 
 from typing import Annotated, Literal, Self, get_args
 
@@ -109,7 +109,8 @@ class TrainerConfig(Section):
     passes: PositiveInt = 1
     """How often each mini-batch is trained on."""
     micro_batch_tokens: PositiveInt | None = None
-    """Tokens in a forward pass; a longer row goes alone. By default two longest rows, or 2,048."""
+    """Tokens in a forward pass; a longer row goes alone. By default two longest rows, and at least
+    4,096 (on a CPU, 2,048)."""
     share_prefixes: bool = True
     """Compute a prefix that several rows share once. It changes speed, not the gradient."""
     activation_checkpointing: bool = False

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from agentrl.model.attention import Layout
 
-_MAX_SEGMENTS = 1024
+# The most that one call of the fused attention takes.
+MAX_SEGMENTS = 1024
 _MAX_TOKENS = 10**6
 _BOTTOM_RIGHT_CAUSAL = 3
 
@@ -63,7 +64,7 @@ def _ends_for_each_call(layout: Layout) -> Iterator[tuple[list[int], list[int]]]
     cu_q, cu_k = layout.cu_q, layout.cu_k
     first, count = 0, len(cu_q) - 1
     for stop in range(1, count + 1):
-        is_full = stop - first == _MAX_SEGMENTS
+        is_full = stop - first == MAX_SEGMENTS
         if stop == count or is_full or cu_k[stop + 1] - cu_k[first] > _MAX_TOKENS:
             yield (
                 [end - cu_q[first] for end in cu_q[first + 1 : stop + 1]],

@@ -29,7 +29,7 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     """torch has no fused one for CPUs: its own makes three times the passes over memory."""
     if not torch.is_grad_enabled():
         return torch.rms_norm(x, weight.shape, weight, epsilon)
-    output: Tensor = _RmsNorm.apply(x.contiguous(), weight, epsilon)
+    output: Tensor = _RmsNorm.apply(x.contiguous(), weight, epsilon)  # type: ignore[no-untyped-call]
     return output
 
 

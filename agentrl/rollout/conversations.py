@@ -77,7 +77,7 @@ class TokenConversation(Transcript):
         cue = Cue(context.ids, room, seed, stop, self._env, self._agent, self._group)
         completion = await self.setup.player.reply(cue)
         reply = self.add_reply(context, completion.ids)
-        return Move(context, completion, reply, _act(self._agent, reply, len(completion.ids)))
+        return Move(context, completion, reply, action_for(self._agent, reply, len(completion.ids)))
 
 
 class EndpointConversation:
@@ -114,7 +114,7 @@ class EndpointConversation:
         text = through_stop_string(text, (*self._limits.stop, *self._agent.stop))
         reasoning = choice["message"].get("reasoning_content") or choice["message"].get("reasoning")
         reply = Reply(valid_unicode(with_reasoning(text, reasoning)), strip_reasoning(text))
-        action = _act(self._agent, reply, choice["usage"].get("completion_tokens", 0))
+        action = action_for(self._agent, reply, choice["usage"].get("completion_tokens", 0))
         message = Message("assistant", text if self._agent.keep_reasoning else reply.answer)
         self.messages.append(message)
         if self._agent.tools and action.tool_calls:
@@ -149,7 +149,7 @@ def sent_call(call: ToolCall) -> dict[str, Any]:
     return {"id": call.id, "type": "function", "function": function}
 
 
-def _act(agent: Agent, reply: Reply, tokens: int) -> Action:
+def action_for(agent: Agent, reply: Reply, tokens: int) -> Action:
     action = as_action(agent.act(reply))
     action.reply, action.reply_tokens = reply.text, tokens
     return action

@@ -33,16 +33,16 @@ def through_stop_string(text: str, stop: Sequence[str]) -> str:
 
 
 class Transcript:
-    def __init__(
-        self, chat: ChatFormat, keep_reasoning: bool, stop: Sequence[str] = (), tools: Tools = ()
-    ) -> None:
+    def __init__(self, chat: ChatFormat, keep_reasoning: bool, tools: Tools = ()) -> None:
         self.messages: list[Message] = []
         self._chat = chat
         self._keep_reasoning = keep_reasoning
-        self._stop_strings = stop
+        self._stop_strings: Sequence[str] = ()
         self._tools = tools
         self._replies: dict[int, _SampledReply] = {}  # by the id() of the message
-        self._ids: list[int] = []
+        # Kept apart, so that a turn copies the history only once.
+        self._last_context: list[int] = []
+        self._last_reply: list[int] = []
         # Where the messages after the last reply start, while the history has only grown.
         self._unseen: int | None = None
 
@@ -56,9 +56,11 @@ class Transcript:
             new = self.messages[self._unseen :]
             suffix = self._chat.after_reply(new, system, has_tools=bool(self._tools))
             if suffix is not None:
-                return Context(self._ids + self._closed(self._ids, suffix), len(self._ids))
+                before, reply = self._last_context, self._last_reply
+                ids = before + (reply + self._closed(reply, suffix))
+                return Context(ids, len(before) + len(reply))
         ids = self._render_all()
-        return Context(ids, shared_length(ids, self._ids))
+        return Context(ids, shared_length(ids, self._last_context + self._last_reply))
 
     def add_reply(self, context: Context, sampled: list[int]) -> Reply:
         stop = sampled[-1:] if sampled[-1] in self._chat.stop_ids else []
@@ -74,7 +76,8 @@ class Transcript:
             shown = self._ids_of_ending(body, strip_reasoning(opener + text)) + stop
         self.messages.append(message)
         self._replies[id(message)] = _SampledReply(message, shown)
-        self._ids, self._unseen = context.ids + sampled, len(self.messages)
+        self._last_context, self._last_reply = context.ids, sampled
+        self._unseen = len(self.messages)
         return reply
 
     def _render_all(self) -> list[int]:

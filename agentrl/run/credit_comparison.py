@@ -16,7 +16,7 @@ from agentrl.advantages.trajectory import Floats, trajectory_of
 from agentrl.config.loading import parse_overrides
 from agentrl.errors import InputError
 from agentrl.run.episode_files import read_episodes, read_table
-from agentrl.run.ground_truth import MeasuredTurn, fingerprint, read_ground_truth
+from agentrl.run.ground_truth_file import MeasuredTurn, fingerprint, read_ground_truth
 from agentrl.run.listing import split_list
 from agentrl.run.saved_run import SavedRun, played_groups
 

@@ -1,88 +1,38 @@
 """A saved turn's Monte Carlo advantage: the mean total reward after its reply, less that before."""
 
 import asyncio
-import json
 import math
 import random
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean, variance
 from typing import Any, NamedTuple
 
-from pydantic import FiniteFloat, TypeAdapter, ValidationError
-
 from agentrl.episode import Episode
 from agentrl.errors import InputError, RunError
 from agentrl.rollout.conversations import Model
-from agentrl.run import atomic
 from agentrl.run.display import Display
 from agentrl.run.episode_files import read_episodes
+from agentrl.run.ground_truth_file import (
+    FORMAT,
+    GroundTruth,
+    MeasuredTurn,
+    fingerprint,
+    history_of,
+    write_ground_truth,
+)
 from agentrl.run.interrupts import run_interruptibly
 from agentrl.run.plan import Plan, make_plan
 from agentrl.run.replay import Branch, check_replay, task_of
 from agentrl.run.saved_run import SavedRun
 from agentrl.run.statistics import failure_causes
-from agentrl.seeds import derive_seed
-from agentrl.textfiles import read_text
-
-FORMAT = 1
-_FILE = "ground_truth.json"
-
-
-@dataclass(frozen=True)
-class MeasuredTurn:
-    step: int
-    group: int
-    index: int
-    turn: int
-    """Counted from 0."""
-    fingerprint: str
-    before: FiniteFloat
-    after: FiniteFloat
-    error: FiniteFloat
-    """The standard error of the advantage."""
-
-    @property
-    def advantage(self) -> float:
-        return self.after - self.before
-
-
-@dataclass(frozen=True)
-class GroundTruth:
-    format: int
-    model: str
-    samples: int
-    turns: list[MeasuredTurn]
-
-    def by_fingerprint(self) -> dict[str, MeasuredTurn]:
-        return {turn.fingerprint: turn for turn in self.turns}
 
 
 class _Value(NamedTuple):
     mean: float
     variance: float
     """Of the mean."""
-
-
-def fingerprint(episode: Episode, turn: int) -> str:
-    """Finds a measured turn again, unless its step has since been played in another way."""
-    place = episode.split, episode.step, episode.group, episode.index, episode.seed
-    return f"{derive_seed(*place, _history(episode, turn + 1)):x}"
-
-
-def read_ground_truth(run: SavedRun) -> GroundTruth | None:
-    path = run.folder.path / _FILE
-    if not path.exists():
-        return None
-    try:
-        truth = TypeAdapter(GroundTruth).validate_json(read_text(path))
-    except ValidationError as error:
-        raise InputError(f"{path} is damaged. Run `agentrl ground-truth` again.") from error
-    if truth.format > FORMAT:
-        raise InputError(f"{path} has format {truth.format}. Upgrade AgentRL to read it.")
-    return truth
 
 
 def measure_ground_truth(
@@ -108,7 +58,7 @@ def measure_ground_truth(
             return await _measure(plan, chosen, samples)
 
     truth = GroundTruth(FORMAT, recipe.model.path, samples, run_interruptibly(measure()))
-    atomic.write_text(run.folder.path / _FILE, json.dumps(asdict(truth)) + "\n")
+    write_ground_truth(run, truth)
     return truth
 
 
@@ -145,7 +95,7 @@ async def _measure(
     plan: Plan, chosen: Sequence[tuple[Episode, int]], samples: int
 ) -> list[MeasuredTurn]:
     def point(episode: Episode, turns: int) -> tuple[int, int, str]:
-        return episode.step, episode.group, _history(episode, turns)
+        return episode.step, episode.group, history_of(episode, turns)
 
     # A group's episodes begin alike, so they share these points and what is measured there.
     points = {point(ep, at): (ep, at) for ep, turn in chosen for at in (turn, turn + 1)}
@@ -199,7 +149,3 @@ async def _value(
         member.estimator.shape(whole)
     totals = [episode.reward for episode in whole]
     return _Value(fmean(totals), variance(totals) / len(totals) if count > 1 else 0.0)
-
-
-def _history(episode: Episode, turns: int) -> str:
-    return repr([turn.sampled_ids for turn in episode.turns[:turns]])

@@ -23,7 +23,8 @@ def trainer_bytes(
     total, trained = parameter_counts(recipe, config)
     shards, size = degrees.ranks // degrees.replicas, 2 if trainer.uses_bf16(device) else 4
     held = 0 if offload.parameters else (2 if has_critic else 1) / shards
-    keeps_reference = recipe.loss.kl and trainer.lora is None and not offload.parameters
+    reference_is_away = offload.parameters or offload.reference
+    keeps_reference = recipe.loss.kl and trainer.lora is None and not reference_is_away
 
     width, layers, head = config.hidden_size, config.num_hidden_layers, head_size(config)
     inner = config.intermediate_size

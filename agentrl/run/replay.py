@@ -5,13 +5,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from agentrl.engines.protocol import Completion
-from agentrl.env.outcomes import Outcome, as_action
+from agentrl.env.outcomes import Outcome
 from agentrl.env.running import RunningEnv
 from agentrl.env.tasks import Task
 from agentrl.episode import Ending, Episode, EpisodeError, Message
 from agentrl.errors import InputError
 from agentrl.rollout.agent import Agent
-from agentrl.rollout.conversations import Conversation, Move, OpenConversation, TokenConversation
+from agentrl.rollout.conversations import (
+    Conversation,
+    Move,
+    OpenConversation,
+    TokenConversation,
+    action_for,
+)
 from agentrl.run.plan import Plan
 from agentrl.seeds import derive_seed
 
@@ -137,7 +143,6 @@ class _Replayed:
             # The loop's seeds are the saved group's, and would repeat its very episodes.
             return await self._inner.next_move(derive_seed(seed, "branch", saved.index, turns))
         reply = self._inner.add_reply(context, turn.sampled_ids)
-        action = as_action(self._agent.act(reply))  # for the agent's own state
-        action.reply, action.reply_tokens = reply.text, len(turn.sampled_ids)
+        action = action_for(self._agent, reply, len(turn.sampled_ids))  # for the agent's own state
         completion = Completion(turn.sampled_ids, turn.logprobs, turn.finish_reason, turn.versions)
         return Move(context, completion, reply, action)

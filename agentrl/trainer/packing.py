@@ -11,6 +11,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from torch import Tensor
 
+from agentrl.model.ascend import MAX_SEGMENTS
 from agentrl.model.attention import Ints, Layout, Segment
 from agentrl.trainer.rows import Floats, Targets
 from agentrl.trainer.token_ids import TokenIds
@@ -19,8 +20,6 @@ R = TypeVar("R", bound=Targets)
 
 # Sharing shrinks the queries but hardly the keys, so those have a cap of their own.
 KEYS_PER_QUERY_TOKEN = 32
-# The most that one call of Ascend's fused attention takes.
-_MAX_SEGMENTS = 1024
 
 
 class Branch(NamedTuple, Generic[R]):
@@ -83,7 +82,7 @@ def _cut(branches: Sequence[Branch[R]], start: int, max_tokens: int) -> int:
             best = stop
         queries, keys, segments = queries + length - shared, keys + length, segments + 1
         too_many_keys = keys > KEYS_PER_QUERY_TOKEN * max_tokens
-        if queries > max_tokens or too_many_keys or segments > _MAX_SEGMENTS:
+        if queries > max_tokens or too_many_keys or segments > MAX_SEGMENTS:
             return stop if best is None else best
     return len(branches)
 

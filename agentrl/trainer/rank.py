@@ -35,6 +35,7 @@ from agentrl.trainer.packing import Branch, expand
 from agentrl.trainer.report import UpdateReport
 from agentrl.trainer.rows import Targets
 from agentrl.trainer.state_files import load_state, save_state
+from agentrl.trainer.token_ids import TokenIds
 from agentrl.trainer.trainer import Trainer
 
 P = ParamSpec("P")
@@ -160,7 +161,7 @@ class Rank:
     @torch.no_grad()
     def logprobs_of(self, ids: Sequence[int]) -> list[float]:
         self._parking.fetch()
-        row = Targets(np.array(ids), np.arange(1, len(ids)))
+        row = Targets(TokenIds().continued(0, ids), np.arange(1, len(ids)))
         return list(score(self.model, expand([Branch(row, 0)]), 1.0).logprobs.tolist())
 
     def write_weights(self, folder: Path, dtype: torch.dtype, file_bytes: int) -> None:

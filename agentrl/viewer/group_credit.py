@@ -9,7 +9,7 @@ from agentrl.advantages.credit import Estimator, recomputed
 from agentrl.episode import Episode, Split
 from agentrl.errors import InputError
 from agentrl.run.episode_files import episode_file, read_episodes
-from agentrl.run.ground_truth import MeasuredTurn, fingerprint, read_ground_truth
+from agentrl.run.ground_truth_file import MeasuredTurn, fingerprint, read_ground_truth
 from agentrl.run.saved_run import SavedRun, played_groups
 from agentrl.viewer.episode_index import Stamp, stamp
 
