@@ -6,11 +6,14 @@ import resource
 import sys
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import torch
+
+from agentrl.model.cpu import linear
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _CPU = torch.device("cpu")
@@ -38,10 +41,10 @@ def seconds_of(work: Callable[[], object], device: torch.device = _CPU) -> float
 
 
 def matmul_rate(device: torch.device = _CPU, dtype: torch.dtype = torch.float32) -> float:
-    """Operations per second, in the best of 20 large square products."""
+    """Operations per second, in the best of 20 large square products by torch and 20 by ours."""
     size = 2048 if device.type == "cpu" else 8192
-    left, right, out = torch.randn(3, size, size, device=device, dtype=dtype)
-    times = [seconds_of(lambda: torch.mm(left, right, out=out), device) for _ in range(20)]
+    left, right = torch.randn(2, size, size, device=device, dtype=dtype)
+    times = [seconds_of(partial(way, left, right), device) for way in (torch.mm, linear) * 20]
     return 2 * size**3 / min(times)
 
 

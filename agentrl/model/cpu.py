@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,16 +14,57 @@ _FEW_ROWS = range(4, 64)
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -2, -4, -8
 
 
+def _is_amd() -> bool:
+    info = Path("/proc/cpuinfo")
+    return info.exists() and "AuthenticAMD" in info.read_text()
+
+
+# torch multiplies fp32 with MKL, which takes slower code on AMD. On Intel, oneDNN gains nothing.
+_USES_ONEDNN = _is_amd() and torch.backends.mkldnn.is_available()
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """With the few rows of a decoding step, BLAS is twice as fast if the weights come first."""
-    if torch.is_grad_enabled() or x.numel() // x.shape[-1] not in _FEW_ROWS or not _is_plain(x):
+    # With the few rows of a decoding step, it is up to twice as fast if the weights come first.
+    is_decoding = not torch.is_grad_enabled() and x.numel() // x.shape[-1] in _FEW_ROWS
+    if not ((is_decoding or _USES_ONEDNN) and _is_plain(x)):
         return functional.linear(x, weight, bias)
-    output = weight.mm(x.flatten(0, -2).t().contiguous()).t().view(*x.shape[:-1], -1)
-    return output if bias is None else output + bias
+    rows = x.flatten(0, -2)
+    if not is_decoding:
+        output = _OneDnnLinear.apply(rows, weight)  # type: ignore[no-untyped-call]
+    elif _USES_ONEDNN:
+        output = _onednn_linear(weight, rows).t()
+    else:
+        output = weight.mm(rows.t().contiguous()).t()
+    shaped: Tensor = output.view(*x.shape[:-1], -1)
+    return shaped if bias is None else shaped + bias
 
 
 def _is_plain(x: Tensor) -> bool:
-    return type(x) is Tensor and x.is_cpu and x.dtype == torch.float32
+    if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):
+        return False
+    return type(x) is Tensor and x.is_cpu and x.dtype == torch.float32 and x.numel() > 0
+
+
+def _onednn_linear(rows: Tensor, weight: Tensor) -> Tensor:
+    # Weights that are neither by rows nor by columns would get its slow reference code.
+    dense = weight if weight.t().is_contiguous() else weight.contiguous()
+    output: Tensor = torch.ops.mkldnn._linear_pointwise.default(rows, dense, None, "none", [], "")
+    return output
+
+
+class _OneDnnLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, weight)
+        return _onednn_linear(rows, weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        (rows, weight), (for_rows, for_weight) = ctx.saved_tensors, ctx.needs_input_grad
+        return (
+            _onednn_linear(gradient, weight.t()) if for_rows else None,
+            gradient.t().mm(rows) if for_weight else None,  # oneDNN would first copy the transpose
+        )
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
