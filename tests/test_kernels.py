@@ -14,6 +14,7 @@ from torch.nn.attention import varlen
 from agentrl import RunError
 from agentrl.config.loss import LossConfig
 from agentrl.config.training import KernelsConfig, TrainerConfig
+from agentrl.model import cpu
 from agentrl.model.attention import Layout, Segment
 from agentrl.model.devices import Kernels, kernels_for
 from agentrl.model.kernel_check import check_kernels, require_right_kernels
@@ -142,3 +143,22 @@ def test_unshared_prefixes_get_past_a_kernel_that_needs_equal_lengths(monkeypatc
     for shares in (True, False):
         attention, *_ = check_kernels(ASCEND, CPU, torch.float32, (4, 2, 32), shares)
         assert attention.is_right != shares
+
+
+@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.parametrize("rows", [0, 1, 8, 100])
+def test_each_way_to_multiply_on_a_cpu_equals_the_formula(monkeypatch, onednn, rows):
+    if onednn and not torch.backends.mkldnn.is_available():
+        pytest.skip("this torch has no oneDNN")
+    monkeypatch.setattr(cpu, "_USES_ONEDNN", onednn)
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape, requires_grad=True) for shape in [(1, rows, 48), (40, 24), (40,)]]
+    x, weight, bias = inputs[0][..., ::2], *inputs[1:]
+    expected = (x.double() @ weight.double().T + bias).float()
+    with torch.no_grad():
+        torch.testing.assert_close(cpu.linear(x, weight, bias), expected)
+    gradients = (
+        torch.autograd.grad(output.square().sum(), inputs, retain_graph=True)
+        for output in (cpu.linear(x, weight, bias), expected)
+    )
+    torch.testing.assert_close(*gradients, rtol=1e-5, atol=1e-3)

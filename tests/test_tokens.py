@@ -131,7 +131,7 @@ def run(template, replies, observations, keep=True, **limits):
 def rows_of(episode):
     """The rows, after checking that they train each sampled token once, in its own context."""
     rows = mini_batch([[episode]], None).rows
-    trained = [row.ids[: target + 1].tolist() for row in rows for target in row.targets]
+    trained = [row.ids.array()[: target + 1].tolist() for row in rows for target in row.targets]
     assert trained == [
         turn.context_ids + turn.sampled_ids[: n + 1]
         for turn in episode.turns
@@ -159,7 +159,7 @@ def test_a_word_spelled_a_letter_a_token_stays_so(template):
     spelled = [*tokenizer.convert_tokens_to_ids(list("crane")), tokenizer.eos_token_id]
     episode = run(template, [spelled], [OPENING, "No.", "No."])
     (row,) = rows_of(episode)
-    assert row.ids[row.targets].tolist() == spelled * 3
+    assert row.ids.array()[row.targets].tolist() == spelled * 3
 
 
 @on("tiny", "smollm", "inst", "numbered", "system_switch", "qwen2_5", "qwen3")
@@ -184,7 +184,7 @@ def test_a_cut_reply_is_closed_by_the_template_and_the_closing_is_masked(templat
     )
     assert episode.turns[1].context_ids == whole_chat(template, ["Go.", "Again."], ["one two"])
     (row,) = rows_of(episode)
-    assert tokenizer.eos_token_id not in row.ids[row.targets]
+    assert tokenizer.eos_token_id not in row.ids.array()[row.targets]
 
 
 @on(*REASONING)
@@ -195,8 +195,8 @@ def test_keeping_reasoning_gives_one_row_and_dropping_it_gives_the_templates_own
     replies, observations = [said(tokenizer, thought + "crane")], [OPENING, "No.", "Nope."]
 
     (row,) = rows_of(kept := run(template, replies, observations, keep=True))
-    assert tokenizer.decode(row.ids).count("<think>") == 3
-    assert tokenizer.decode(row.ids).count("Be brief.") == 1
+    assert tokenizer.decode(row.ids.array()).count("<think>") == 3
+    assert tokenizer.decode(row.ids.array()).count("Be brief.") == 1
     dropped = run(template, replies, observations, keep=False)
     assert len(rows_of(dropped)) == 3
     assert dropped.turns[2].context_ids == whole_chat(template, observations, ["crane"] * 2)
@@ -237,7 +237,7 @@ def test_a_second_stop_id_that_is_the_pad_id_is_trained(template):
     reply = [*tokenizer.encode("crane"), tokenizer.pad_token_id]
     episode = run(both, [reply], ["Go.", "No."])
     (row,) = rows_of(episode)
-    assert row.ids[row.targets].tolist() == reply * 2
+    assert row.ids.array()[row.targets].tolist() == reply * 2
     assert episode.turns[0].action == "crane"
 
 
