@@ -40,11 +40,15 @@ def seconds_of(work: Callable[[], object], device: torch.device = _CPU) -> float
     return time.perf_counter() - started
 
 
-def matmul_rate(device: torch.device = _CPU, dtype: torch.dtype = torch.float32) -> float:
-    """Operations per second, in the best of 20 large square products by torch and 20 by ours."""
+def matmul_rate(
+    device: torch.device = _CPU,
+    dtype: torch.dtype = torch.float32,
+    ways: Sequence[Callable[..., object]] = (torch.mm, linear),
+) -> float:
+    """Operations per second, in the best of 20 large square products in each of the `ways`."""
     size = 2048 if device.type == "cpu" else 8192
     left, right = torch.randn(2, size, size, device=device, dtype=dtype)
-    times = [seconds_of(partial(way, left, right), device) for way in (torch.mm, linear) * 20]
+    times = [seconds_of(partial(way, left, right), device) for way in [*ways] * 20]
     return 2 * size**3 / min(times)
 
 

@@ -14,7 +14,8 @@ class EngineConfig(Section):
     kind: Literal["embedded", "vllm"] = "embedded"
     """`embedded` samples from the trainer's own model. `vllm` is vLLM or vLLM-Ascend."""
     cache_tokens: PositiveInt | None = None
-    """For `embedded`: tokens in the KV cache. By default 1 GiB of them, or one context if more."""
+    """For `embedded`: tokens in the KV cache. By default 1 GiB of them, or one context if more.
+    On a CPU, decoding may copy as many again."""
     max_logprob_gap: PositiveFloat | None = None
     """A run stops past this mean gap to the trainer's log-probs: 0.01 in fp32, 0.2 in bf16."""
     python: Text | None = None

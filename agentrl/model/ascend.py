@@ -23,7 +23,8 @@ def _operators() -> Any:
 @cache
 def _compressed_mask(device: torch.device) -> Tensor:
     """Always this size, whatever the lengths. Without it the operator is not causal."""
-    return torch.ones(2048, 2048, dtype=torch.bool, device=device).triu(1)
+    with torch.inference_mode(False):  # the engine may ask first, and a backward pass keeps it
+        return torch.ones(2048, 2048, dtype=torch.bool, device=device).triu(1)
 
 
 class AscendAttention:

@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 
 _FEW_ROWS = range(4, 64)
+_HAS_GLIBC = platform.libc_ver()[0] == "glibc"
 # From glibc's malloc.h.
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -2, -4, -8
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -2, -3, -4, -8
 
 
 def _is_amd() -> bool:
@@ -24,9 +25,11 @@ _USES_ONEDNN = _is_amd() and torch.backends.mkldnn.is_available()
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not _is_plain(x):
+        return functional.linear(x, weight, bias)
     # With the few rows of a decoding step, it is up to twice as fast if the weights come first.
     is_decoding = not torch.is_grad_enabled() and x.numel() // x.shape[-1] in _FEW_ROWS
-    if not ((is_decoding or _USES_ONEDNN) and _is_plain(x)):
+    if not (is_decoding or _USES_ONEDNN):
         return functional.linear(x, weight, bias)
     rows = x.flatten(0, -2)
     if not is_decoding:
@@ -100,12 +103,18 @@ def keep_freed_memory() -> None:
     This holds for the whole process. Threads that start later gain most, since they share the one
     arena that can grow without limit.
     """
-    if platform.libc_ver()[0] == "glibc":
-        settings = {_M_ARENA_MAX: 1, _M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1, _M_TOP_PAD: 2**26}
-        for setting in settings.items():
-            ctypes.CDLL(None).mallopt(*setting)
+    _set_malloc({_M_ARENA_MAX: 1, _M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1, _M_TOP_PAD: 2**26})
 
 
 def return_freed_memory() -> None:
-    if platform.libc_ver()[0] == "glibc":
+    """Now and from now on. The thresholds are those that glibc itself would have risen to."""
+    _set_malloc({_M_MMAP_MAX: 2**16, _M_TOP_PAD: 2**17})
+    _set_malloc({_M_MMAP_THRESHOLD: 2**25, _M_TRIM_THRESHOLD: 2**26})
+    if _HAS_GLIBC:
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def _set_malloc(settings: dict[int, int]) -> None:
+    if _HAS_GLIBC:
+        for setting in settings.items():
+            ctypes.CDLL(None).mallopt(*setting)

@@ -84,7 +84,8 @@ class SdpaAttention:
             path = self._path(last)
             shared = shared[: shared_length(shared, path)]
             own_keys = self._cu_k[last + 1] - self._cu_k[first] - (last + 1 - first) * len(shared)
-            if (self._cu_q[last + 1] - self._cu_q[first]) * own_keys > _SCORES_PER_CALL:
+            queries = self._cu_q[last + 1] - self._cu_q[first]
+            if queries * own_keys > _SCORES_PER_CALL or queries > _LONGEST_TILED_ROW:
                 yield first, last
                 first, shared = last, path
         yield first, len(self._cu_q) - 1

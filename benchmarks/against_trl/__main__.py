@@ -41,17 +41,18 @@ def measure(python: str, side: str, name: str, model: str, steps: int) -> list[M
     return measured
 
 
-def operations(config: Any, step: Measured) -> float:
-    sampling = step.prefilled_tokens + step.sampled_tokens, step.sampled_tokens
-    training = step.forward_tokens, step.trained_tokens
-    return forward_operations(config, *sampling) + 3 * forward_operations(config, *training)
+def operations(config: Any, side: str, step: Measured) -> float:
+    # On a CPU, TRL runs the head on every token, and once more in the backward pass.
+    head_passes = 4 * step.forward_tokens if side == "TRL" else 3 * step.trained_tokens
+    layer_passes = step.prefilled_tokens + step.sampled_tokens + 3 * step.forward_tokens
+    return forward_operations(config, layer_passes, step.sampled_tokens + head_passes)
 
 
 def report(sides: dict[str, list[Measured]], config: Any, rate: float) -> None:
-    print("         seconds a step (range)  sampling  training  prefilled  sampled  trained on"
+    print("         seconds a step (range)  sampling  training  prefilled  sampled  in trainer"
           "  peak GiB  of matmul rate")  # fmt: skip
     for side, steps in sides.items():
-        share = median(operations(config, step) / step.seconds for step in steps) / rate
+        share = median(operations(config, side, step) / step.seconds for step in steps) / rate
         print(
             f"{side:8} {with_spread([step.seconds for step in steps], '.2f'):26}"
             f"{median(step.sampling_seconds for step in steps):6.2f}"
@@ -62,12 +63,13 @@ def report(sides: dict[str, list[Measured]], config: Any, rate: float) -> None:
             f"{steps[-1].peak_bytes / 2**30:10.2f}{share:16.0%}"
         )
     ours, theirs = ([step.seconds for step in steps] for steps in sides.values())
-    floor = median(operations(config, step) for step in sides["AgentRL"]) / rate
+    floor = median(operations(config, "AgentRL", step) for step in sides["AgentRL"]) / rate
     print(
         f"AgentRL is {median(theirs) / median(ours):.2f} times as fast "
         f"({min(theirs) / max(ours):.2f} to {max(theirs) / min(ours):.2f}), in "
-        f"{sides['AgentRL'][-1].peak_bytes / sides['TRL'][-1].peak_bytes:.0%} of the memory. "
-        f"Its matmuls alone would take {floor:.1f} s, a limit of {median(theirs) / floor:.1f}.",
+        f"{sides['AgentRL'][-1].peak_bytes / sides['TRL'][-1].peak_bytes:.0%} of the memory."
+        f"\nIts matmuls with weights would take {floor:.1f} s at the full rate: a limit of "
+        f"{median(theirs) / floor:.1f}, were attention and all else free.",
         flush=True,
     )
 
@@ -81,12 +83,17 @@ def main() -> None:
     args = parser.parse_args()
     config, rate = open_model(ModelConfig(path=args.model)).config, matmul_rate()
     print(f"{args.model} in fp32 on {describe_machine()}: matmuls reach {rate / 1e9:.0f} GFLOP/s.")
-    print("TRL uses its stock generation, which prefills the history again on each turn.")
+    print(
+        "TRL uses its stock generation, which prefills the history again on each turn, and torch's "
+        f"own matmuls, which reach {matmul_rate(ways=[torch.mm]) / 1e9:.0f} GFLOP/s. "
+        "Activation checkpointing is off on both sides."
+    )
     for name in args.work:
         work = WORKLOADS[name]
         print(
             f"\n{name}: {work.tasks} x {work.group_size} episodes, {work.turns} x "
-            f"{work.reply_tokens} sampled tokens, {args.steps} steps after one to warm up",
+            f"{work.reply_tokens} sampled tokens, {args.steps} steps after one to warm up; "
+            f"TRL trains on {work.trl_micro_batch} episodes at a time",
             flush=True,
         )
         pythons = {"AgentRL": sys.executable, "TRL": args.trl_python}

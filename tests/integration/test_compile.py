@@ -1,9 +1,12 @@
 from support import episode_of, load_decoder, load_oracle
+from test_engine import assert_true_logprobs, generate, request, two_letters
 from test_gradients import assert_same_gradients, gradients_of, oracle_gradients
 from torch._dynamo.utils import counters
 
 from agentrl.config.loss import LossConfig
 from agentrl.config.training import TrainerConfig
+from agentrl.engines.embedded import EmbeddedEngine
+from agentrl.model.compute import ComputeThread
 
 
 def test_compiled_layers_give_transformers_gradients_at_any_length(tiny_model):
@@ -15,3 +18,12 @@ def test_compiled_layers_give_transformers_gradients_at_any_length(tiny_model):
         assert_same_gradients(actual, expected)
         graphs.append(counters["stats"]["unique_graphs"])
     assert graphs[0] == graphs[1] > 0
+
+
+def test_compiled_layers_sample_with_true_logprobs(tiny_model):
+    decoder, oracle = load_decoder(tiny_model, compile=True), load_oracle(tiny_model)
+    requests = [request(seed=seed) for seed in range(5)]
+    with ComputeThread() as compute:
+        replies = generate(EmbeddedEngine(decoder, two_letters, compute, 256, 4096), *requests)
+    for asked, reply in zip(requests, replies, strict=True):
+        assert_true_logprobs(oracle, asked.prompt_ids, reply)
