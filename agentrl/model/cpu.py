@@ -1,6 +1,7 @@
 """What makes fp32 fast on a CPU, where plain torch falls short."""
 
 import ctypes
+import os
 import platform
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,11 @@ def _is_amd() -> bool:
 
 # torch multiplies fp32 with MKL, which takes slower code on AMD. On Intel, oneDNN gains nothing.
 _USES_ONEDNN = _is_amd() and torch.backends.mkldnn.is_available()
+if _USES_ONEDNN:
+    # oneDNN and torch each keep a kernel for the last 1,024 shapes, up to 700 MB in all. A pass
+    # needs about a dozen, and the next micro-batch has other lengths. Both read this on first use.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "32")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "32")
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
