@@ -49,7 +49,9 @@ class Gaia2:
             raise ValueError(f"apps: the scenario has no {sorted(unknown)}, only {sorted(present)}")
         offered = [tool for tool in tools if self._apps is None or tool.app_name in self._apps]
         self._tools = Tools(offered, self._max_result_characters)
-        return self._simulation.question, {"tools": self._tools.schemas()}
+        # Not in a system message: that precedes the schemas, which scenarios share as a prefix.
+        opening = f"{self._simulation.date}\n\n{self._simulation.question}"
+        return opening, {"tools": self._tools.schemas()}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         self._turns_left -= 1

@@ -1,15 +1,12 @@
 """One ARE scenario, stepped by hand on a clock that only moves when it is told to."""
 
 import os
-import tempfile
+from datetime import UTC, datetime
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 # Read when ARE is imported. Both defaults reach out to the network.
-_NO_FILES = Path(tempfile.gettempdir(), f"agentrl-no-are-files-{os.getuid()}")
-_NO_FILES.mkdir(exist_ok=True)
-os.environ.setdefault("DEMO_FS_PATH", str(_NO_FILES))
+os.environ.setdefault("DEMO_FS_PATH", "")
 os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
 
 from are.simulation.data_handler.importer import JsonScenarioImporter
@@ -19,6 +16,7 @@ from are.simulation.validation import tool_judge
 from are.simulation.validation.configs import GraphPerEventJudgeConfig
 from are.simulation.validation.utils import llm_utils
 
+from .files import mend_files_app
 from .judge import JudgeModel
 
 _USER_APP = "AgentUserInterface"
@@ -27,6 +25,7 @@ _USER_APP = "AgentUserInterface"
 tool_judge.normalize_arg = lambda text: " ".join(str(text).casefold().split()).rstrip(".")
 # Rendering the judge's fixed prompts again is most of a reset's time.
 llm_utils.jinja_format = lru_cache(maxsize=1024)(llm_utils.jinja_format)
+mend_files_app()
 
 
 class Simulation:
@@ -52,6 +51,9 @@ class Simulation:
         self._user = world.get_app(_USER_APP)
         self._user.wait_for_user_response = False
         self.question = self._wait_for_question()
+        # What ARE tells its own agent.
+        start = datetime.fromtimestamp(self._scenario.start_time or 0, UTC)
+        self.date = f"Today's date in 'YYYY-MM-DD HH' format is {start:%Y-%m-%d %H}"
 
     def tools(self) -> list[Any]:
         """ARE's tools, less those that talk to the user or wait for them."""

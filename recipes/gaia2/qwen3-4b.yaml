@@ -1,5 +1,5 @@
 # AgentSDK's set-up for GAIA2's search split, on 8 NPUs or GPUs. It needs `make are`, the scenarios,
-# and a judge model behind an OpenAI-compatible endpoint.
+# their files in $DEMO_FS_PATH, and a judge model behind an OpenAI-compatible endpoint.
 model:
   path: Qwen/Qwen3-4B
 env:

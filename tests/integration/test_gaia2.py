@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+from functools import cache
 from pathlib import Path
 
 import jsonschema
@@ -18,6 +19,7 @@ import agentrl
 
 ARE_PYTHON = Path(__file__).parents[2] / ".venv-are/bin/python"
 APPS = ["EmailClientV2", "MessagingAppV2", "CalendarApp", "ShoppingApp", "CabApp", "CityApp"]
+APPS += ["Mail", "ApartmentListingApp", "Files", "VirtualFileSystem"]
 ADA = {
     "first_name": "Ada",
     "last_name": "Berg",
@@ -27,6 +29,7 @@ ADA = {
 }
 ME = {"first_name": "Milo", "last_name": "Lund", "contact_id": "me", "age": 30, "is_user": True}
 PARAPHRASE = "She has her home in Oslo."
+OPENING = "Today's date in 'YYYY-MM-DD HH' format is 2024-10-15 09\n\nWhere does Ada Berg live?"
 
 
 def scenario(gold, question="Where does Ada Berg live?", more_apps=()):
@@ -61,6 +64,7 @@ def scenario(gold, question="Where does Ada Berg live?", more_apps=()):
     )
 
 
+@cache
 def empty_apps():
     """Each app's name, and the state that ARE itself saves for it when new."""
     code = f"""
@@ -70,6 +74,22 @@ print(json.dumps([(app.__name__, app().get_state()) for app in ALL_APPS if app._
 """
     offline = os.environ | {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "DEMO_FS_PATH": os.devnull}
     return json.loads(subprocess.check_output([ARE_PYTHON, "-c", code], env=offline))
+
+
+def with_files(*names):
+    """A scenario with these files in /Docs, and with mail."""
+    files = [{"name": name, "type": "file"} for name in names]
+    tree = {"files": {"children": [{"name": "Docs", "type": "directory", "children": files}]}}
+    mail = [(app, dict(empty_apps())[app]) for app in ("EmailClientV2", "Mail")]
+    return {"data": scenario("Oslo", more_apps=[("Files", tree), *mail])}
+
+
+def call(name, **arguments):
+    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
+
+
+def results(episode):
+    return [message.content for message in episode.turns[1].observation]
 
 
 def judge_model(body):
@@ -86,6 +106,7 @@ def judge_model(body):
 def temporary_folders_stay_here(tmp_path, monkeypatch):
     """ARE makes one in each process that imports it, and never removes it."""
     monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.delenv("DEMO_FS_PATH", raising=False)
 
 
 @pytest.fixture
@@ -100,17 +121,18 @@ def gaia2(endpoint):
     }
 
 
-def evaluate(gaia2, endpoint, tasks, replies, judge=judge_model):
+def evaluate(gaia2, endpoint, tasks, replies, judge=judge_model, agent="tool_calling"):
     """The stand-in plays the policy too, from a list of replies."""
     replies = iter(replies)
     endpoint.answer = lambda body: judge(body) if body["model"] == "judge" else next(replies)
     run = Path(tasks).with_name("run")
-    recipe = {"model": {"path": "policy"}, "env": gaia2, "agent": {"id": "tool_calling"}}
+    recipe = {"model": {"path": "policy"}, "env": gaia2, "agent": {"id": agent}}
     agentrl.evaluate(recipe, tasks={"eval": tasks}, eval={"url": endpoint.url}, run={"dir": run})
     return agentrl.read_episodes(run / "evals/1")
 
 
-def test_right_paraphrased_and_wrong_answers(gaia2, endpoint, tmp_path):
+def test_right_paraphrased_and_wrong_answers(gaia2, endpoint, tmp_path, monkeypatch):
+    monkeypatch.setenv("TZ", "WEST+10")  # where it is still the day before
     cases = [
         ("Oslo", "oslo.", True),
         ("Oslo", PARAPHRASE, True),
@@ -126,7 +148,7 @@ def test_right_paraphrased_and_wrong_answers(gaia2, endpoint, tmp_path):
     episodes = evaluate(gaia2, endpoint, tasks, [answer for _, answer, _ in cases])
     assert [(ep.error, ep.success) for ep in episodes] == [(None, right) for _, _, right in cases]
     assert [episode.reward for episode in episodes[1:3]] == [4 - 1, -2 - 1]
-    assert episodes[0].turns[0].observation == "Where does Ada Berg live?"
+    assert endpoint.requests[0][2]["messages"] == [{"role": "user", "content": OPENING}]
 
 
 def test_tools_have_valid_schemas_and_mistakes_are_observations(gaia2, endpoint, tmp_path):
@@ -136,34 +158,114 @@ def test_tools_have_valid_schemas_and_mistakes_are_observations(gaia2, endpoint,
         ("Contacts__get_contact", {"contact_id": "nobody"}),
         ("AgentUserInterface__send_message_to_user", {"content": "Oslo"}),
     ]
-    reply = "".join(
-        f"<tool_call>{json.dumps({'name': n, 'arguments': a})}</tool_call>" for n, a in calls
-    )
+    reply = "".join(call(name, **arguments) for name, arguments in calls)
     rows = [{"id": "1", "scenario_id": "made-up", "data": scenario("Oslo", more_apps=empty_apps())}]
     pq.write_table(pa.Table.from_pylist(rows), tasks := tmp_path / "validation.parquet")
     (episode,) = evaluate(gaia2, endpoint, tasks, [reply, "Oslo"])
-    found, *errors = (message.content for message in episode.turns[1].observation)
+    found, *errors = results(episode)
     assert "Oslo" in found and [error[:6] for error in errors] == ["Error:"] * 3
     assert episode.reward == pytest.approx(4 + (1 - 3) / 4 - 0.04)
     tools = endpoint.requests[0][2]["tools"]
-    assert len(tools) > 60
-    for tool in tools:
-        jsonschema.Draft202012Validator.check_schema(tool["function"]["parameters"])
+    schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in tools}
+    assert len(schemas) > 100
+    for schema in schemas.values():
+        jsonschema.Draft202012Validator.check_schema(schema)
+        assert not {"args", "kwargs"} & schema["properties"].keys()
+    assert (
+        list(schemas["Files__cat"]["properties"]) == schemas["Files__cat"]["required"] == ["path"]
+    )
+    # Mail is never connected to Files: it would write to the host's disk.
+    assert "EmailClientV2__download_attachments" in schemas
+    assert "Mail__download_attachments" not in schemas
 
 
-@pytest.mark.parametrize("verdict", [(400, "No such model"), "I cannot say."])
-def test_a_judge_that_fails_is_an_error_and_not_a_wrong_answer(verdict, gaia2, endpoint, tmp_path):
+def test_files_work_stay_in_the_sandbox_and_fail_without_content(
+    gaia2, endpoint, tmp_path, monkeypatch
+):
+    (docs := tmp_path / "demo/Docs").mkdir(parents=True)
+    contents = {"a[1].txt": "one", "b.txt": "two", "c.txt": "three", "empty.txt": ""}
+    for name, text in contents.items():
+        (docs / name).write_text(text)
+    (private := tmp_path / "private.txt").write_text("private")
+    monkeypatch.setenv("DEMO_FS_PATH", str(docs.parent))
+    outside = "Error: ../../private.txt is outside the file system."
+    script = [
+        ("ls", {}, "['/Docs']"),
+        ("info", {"path": "Docs/b.txt"}, "{'name': '/Docs/b.txt', 'size': 3, 'type': 'file'}"),
+        (
+            "ls",
+            {"path": "Docs/gone.txt", "detail": True},
+            "[{'name': '/Docs/gone.txt', 'size': None, 'type': 'file'}]",
+        ),
+        ("exists", {"path": "Docs/gone.txt"}, "True"),
+        ("display", {"path": "Docs/b.txt"}, "True"),
+        ("cat", {"path": "Docs/a[1].txt"}, "b'one'"),
+        ("cat", {"path": "Docs/empty.txt"}, "b''"),
+        ("cat", {"path": "typo"}, "Error: [Errno 2] No such file or directory: '/typo'"),
+        ("read_document", {"file_path": "Docs/b.txt"}, "two"),
+        (
+            "open",
+            {"path": "Docs/gone.txt", "mode": "w"},
+            "Opened and closed. To see what a file holds, use cat.",
+        ),
+        ("cat", {"path": "Docs/gone.txt"}, "b''"),
+        ("mkdir", {"path": "New"}, "None"),
+        ("mv", {"path1": "Docs", "path2": "New"}, "None"),
+        ("cat", {"path": "New/Docs/c.txt"}, "b'three'"),
+        ("rm", {"path": "New", "recursive": True}, "None"),
+        ("makedirs", {"path": "x/y"}, "None"),
+        ("tree", {"path": "x"}, "x\n└── y\n"),
+        ("cat", {"path": "../../private.txt"}, outside),
+        ("rm", {"path": "../../private.txt"}, outside),
+        ("mv", {"path1": "x", "path2": "../../private.txt"}, outside),
+        ("exists", {"path": str(private)}, "False"),
+    ]
+
+    def replies():
+        yield "".join(call(f"Files__{name}", **arguments) for name, arguments, _ in script)
+        yield "Oslo"
+        neighbours = [f"../{box.name}-2" for box in tmp_path.glob("are_simulation_sandbox_*/*")]
+        yield call("Mail__send_email", attachment_paths=[str(private)]) + "".join(
+            call("Files__mkdir", path=neighbour) for neighbour in neighbours
+        )
+        yield "Oslo"
+        yield call("Files__cat", path="Docs/gone.txt")
+        yield call("Files__read_document", file_path="Docs/gone.txt")
+        yield call("Files__mv", path1="Docs", path2="New") + call("Files__cat", path="New/gone.txt")
+        yield call("EmailClientV2__send_email", attachment_paths=["Docs/gone.txt"])
+
+    tasks = write_lines(tmp_path / "t.jsonl", [with_files(*contents, "gone.txt")] * 6)
+    played, strayed, *failed = evaluate(gaia2, endpoint, tasks, replies())
+    assert results(played) == [expected for _, _, expected in script]
+    assert not played.success  # ARE's judge allows no write that the oracle does not make
+    mail, *folders = results(strayed)
+    assert "'attachment_paths' was unexpected" in mail and private.read_text() == "private"
+    assert folders and all(text.endswith("is outside the file system.") for text in folders)
+    for episode in failed:
+        assert episode.ending == "env_error"
+        assert "/Docs/gone.txt has no content" in episode.error and "hf download" in episode.error
+
+
+@pytest.mark.parametrize(
+    ("verdict", "agent"), [((400, "No such model"), "react"), ("I cannot say.", "tool_calling")]
+)
+def test_a_judge_that_fails_is_an_error_and_not_a_wrong_answer(
+    verdict, agent, gaia2, endpoint, tmp_path
+):
     tasks = write_lines(tmp_path / "search.jsonl", [{"data": scenario("Oslo")}])
     with pytest.raises(agentrl.RunError, match="The judge gave no verdict"):
-        evaluate(gaia2, endpoint, tasks, [PARAPHRASE], judge=lambda body: verdict)
+        evaluate(gaia2, endpoint, tasks, [PARAPHRASE], judge=lambda body: verdict, agent=agent)
+    assert endpoint.requests[0][2]["messages"][-1]["content"] == OPENING
 
 
-def test_an_app_that_does_not_load_is_an_error(gaia2, endpoint, tmp_path):
-    tasks = write_lines(
-        tmp_path / "t.jsonl", [{"data": scenario("Oslo", more_apps=[("CabApp", {})])}]
-    )
-    with pytest.raises(agentrl.RunError, match="could not load the scenario's CabApp"):
-        evaluate(gaia2, endpoint, tasks, ["Oslo"])
+def test_an_app_or_a_file_that_does_not_load_is_an_error(gaia2, endpoint, tmp_path):
+    rows = [{"data": scenario("Oslo", more_apps=[("CabApp", {})])}, *[with_files("a.txt")] * 2]
+    replies = [call("Files__cat", path="Docs/a.txt"), call("Files__tree"), "Oslo"]
+    tasks = write_lines(tmp_path / "t.jsonl", rows)
+    no_app, no_content, only_listed = evaluate(gaia2, endpoint, tasks, replies)
+    assert no_app.failed and "could not load the scenario's CabApp" in no_app.error
+    assert no_content.failed and "DEMO_FS_PATH is not set" in no_content.error
+    assert only_listed.success and "a.txt" in results(only_listed)[0]
 
 
 def test_a_training_step_runs(gaia2, endpoint, recipe, tmp_path):
