@@ -118,7 +118,9 @@ class FakeVllm:
         if "prompt_logprobs" in body:
             pairs = zip(prompt[1:], self._logprobs(prompt), strict=False)
             return {"prompt_logprobs": [None, *({t: {"logprob": p[t].item()}} for t, p in pairs)]}
-        generator, reason = torch.Generator().manual_seed(body["seed"]), "length"
+        generator, reason = None, "length"
+        if body["seed"] is not None:
+            generator = torch.Generator().manual_seed(body["seed"])
         self.busy += 1
         self.most_busy = max(self.most_busy, self.busy)
         try:

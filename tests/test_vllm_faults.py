@@ -240,6 +240,11 @@ def test_seeds_are_new_for_each_turn_and_the_same_on_a_rerun(servers, recipe):
     assert runs[0] == runs[1] and len(set(runs[0])) == len(runs[0]) >= 32
 
 
+def test_requests_can_go_without_seeds(servers, recipe):
+    agentrl.train(recipe, engine={"seed_requests": False}, eval={"tasks": 0})
+    assert {body["seed"] for body in servers[0].samples()} == {None}
+
+
 def test_errors_and_hangs_are_retried_but_a_refusal_is_not(tiny_model, tmp_path):
     nonsense = {"choices": [{"token_ids": [1, 2], "finish_reason": "stop"}]}
     script = []
@@ -412,7 +417,9 @@ def test_flags_pass_through_and_ascend_gets_what_it_needs(monkeypatch):
         ({"variables": {"VLLM_ASCEND_ENABLE_NZ": 1}}, "NZ"),
         ({"flags": {"additional_config": {"weight_nz_mode": 1}}}, "NZ"),
         ({"variables": {"PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True"}}, "cannot sleep"),
+        ({"variables": {"TASK_QUEUE_ENABLE": 2}}, "cannot capture its graphs"),
         ({"flags": {"tensor-parallel-size": 2}}, r"engine\.tensor_parallel"),
+        ({"flags": {"seed": 2}}, r"engine\.seed_requests"),
     ]:
         with pytest.raises(InputError, match=said):
             plan_launch(EngineConfig(**VLLM | options), "m", 99, "npu", bf16=True, colocated=True)

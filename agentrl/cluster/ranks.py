@@ -1,7 +1,7 @@
 """Trainer ranks as Ray actors."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import ray
@@ -13,6 +13,7 @@ from agentrl.cluster.actors import ActorLostError
 from agentrl.cluster.reservation import Reservation
 from agentrl.config.cluster import DeviceKind
 from agentrl.errors import RunError
+from agentrl.model.ascend_setup import users_variables
 from agentrl.model.compute import explaining_memory
 from agentrl.model.devices import claim_device
 from agentrl.trainer.broadcasting import serve_store
@@ -25,7 +26,9 @@ _CAUSE_SECONDS = 3
 
 
 class _Member:
-    def __init__(self, kind: DeviceKind, neighbours: int) -> None:
+    def __init__(self, kind: DeviceKind, neighbours: int, users: Mapping[str, str]) -> None:
+        # A cluster that was running already has not seen the shell that started this run.
+        os.environ.update({**users, **os.environ})
         self._device = claim_device(kind)  # Ray shows each actor its own device alone
         torch.set_num_threads(max(1, (os.cpu_count() or 1) // neighbours))
 
@@ -62,7 +65,8 @@ class RayTeam:
         self._failure: Exception | None = None
         addresses = [place.address for place in places]
         pairs = zip(self._actors, addresses, strict=True)
-        self._gather([a.hold(_Member, reservation.kind, addresses.count(at)) for a, at in pairs])
+        kind, users = reservation.kind, users_variables()
+        self._gather([a.hold(_Member, kind, addresses.count(at), users) for a, at in pairs])
         meeting = addresses[0], self._actors[0].call(_Member.host_meeting, addresses[0])
         self._gather(
             [

@@ -10,8 +10,13 @@ VISIBILITY: dict[DeviceKind, str] = {
     "cuda": "CUDA_VISIBLE_DEVICES",
     "npu": "ASCEND_RT_VISIBLE_DEVICES",
 }
-# HCCL takes fixed ports unless told otherwise, so a second process on an NPU could not start it.
-HCCL_PORTS = {"HCCL_HOST_SOCKET_PORT_RANGE": "auto", "HCCL_NPU_SOCKET_PORT_RANGE": "auto"}
+# For the trainer and vLLM alike, where the user has set no other value.
+HCCL_DEFAULTS = {
+    # HCCL takes fixed ports otherwise, so a second process on an NPU could not start it.
+    "HCCL_HOST_SOCKET_PORT_RANGE": "auto",
+    "HCCL_NPU_SOCKET_PORT_RANGE": "auto",
+    "HCCL_CONNECT_TIMEOUT": "1800",  # one rank may still be loading while the others wait
+}
 
 
 class ClusterConfig(Section):

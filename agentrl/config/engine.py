@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
+from agentrl.config.cluster import DeviceKind
 from agentrl.config.section import Options, Section, Text, Url
 
 _FOR_STARTING = ("python", "replicas", "tensor_parallel", "expert_parallel", "memory_share")
@@ -34,6 +35,9 @@ class EngineConfig(Section):
     """Other flags of `vllm serve`, as in `{max_num_seqs: 512, enforce_eager: true}`."""
     variables: Options = {}
     """Environment variables for the servers."""
+    seed_requests: bool | None = None
+    """Give each request a seed, so that a rerun draws the same numbers. By default true, but for
+    the servers that AgentRL starts on NPUs, whose sampler then takes requests one by one."""
     max_requests: PositiveInt = 256
     """Requests under way at each server."""
     timeout: PositiveFloat = 1800
@@ -49,6 +53,12 @@ class EngineConfig(Section):
 
     def gap_limit(self, bf16: bool) -> float:
         return self.max_logprob_gap or (0.2 if bf16 else 0.01)
+
+    def seeds_requests(self, device: DeviceKind) -> bool:
+        if self.seed_requests is None:
+            # Servers that others started may all have vLLM's default seed.
+            return device != "npu" or bool(self.urls)
+        return self.seed_requests
 
     @model_validator(mode="after")
     def _every_key_counts(self) -> Self:

@@ -2,17 +2,16 @@
 
 import importlib
 import importlib.util
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from agentrl.config.cluster import HCCL_PORTS, DeviceKind
+from agentrl.config.cluster import DeviceKind
 from agentrl.config.training import KernelsConfig
 from agentrl.errors import InputError, describe
-from agentrl.model import ascend, cpu
+from agentrl.model import ascend, ascend_setup, cpu
 from agentrl.model.attention import Attend, Layout
 from agentrl.model.cuda import CudaAttention
 from agentrl.model.sdpa import SdpaAttention
@@ -51,7 +50,7 @@ def find_device(wanted: DeviceKind | None) -> DeviceKind:
     for kind in candidates:
         if device_count(kind):
             return kind
-    hint = " Install the `ascend` extra, and source CANN's set_env.sh." if wanted == "npu" else ""
+    hint = " Install with `make ascend`, and source CANN's set_env.sh." if wanted == "npu" else ""
     raise InputError(f"cluster.device: torch finds no {wanted} device here.{hint}")
 
 
@@ -64,7 +63,7 @@ def device_count(kind: DeviceKind) -> int:
         except Exception as error:
             raise InputError(
                 f"torch-npu is installed, but does not load. {describe(error)}\n"
-                "Source CANN's set_env.sh, and check that torch and torch-npu have one version."
+                "`agentrl doctor` says what to do."
             ) from error
     module = torch.get_device_module(kind)
     return int(module.device_count()) if module.is_available() else 0
@@ -72,11 +71,11 @@ def device_count(kind: DeviceKind) -> int:
 
 def claim_device(kind: DeviceKind, index: int = 0) -> torch.device:
     """Make it this thread's current device."""
+    if kind == "npu":
+        ascend_setup.set_variables()
     if find_device(kind) == "cpu":
         cpu.keep_freed_memory()
         return torch.device("cpu")
-    if kind == "npu":
-        os.environ.update(HCCL_PORTS | os.environ)
     torch.get_device_module(kind).set_device(index)
     return torch.device(kind, index)
 

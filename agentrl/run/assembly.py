@@ -19,6 +19,7 @@ from agentrl.engines.vllm.launch import plan_launch, refuse_sleeping_experts
 from agentrl.engines.vllm.server import AttachedServer, LocalServer, Server
 from agentrl.engines.vllm.sync import WeightSync
 from agentrl.errors import InputError
+from agentrl.model.ascend_setup import require_compiler
 from agentrl.model.building import Build, check_degrees
 from agentrl.model.compute import ComputeThread
 from agentrl.model.decoder import Decoder
@@ -65,6 +66,8 @@ class Assembly:
         if self._trains:
             check_degrees(self._files.config, self._recipe.trainer.parallel)
         await self._compute.run(self._take_devices)
+        if self._trains:
+            require_compiler(self._device, self._recipe.trainer.compile)
         vllm = await self._start_vllm() if self._uses_vllm else None
         if vllm is not None and self._placement.colocated:
             await vllm.release()  # it measures the free memory as it starts, so it goes first
@@ -148,7 +151,8 @@ class Assembly:
                 servers.append(RayServer(self._reservation, launch, devices, log, download))
         # Level 2 drops the weights, and level 1 keeps them on the host, as is usual on Ascend.
         sleep_level = (1 if self._device == "npu" else 2) if colocated else 0
-        engine = VllmEngine(config, servers, self._chat.decode, self._max_context, sleep_level)
+        decode, seeded = self._chat.decode, config.seeds_requests(self._device)
+        engine = VllmEngine(config, servers, decode, self._max_context, sleep_level, seeded)
         return await self._stack.enter_async_context(aclosing(engine))
 
     def _sync(self, team: Team) -> WeightSync:

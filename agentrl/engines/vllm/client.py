@@ -42,8 +42,9 @@ class Client:
     async def window(self) -> int:
         return int((await self._request("GET", "/v1/models"))["data"][0]["max_model_len"])
 
-    async def sample(self, request: Request, salt: str) -> Stretch:
-        answer = await self._complete(request, salt, logprobs=0)
+    async def sample(self, request: Request, salt: str, seeded: bool) -> Stretch:
+        seed = request.seed if seeded else None
+        answer = await self._complete(request, salt, seed=seed, logprobs=0)
         (choice,) = answer["choices"]
         ids = choice.get("token_ids") or []
         logprobs = (choice.get("logprobs") or {}).get("token_logprobs") or []
@@ -83,7 +84,7 @@ class Client:
                 raise RunError(f"vLLM at {self.url} did not take the weights: {problem}")
         return [receipt["tensors"] for receipt in receipts]
 
-    async def _complete(self, request: Request, salt: str, **wanted: int) -> Any:
+    async def _complete(self, request: Request, salt: str, **wanted: int | None) -> Any:
         sampling = request.sampling
         # Every field is spelt out, since a missing one comes from the checkpoint's settings.
         body = {
@@ -91,7 +92,6 @@ class Client:
             "max_tokens": request.max_tokens,
             "min_tokens": 0,
             "n": 1,
-            "seed": request.seed,
             "temperature": sampling.temperature,
             "top_k": sampling.top_k or -1,
             "top_p": sampling.top_p,

@@ -37,6 +37,7 @@ class VllmEngine:
         decode: Decode,
         max_context: int,
         sleep_level: int = 0,
+        seed_requests: bool = True,
     ) -> None:
         """With a `sleep_level` above 0, it takes turns on its devices with the trainer."""
         self._config, self._decode, self._max_context = config, decode, max_context
@@ -45,7 +46,7 @@ class VllmEngine:
         # Shorter than the server's five seconds, so that it never closes a connection in use.
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
         self._session = aiohttp.ClientSession(connector=connector)
-        self._replicas = [Replica(server, self._session, config) for server in servers]
+        self._replicas = [Replica(each, self._session, config, seed_requests) for each in servers]
         self._homes: OrderedDict[Hashable, Replica] = OrderedDict()
         self._counters = EngineCounters()
         self._version: int | None = None

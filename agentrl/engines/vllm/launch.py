@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from agentrl.config.cluster import HCCL_PORTS, DeviceKind
+from agentrl.config.cluster import HCCL_DEFAULTS, DeviceKind
 from agentrl.config.engine import EngineConfig
 from agentrl.errors import InputError
 from agentrl.processes import LOOPBACK
@@ -38,6 +38,7 @@ _OURS = {
     "gpu_memory_utilization": "engine.memory_share",
     "data_parallel_size": "engine.replicas",
     "enable_sleep_mode": "cluster.placement",
+    "seed": "run.seed, with engine.seed_requests",
     "host": "engine.urls",
     "port": "engine.urls",
     "api_key": None,
@@ -56,6 +57,10 @@ class Launch:
     command: list[str]
     variables: dict[str, str]
     device: DeviceKind
+    yielding: frozenset[str]
+    """The variables for which a value on the server's node wins."""
+    needs_seed: bool
+    """Requests bring none, so the server's own decides what it samples."""
 
     def with_model(self, folder: Path) -> "Launch":
         command = list(self.command)
@@ -89,14 +94,20 @@ def plan_launch(
         flags["gpu_memory_utilization"] = config.memory_share or (0.5 if colocated else 0.9)
         flags["enable_sleep_mode"] = colocated or None
     flags |= users
+    defaults = HCCL_DEFAULTS if device == "npu" else {}
     variables = _VARIABLES | _VARIABLES_BY_DEVICE[device]
-    if device == "npu":
-        variables |= HCCL_PORTS
+    variables |= {name: os.environ.get(name, value) for name, value in defaults.items()}
     variables |= {name: str(value) for name, value in config.variables.items()}
     _refuse_what_breaks(device, flags, os.environ | variables)
     python = os.path.expanduser(config.python or "python")  # noqa: PTH111 (Path drops a ./)
     server = [python, "-m", "vllm.entrypoints.openai.api_server"]
-    return Launch([*server, *_arguments(flags)], variables, device)
+    return Launch(
+        [*server, *_arguments(flags)],
+        variables,
+        device,
+        yielding=frozenset(defaults.keys() - config.variables.keys()),
+        needs_seed=not config.seeds_requests(device),
+    )
 
 
 def refuse_sleeping_experts(device: DeviceKind, colocated: bool, experts: int) -> None:
@@ -118,6 +129,13 @@ def _refuse_what_breaks(
                 f"vLLM cannot sleep with expandable_segments:True in {name}. Set "
                 f"engine.variables.{name}='' or give the engine devices of its own."
             )
+    # A compilation_config may turn the graphs off too.
+    captures_graphs = not (flags.get("enforce_eager") or flags.get("compilation_config"))
+    if device == "npu" and captures_graphs and variables.get("TASK_QUEUE_ENABLE") == "2":
+        raise InputError(
+            "vLLM-Ascend cannot capture its graphs with TASK_QUEUE_ENABLE=2. Unset it, since the "
+            "trainer has it by default, or set engine.variables.TASK_QUEUE_ENABLE=1."
+        )
     additional = flags.get("additional_config") or {}
     asks_for_nz = isinstance(additional, dict) and additional.get("weight_nz_mode")
     if device == "npu" and (variables["VLLM_ASCEND_ENABLE_NZ"] != "0" or asks_for_nz):

@@ -17,8 +17,10 @@ _STRAGGLER_SECONDS = 2
 
 
 class Replica:
-    def __init__(self, server: Server, session: aiohttp.ClientSession, config: EngineConfig):
-        self.server, self._session, self._config = server, session, config
+    def __init__(
+        self, server: Server, session: aiohttp.ClientSession, config: EngineConfig, seeded: bool
+    ) -> None:
+        self.server, self._session, self._config, self._seeded = server, session, config, seeded
         self.client = Client(session, "", config.timeout)
         self.is_up = False
         self.serving: tuple[int, str] | None = None
@@ -70,7 +72,7 @@ class Replica:
 
     async def sample(self, request: Request, salt: str) -> Stretch | None:
         """None if it was withdrawn, and should be sent again."""
-        sent = asyncio.create_task(self.client.sample(request, salt))
+        sent = asyncio.create_task(self.client.sample(request, salt, self._seeded))
         self._under_way.add(sent)
         answers = self._answers
         try:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -43,7 +44,8 @@ class AttachedServer:
 class LocalServer:
     def __init__(self, launch: Launch, devices: Sequence[str], log: Path, host: str = LOOPBACK):
         self._launch, self._log, self._host = launch, log, host
-        self._variables = dict(launch.variables)
+        own = {name: os.environ[name] for name in launch.yielding if name in os.environ}
+        self._variables = launch.variables | own
         if launch.device != "cpu":
             self._variables[VISIBILITY[launch.device]] = ",".join(devices)
         if host == LOOPBACK:
@@ -63,6 +65,10 @@ class LocalServer:
         self.stop()
         port = free_port()
         command = [*self._launch.command, "--host", self._host, "--port", str(port)]
+        if self._launch.needs_seed:
+            # Drawn, so that no other replica, restart or resumed run repeats its numbers. Timing
+            # decides which request gets which, so a derived seed would reproduce nothing.
+            command += ["--seed", str(secrets.randbits(31))]
         self._process = Guarded(command, self._variables, self._log)
         return f"http://{self._host}:{port}"
 
