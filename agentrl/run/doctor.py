@@ -1,14 +1,13 @@
 """`agentrl doctor`: whether this machine can train, from versions up to a whole step."""
 
 import asyncio
+import json
 import math
 import shutil
 import tempfile
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from contextlib import closing
 from pathlib import Path
-
-import torch
 
 from agentrl.cluster.connection import connected
 from agentrl.config.cluster import DeviceKind
@@ -16,13 +15,12 @@ from agentrl.config.loading import load_recipe
 from agentrl.config.schema import Recipe
 from agentrl.config.training import TrainerConfig
 from agentrl.errors import InputError, RunError
-from agentrl.model.devices import BACKENDS, claim_device, device_count, find_device, kernels_for
+from agentrl.model.devices import BACKENDS, device_count, find_device
 from agentrl.model.files import head_size, open_config
-from agentrl.model.kernel_check import check_kernels
+from agentrl.run.asking import Answer, Check, ask_this_python
 from agentrl.run.display import Display
 from agentrl.run.plan import make_plan
 from agentrl.run.sources import open_source
-from agentrl.run.versions import Check
 from agentrl.run.workbench import open_workbench
 from agentrl.trainer.rank import Rank
 from agentrl.trainer.rows import played
@@ -33,8 +31,13 @@ _USUAL_HEADS = 16, 8, 128
 async def check_machine(recipe: Recipe | None, display: Display) -> AsyncIterator[Check]:
     kind = find_device(recipe.cluster.device if recipe else None)
     yield Check(True, f"{device_count(kind)} x {kind}")
-    for check in _kernels(recipe, kind):
-        yield check
+    told, death = await asyncio.to_thread(_kernels, recipe, kind)
+    for check in told:
+        yield Check(**check)
+    if death is not None:
+        advice = "trainer.kernels.NAME=false goes without one."
+        yield Check(False, f"The next kernel's check did not finish. {advice}\n      {death}")
+        return
     try:
         yield await asyncio.to_thread(_collectives, recipe, kind)
         if recipe is not None:
@@ -44,19 +47,13 @@ async def check_machine(recipe: Recipe | None, display: Display) -> AsyncIterato
         yield Check(False, str(error))
 
 
-def _kernels(recipe: Recipe | None, kind: DeviceKind) -> Iterator[Check]:
+def _kernels(recipe: Recipe | None, kind: DeviceKind) -> Answer:
     trainer, heads = recipe.trainer if recipe else TrainerConfig(), _USUAL_HEADS
     if recipe is not None:
         config = open_config(recipe.model)
         heads = config.num_attention_heads, config.num_key_value_heads, head_size(config)
-    bf16 = trainer.uses_bf16(kind)
-    kernels = kernels_for(kind, bf16, trainer.kernels)
-    dtype = torch.bfloat16 if bf16 else torch.float32
-    for kernel, is_right, detail in check_kernels(
-        kernels, claim_device(kind), dtype, heads, trainer.share_prefixes
-    ):
-        advice = "" if is_right else f". trainer.kernels.{kernel}=false goes without it."
-        yield Check(is_right, f"{kernel} in {'bf16' if bf16 else 'fp32'}: {detail}{advice}")
+    settings = trainer.model_dump(mode="json", include={"precision", "kernels", "share_prefixes"})
+    return ask_this_python("-m", "agentrl.run.kernel_probe", json.dumps([kind, heads, settings]))
 
 
 def _collectives(recipe: Recipe | None, kind: DeviceKind) -> Check:

@@ -6,15 +6,18 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from agentrl.config.cluster import ClusterConfig
 from agentrl.config.loading import RecipeSource, load_recipe
 from agentrl.env.task_files import read_tasks, write_tasks
 from agentrl.errors import AbsentError, InputError, RunError
 from agentrl.redaction import redacted
 from agentrl.run import atomic
+from agentrl.run.asking import Check
 from agentrl.run.display import Display
+from agentrl.run.installation import engines_python, this_python
 from agentrl.run.interrupts import run_interruptibly
 from agentrl.run.plan import make_plan
-from agentrl.run.versions import Check, check_versions
+from agentrl.run.versions import check_engine, check_trainer
 
 
 def dry_run(source: RecipeSource, overrides: Mapping[str, Any]) -> None:
@@ -25,8 +28,14 @@ def dry_run(source: RecipeSource, overrides: Mapping[str, Any]) -> None:
             steps = plan.steps
     except AbsentError as error:
         absent.append(str(error))
+    from agentrl.model.ascend_setup import require_compiler
+    from agentrl.model.devices import find_device
     from agentrl.run.dry_run import describe_run
 
+    try:
+        require_compiler(recipe.cluster.device or find_device(None), recipe.trainer.compile)
+    except AbsentError as error:
+        absent.append(str(error))
     print(redacted("\n".join(describe_run(recipe, steps, absent))))
 
 
@@ -41,14 +50,18 @@ def doctor(source: RecipeSource | None, overrides: Mapping[str, Any]) -> None:
         failures.extend([] if check.passed else [check])
 
     async def check_all() -> None:
-        for check in check_versions(recipe.engine if recipe else None):
-            show(check)
-        from agentrl.run.doctor import check_machine  # after those, since they may say why it fails
+        from agentrl.run.doctor import check_machine  # it imports torch
 
         async for check in check_machine(recipe, display):
             show(check)
 
-    run_interruptibly(check_all())
+    ours, cluster = this_python(), recipe.cluster if recipe else ClusterConfig()
+    on_ascend = "torch-npu" in ours.versions and cluster.device in (None, "npu")
+    show(check_trainer(ours, needs_npus=on_ascend and cluster.address is None))
+    if recipe is not None and recipe.engine.python is not None:
+        show(check_engine(engines_python(recipe.engine), on_ascend))
+    if ours.error is None:  # or this process would end as that one did
+        run_interruptibly(check_all())
     if failures:
         raise RunError(f"{len(failures)} of the checks failed.")
 

@@ -1,67 +1,66 @@
 """Which versions are installed, here and in the engine's Python, and where they conflict."""
 
-import json
-import platform
-import subprocess
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from importlib import metadata
-from pathlib import Path
-from typing import NamedTuple
 
 from packaging.requirements import Requirement
-from packaging.version import Version
 
-from agentrl.config.engine import EngineConfig
+from agentrl.run import ascend_checks
+from agentrl.run.ascend_checks import REINSTALL, release
+from agentrl.run.asking import Check
+from agentrl.run.installation import Installation
 
 _OURS = ("agentrl", "torch", "torch-npu", "torchtitan", "transformers", "ray")
-_ENGINES = ("vllm", "vllm-ascend", "torch", "torch-npu", "transformers")
+_ENGINES = ("vllm", "vllm-ascend", "torch", "torch-npu", "triton-ascend", "transformers")
 _TESTED_VLLM = (0, 23)
-_LIST = (
-    "import json, importlib.metadata as m;"
-    "print(json.dumps({d.name.lower().replace('_', '-'): d.version for d in m.distributions()}))"
-)
 
 
-class Check(NamedTuple):
-    passed: bool
-    text: str
-
-
-def check_versions(engine: EngineConfig | None) -> Iterator[Check]:
-    ours = {
-        each.name.lower().replace("_", "-"): each.version
-        for each in reversed(list(metadata.distributions()))  # the first on the path counts
-    }
-    yield Check(True, f"Python {platform.python_version()}, {_listed(ours, _OURS)}")
+def check_trainer(found: Installation, needs_npus: bool) -> Check:
+    """`needs_npus` is false where torch-npu may be installed on a machine without any."""
+    problems = []
     for need in map(Requirement, metadata.requires("agentrl") or ()):
-        found = ours.get(need.name)
-        if need.marker is None and not (found and need.specifier.contains(found, True)):
-            yield Check(False, f"AgentRL needs {need}, and this Python has {found or 'none'}.")
-    yield from _same_release(ours, "torch", "torch-npu", "This Python")
-    if engine is None or engine.python is None:
-        return
-    try:
-        command = [str(Path(engine.python).expanduser()), "-c", _LIST]
-        theirs = json.loads(subprocess.check_output(command, timeout=120))
-    except (OSError, subprocess.SubprocessError, ValueError) as error:
-        yield Check(False, f"engine.python: {engine.python} does not run. {error}")
-        return
-    yield Check(True, f"engine.python: {_listed(theirs, _ENGINES)}")
-    if "vllm" not in theirs or Version(theirs["vllm"]).release[:2] != _TESTED_VLLM:
-        yield Check(False, "engine.python needs vLLM 0.23: other releases have other routes.")
-    if "torch-npu" in ours and "vllm-ascend" not in theirs:
-        yield Check(False, "engine.python has no vllm-ascend, and the trainer is on Ascend.")
-    yield from _same_release(theirs, "torch", "torch-npu", "engine.python")
-    yield from _same_release(theirs, "vllm", "vllm-ascend", "engine.python")
+        version = found.versions.get(need.name)
+        if need.marker is None and not (version and need.specifier.contains(version, True)):
+            problems.append(f"AgentRL needs {need}, and this Python has {version or 'none'}.")
+    if needs_npus and found.npus == 0:
+        problems.append(
+            "torch-npu finds no NPU. See that `npu-smi info` lists them, that this user or "
+            "container may open /dev/davinci*, and that ASCEND_RT_VISIBLE_DEVICES hides none."
+        )
+    return _verdict(found, _OURS, problems)
 
 
-def _listed(versions: Mapping[str, str], names: tuple[str, ...]) -> str:
-    return ", ".join(f"{name} {versions[name]}" for name in names if name in versions)
+def check_engine(found: Installation, on_ascend: bool) -> Check:
+    problems = []
+    on_ascend = on_ascend or "vllm-ascend" in found.versions
+    if release(found.versions.get("vllm", "")) != _TESTED_VLLM:
+        how = " `make ascend` builds it, with VLLM_VERSION_OVERRIDE=0.23.0." if on_ascend else ""
+        problems.append(f"engine.python needs vLLM 0.23: other releases have other routes.{how}")
+    problems += _same_release(found, "vllm", "vllm-ascend")
+    if on_ascend:
+        problems += ascend_checks.vllm_ascend_problems(found)
+    return _verdict(found, _ENGINES, problems)
 
 
-def _same_release(versions: Mapping[str, str], host: str, plugin: str, who: str) -> Iterator[Check]:
-    if host in versions and plugin in versions:
-        first, second = (Version(versions[name]).release[:2] for name in (host, plugin))
-        if first != second:
-            found = _listed(versions, (host, plugin))
-            yield Check(False, f"{who} has {found}. Both must be of one release.")
+def _verdict(found: Installation, shown: tuple[str, ...], problems: list[str]) -> Check:
+    if found.python is None:
+        return Check(False, f"{found.who} does not run. {found.error or 'It gave no answer.'}")
+    problems = [
+        *problems,
+        *_same_release(found, "torch", "torch-npu"),
+        *ascend_checks.torch_npu_problems(found),
+    ]
+    if found.error is not None:
+        remedy = ascend_checks.remedy_for_loading(found)
+        what = f"{found.who} cannot load {found.loading or 'its packages'}."
+        problems.append(" ".join(filter(None, [what, remedy])) + f"\n      {found.error}")
+    listed = [f"Python {found.python}", found.listed(*shown), found.cann and f"CANN {found.cann}"]
+    summary = f"{found.who}: {', '.join(filter(None, listed))}"
+    return Check(not problems, "\n    - ".join([summary, *problems]))
+
+
+def _same_release(found: Installation, host: str, plugin: str) -> Iterator[str]:
+    versions = found.versions
+    if {host, plugin} <= versions.keys() and release(versions[host]) != release(versions[plugin]):
+        both = found.listed(host, plugin)
+        yield f"{found.who} has {both}. Both must be of one release. {REINSTALL}"
