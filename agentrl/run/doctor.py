@@ -32,8 +32,8 @@ async def check_machine(recipe: Recipe | None, display: Display) -> AsyncIterato
     kind = find_device(recipe.cluster.device if recipe else None)
     yield Check(True, f"{device_count(kind)} x {kind}")
     told, death = await asyncio.to_thread(_kernels, recipe, kind)
-    for check in told:
-        yield Check(**check)
+    for each in told:
+        yield Check(**each)
     if death is not None:
         advice = "trainer.kernels.NAME=false goes without one."
         yield Check(False, f"The next kernel's check did not finish. {advice}\n      {death}")
