@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.distributed.fsdp import FSDPModule
 
 from agentrl.config.training import LoraConfig, ParallelConfig
 from agentrl.errors import InputError
@@ -15,6 +14,7 @@ from agentrl.model.devices import Kernels
 from agentrl.model.files import expert_count
 from agentrl.model.lora import with_adapters
 from agentrl.model.parallel import Mesh
+from agentrl.model.sharding import shard
 
 # Under bf16, Qwen3's query and key norms get bf16 inputs and keep fp32 weights, as intended.
 warnings.filterwarnings("ignore", "Mismatch dtype between input and weight")
@@ -90,7 +90,7 @@ def build_module(source: Any, build: Build) -> Any:
     if build.checkpointing:
         titan.FullAC.Config(preserve_rng_state=False).build().apply(module)
     if dims is not None:
-        _shard(module, build)
+        shard(module, dims, build.compute_dtype, build.offload)
     module.to_empty(device="cpu" if build.offload else build.device)
     with torch.no_grad():
         module.init_states(buffer_device=build.device)
@@ -101,24 +101,6 @@ def build_module(source: Any, build: Build) -> Any:
     if module.enable_weight_tying and dims is None and build.device.type == "cpu":
         module.tok_embeddings.sparse = True  # its few rows are added to the head's dense gradient
     return module
-
-
-def _shard(module: Any, build: Build) -> None:
-    dims = build.mesh.dims
-    replicas = ["dp_replicate"] if dims.dp_replicate_enabled else []
-    titan.apply_fsdp_to_decoder(
-        module,
-        dims.get_mesh([*replicas, "fsdp"]),
-        param_dtype=build.compute_dtype,
-        reduce_dtype=torch.float32,
-        pp_enabled=False,
-        cpu_offload=build.offload,
-        ep_degree=dims.ep,
-        edp_mesh=dims.get_mesh([*replicas, "efsdp"]) if dims.ep_enabled else None,
-    )
-    for part in module.modules():
-        if isinstance(part, FSDPModule):  # gloo and HCCL have no scaled sum
-            part.set_force_sum_reduction_for_comms(True)
 
 
 def _freeze_padding(embedding: Any, pad_id: int | None) -> None:

@@ -14,7 +14,7 @@ class Parking:
 
     def __init__(self, tensors: Iterable[Tensor], device: torch.device) -> None:
         storages = (local(t).untyped_storage() for t in tensors if t.device.type == device.type)
-        self._storages = list({storage.data_ptr(): storage for storage in storages}.values())
+        self._storages = list({id(storage): storage for storage in storages}.values())
         self._device = device
         self._on_host: list[Tensor] = []
 

@@ -25,12 +25,17 @@ class _Tile(NamedTuple):
     queries: int
     keys: int
     mask: Tensor | None
-    """Added to the scores. None is plain causal."""
+    """What each query sees. None is plain causal."""
 
     def attend(self, q_TNH: Tensor, k_1KSH: Tensor, v_1KSH: Tensor, scale: float) -> Tensor:
         if self.keys < k_1KSH.shape[2]:
             k_1KSH, v_1KSH = k_1KSH[:, :, : self.keys], v_1KSH[:, :, : self.keys]
-        mask = None if self.mask is None else self.mask.to(q_TNH.dtype)
+        if not q_TNH.is_cpu:  # with a mask or in fp32, CUDA would build all scores of grouped heads
+            group = q_TNH.shape[1] // k_1KSH.shape[1]
+            k_1KSH, v_1KSH = k_1KSH.repeat_interleave(group, 1), v_1KSH.repeat_interleave(group, 1)
+        mask = self.mask
+        if mask is not None and mask.is_floating_point():
+            mask = mask.to(q_TNH.dtype)
         # A CPU's backward pass gives each thread whole key heads, so an odd count of them goes
         # twice, for half of the queries each.
         is_odd = q_TNH.is_cpu and q_TNH.requires_grad and k_1KSH.shape[1] % 2
@@ -120,5 +125,9 @@ class SdpaAttention:
 
     def _tile(self, visible: np.ndarray) -> _Tile:
         keys = 1 + int(np.flatnonzero(visible.any(axis=0))[-1])
-        mask = np.where(visible[:, :keys], np.float32(0), np.float32(-np.inf))
+        # An NPU builds the whole score matrix unless the mask is bool. A CPU would turn a bool mask
+        # into floats, and keep those, in each layer.
+        mask = np.ascontiguousarray(visible[:, :keys])
+        if self._device.type == "cpu":
+            mask = np.where(mask, np.float32(0), np.float32(-np.inf))
         return _Tile(len(visible), keys, torch.as_tensor(mask, device=self._device))

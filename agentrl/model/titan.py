@@ -2,9 +2,10 @@
 
 import importlib.util
 import sys
-from functools import partial
 from types import ModuleType
 from typing import Any
+
+from torch.distributed import fsdp
 
 
 class _AbsentKernels(ModuleType):
@@ -19,11 +20,12 @@ if importlib.util.find_spec("triton") is None:
     _kernels = "torchtitan.distributed.minimal_async_ep.kernels"
     sys.modules.setdefault(_kernels, _AbsentKernels(_kernels))
 
-from torch.distributed.fsdp import CPUOffloadPolicy
+# TorchTitan imports this name, which torch 2.11 lacks, for a way of sharding that is not used here.
+vars(fsdp).setdefault("DataParallelMeshDims", type("DataParallelMeshDims", (), {}))
+
 from torchtitan.components.lora import LoRAConverter
-from torchtitan.distributed import fsdp, parallel_dims
+from torchtitan.distributed import parallel_dims
 from torchtitan.distributed.activation_checkpoint import FullAC
-from torchtitan.distributed.fsdp import apply_fsdp_to_decoder
 from torchtitan.distributed.parallel_dims import ParallelDims
 from torchtitan.distributed.utils import set_spmd_backend
 from torchtitan.models.common import CosSinRoPE, Embedding, Linear
@@ -42,7 +44,6 @@ set_spmd_backend("partial_dtensor")
 def use_device(kind: str) -> None:
     """TorchTitan takes CUDA for granted where it finds no accelerator."""
     parallel_dims.device_type = kind
-    fsdp.CPUOffloadPolicy = partial(CPUOffloadPolicy, pin_memory=kind != "cpu")
 
 
 __all__ = [
@@ -64,7 +65,6 @@ __all__ = [
     "RMSNorm",
     "RoutedExperts",
     "TokenChoiceTopKRouter",
-    "apply_fsdp_to_decoder",
     "set_qwen3_sharding_config",
     "use_device",
 ]
