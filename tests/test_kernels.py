@@ -1,81 +1,18 @@
-"""The Ascend and CUDA code, against stand-ins for their operators. No accelerator runs here."""
+"""The CPU's kernels, and CUDA's as far as a CPU can run them. Ascend's are in tests/npu."""
 
-import sys
-from itertools import pairwise
-
-import fake_torch_npu
 import numpy as np
 import pytest
 import torch
-from support import episode_of, load_decoder, load_oracle, write_model
-from test_gradients import assert_same_gradients, gradients_of, oracle_gradients
-from torch.nn.attention import varlen
+from torch.nn import functional
+from varlen_formula import attention, attention_gradients
 
-from agentrl import RunError
-from agentrl.config.loss import LossConfig
-from agentrl.config.training import KernelsConfig, TrainerConfig
-from agentrl.model import cpu
+from agentrl.config.training import KernelsConfig
+from agentrl.model import cpu, sdpa
 from agentrl.model.attention import Layout, Segment
 from agentrl.model.devices import Kernels, kernels_for
-from agentrl.model.kernel_check import check_kernels, require_right_kernels
-from agentrl.model.sdpa import SdpaAttention
+from agentrl.model.kernel_check import check_kernels
 
 CPU = torch.device("cpu")
-NAMES = list(KernelsConfig.model_fields)
-ASCEND = kernels_for("npu", True, KernelsConfig())
-GROUPS = [[episode_of((list(range(1, 20)), [30 + n] * n, n - 2.5)) for n in (1, 2, 5)]]
-
-
-@pytest.fixture(autouse=True)
-def stand_in(monkeypatch):
-    monkeypatch.setitem(sys.modules, "torch_npu", fake_torch_npu)
-    fake_torch_npu.calls.clear()
-
-
-@pytest.fixture(scope="module")
-def folder(tiny_model, tmp_path_factory):
-    return write_model(tmp_path_factory.mktemp("m"), tiny_model, head_dim=16, rms_norm_eps=0.01)
-
-
-@pytest.mark.parametrize("off", [None, *NAMES])
-def test_gradients_through_ascends_operators_equal_transformers(folder, off):
-    kernels = kernels_for("npu", False, KernelsConfig(**{off: False} if off else {}))
-    decoder = load_decoder(folder, kernels=kernels, checkpointing=True)
-    actual, _ = gradients_of(decoder, GROUPS, TrainerConfig(), LossConfig())
-    assert_same_gradients(actual, oracle_gradients(load_oracle(folder), GROUPS, LossConfig())[0])
-    assert set(fake_torch_npu.calls) == set(NAMES) - {off}
-
-
-def test_bf16_and_unshared_prefixes_keep_the_operators_rules(folder, monkeypatch):
-    real, lengths = fake_torch_npu.npu_fusion_attention, []
-
-    def watched(*arguments, **options):
-        lengths.append((options["actual_seq_qlen"], options["actual_seq_kvlen"]))
-        return real(*arguments, **options)
-
-    monkeypatch.setattr(fake_torch_npu, "npu_fusion_attention", watched)
-    decoder = load_decoder(folder, kernels=ASCEND, bf16=True)
-    for share in (True, False):
-        lengths.clear()
-        gradients_of(decoder, GROUPS, TrainerConfig(share_prefixes=share), LossConfig())
-        assert all((queries != keys) == share for queries, keys in lengths) and lengths
-
-
-@pytest.mark.parametrize(("segments", "keys"), [(2500, 3), (60, 20_000)])
-def test_more_than_one_call_takes_is_split(segments, keys):
-    layout = Layout.of([Segment(1, np.arange(keys))] * segments)
-    q, k, v = torch.randn(segments, 1, 2), torch.randn(keys, 1, 2), torch.randn(keys, 1, 2)
-    found, expected = (
-        each(layout, CPU)(q, k, v, 0.5) for each in (ASCEND.attention, SdpaAttention)
-    )
-    assert torch.allclose(found, expected, atol=1e-5) and fake_torch_npu.calls["attention"] > 1
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_check_passes_right_kernels(dtype):
-    findings = [*check_kernels(ASCEND, CPU, dtype, (4, 2, 32))]
-    findings += check_kernels(Kernels(), CPU, dtype, (4, 2, 32))
-    assert [(f.kernel, f.is_right) for f in findings] == [(n, True) for n in [*NAMES, "attention"]]
 
 
 @pytest.mark.parametrize("heads", [(4, 2, 32), (9, 3, 16), (2, 1, 8)])
@@ -86,63 +23,56 @@ def test_the_cpus_kernels_equal_their_formulas(heads, shares):
     assert {f.kernel: f.is_right for f in findings} == {"attention": True, "rms_norm": True}
 
 
-def wrong_past_512(real, q, *rest, **options):
-    output = real(q, *rest, **options)[0]
-    return (torch.cat([output[:513], output[513:514] * 0.5, output[514:]]),)
-
-
-def no_gradient_for_keys(real, q, k, *rest, **options):
-    return real(q, 0 * k + k.detach(), *rest, **options)
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(
-    ("operator", "fault", "named"),
-    [
-        ("fusion_attention", lambda f, *a, **o: f(*a, **o | {"atten_mask": None}), "attention"),
-        ("fusion_attention", lambda f, *a, **o: f(*a, **o | {"scale": 1.0}), "attention"),
-        ("fusion_attention", lambda f, *a, **o: f(*a, **o | {"sparse_mode": 2}), "attention"),
-        ("fusion_attention", wrong_past_512, "attention"),
-        ("fusion_attention", no_gradient_for_keys, "attention"),
-        ("rms_norm", lambda f, x, weight, epsilon: f(x, weight), "rms_norm"),
-        ("rotary_mul", lambda f, x, cos, sin, **o: f(x, cos, -sin), "rope"),
-        ("swiglu", lambda f, x, dim: f(x, dim) * torch.nan, "swiglu"),
-        ("swiglu", lambda f, x, dim: 1 / 0, "swiglu"),
-    ],
-)
-def test_the_check_names_a_wrong_kernel(monkeypatch, operator, fault, named, dtype):
-    real = getattr(fake_torch_npu, f"npu_{operator}")
-    monkeypatch.setattr(fake_torch_npu, f"npu_{operator}", lambda *a, **o: fault(real, *a, **o))
-    with pytest.raises(RunError, match=rf"trainer\.kernels\.{named}=false"):
-        require_right_kernels(ASCEND, CPU, dtype)
+def test_plain_attention_equals_its_formula(dtype):
+    (finding,) = check_kernels(Kernels(), CPU, dtype, (4, 2, 32))
+    assert finding.is_right, finding.detail
 
 
-@pytest.mark.parametrize("release", ["with enable_gqa", "without"])
-def test_cudas_call(monkeypatch, release):
-    def newer(q, k, v, cu_q, cu_k, max_q, max_k, *, scale, window_size, enable_gqa=False):
-        assert q.dtype == torch.bfloat16 and cu_q.dtype == cu_k.dtype == torch.int32
-        assert window_size == (-1, 0) and (enable_gqa or q.shape[1] == k.shape[1])
+def test_plain_attention_asks_an_accelerator_for_nothing_that_builds_all_scores(monkeypatch):
+    asked = []
+
+    def watched(q, k, v, mask, **options):
+        asked.append((mask is None or mask.dtype == torch.bool, q.shape[1] == k.shape[1]))
+        return functional.scaled_dot_product_attention(q, k, v, mask, **options)
+
+    monkeypatch.setattr(sdpa, "scaled_dot_product_attention", watched)
+    layout = Layout.of([Segment(600, np.arange(600)), Segment(600, np.r_[:300, 600:1200])])
+    q, k = (torch.empty(1200, heads, 8, device="meta") for heads in (4, 2))
+    assert sdpa.SdpaAttention(layout, q.device)(q, k, k, 1.0).shape == q.shape
+    assert asked == [(True, True)] * 2
+
+
+@pytest.fixture
+def flash_attention_on_the_cpu():
+    """Only the two CUDA kernels stand in. torch's own `varlen_attn` and its autograd call them."""
+
+    def settings(q, k, cu_q, cu_k, max_q, max_k, dropout, causal, scale, **window):
+        assert q.dtype == k.dtype == torch.bfloat16 and q.shape[1] % k.shape[1] == 0
+        assert cu_q.dtype == cu_k.dtype == torch.int32 and cu_q[0] == cu_k[0] == dropout == 0
         assert (max_q, max_k) == (cu_q.diff().max(), cu_k.diff().max())
-        paths = (np.arange(*ends) for ends in pairwise(cu_k.tolist()))
-        layout = Layout.of(list(map(Segment, cu_q.diff().tolist(), paths)))
-        return SdpaAttention(layout, CPU)(q, k, v, scale)
+        assert window == {"window_size_left": -1, "window_size_right": 0} and causal
+        return (cu_q[1:].tolist(), cu_k[1:].tolist()), scale, "bottom right"
 
-    def older(*arguments, scale, window_size):
-        return newer(*arguments, scale=scale, window_size=window_size)
+    def forward(q, k, v, *rest, **options):
+        output = attention(q, k, v, *settings(q, k, *rest[:6], **options))
+        return output, torch.empty(q.shape[1], len(q)), *torch.empty(3, 0)
 
-    monkeypatch.setattr(varlen, "varlen_attn", older if release == "without" else newer)
+    def backward(gradient, q, k, v, output, lse, *rest, **options):
+        return attention_gradients(gradient, q, k, v, *settings(q, k, *rest[:6], **options))
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_flash_attention_forward", forward, "CPU")
+        library.impl("_flash_attention_backward", backward, "CPU")
+        yield
+
+
+@pytest.mark.parametrize("heads", [(4, 2, 32), (2, 2, 32)])
+def test_cudas_call_fits_this_torch(flash_attention_on_the_cpu, heads):
     kernels = kernels_for("cuda", True, KernelsConfig())
-    (finding,) = check_kernels(kernels, CPU, torch.bfloat16, (4, 2, 32))
-    assert finding.is_right and kernels != kernels_for("cuda", False, KernelsConfig())
-
-
-def test_unshared_prefixes_get_past_a_kernel_that_needs_equal_lengths(monkeypatch):
-    real = fake_torch_npu.npu_fusion_attention
-    top_left = lambda *arguments, **options: real(*arguments, **options | {"sparse_mode": 2})  # noqa: E731
-    monkeypatch.setattr(fake_torch_npu, "npu_fusion_attention", top_left)
-    for shares in (True, False):
-        attention, *_ = check_kernels(ASCEND, CPU, torch.float32, (4, 2, 32), shares)
-        assert attention.is_right != shares
+    (finding,) = check_kernels(kernels, CPU, torch.bfloat16, heads)
+    assert finding.is_right, finding.detail
+    assert kernels != kernels_for("cuda", False, KernelsConfig())
 
 
 @pytest.mark.parametrize("onednn", [False, True])
