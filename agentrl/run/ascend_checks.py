@@ -9,6 +9,7 @@ from agentrl.run.installation import Installation
 
 REINSTALL = "`make ascend` installs a set that fits."
 _CONTAINER = "Use vLLM-Ascend's container, or build it from source: see docs/ascend.md."
+_TRITON = "Uninstall both triton and triton-ascend, and install the latter: `make ascend` does."
 _CANN, _NEWEST_TORCH_NPU, _GLIBC = (9, 1), (2, 12), (2, 34)
 _CANN_LIBRARY = re.compile(r"lib(hccl|ascend|acl|ge_|graph)\w*\.so")
 # By the number that torch_npu gives the chip.
@@ -47,10 +48,7 @@ def vllm_ascend_problems(found: Installation) -> Iterator[str]:
                 "takes it from PyTorch's and Huawei's indexes, since PyPI lacks some builds."
             )
     if found.triton_is_overwritten:
-        yield (
-            f"In {found.who}, stock triton has replaced triton-ascend's files. Uninstall both and "
-            "install triton-ascend again, as `make ascend` does."
-        )
+        yield f"In {found.who}, stock triton has replaced triton-ascend's files. {_TRITON}"
     for name, chips in _CHIPS.items():
         if found.chip in chips and found.built_for != name:
             yield f"vllm-ascend is built for {found.built_for}, and this is an {name}. {_CONTAINER}"
@@ -61,6 +59,8 @@ def remedy_for_loading(found: Installation) -> str:
         return "Install NNAL 9.1.0, and source /usr/local/Ascend/nnal/atb/set_env.sh."
     if _CANN_LIBRARY.search(found.error or ""):
         return "Install CANN 9.1.0, and source /usr/local/Ascend/ascend-toolkit/set_env.sh."
+    if found.loading == "triton-ascend":
+        return f"Stock triton's files may be mixed with its own. {_TRITON}"
     return REINSTALL if "torch-npu" in found.versions else ""
 
 

@@ -60,7 +60,8 @@ def doctor(source: RecipeSource | None, overrides: Mapping[str, Any]) -> None:
     show(check_trainer(ours, needs_npus=on_ascend and cluster.address is None))
     if recipe is not None and recipe.engine.python is not None:
         show(check_engine(engines_python(recipe.engine), on_ascend))
-    if ours.error is None:  # or this process would end as that one did
+    may_abort = ours.error is not None or (ours.cuda and "torch-npu" in ours.versions)
+    if not may_abort:
         run_interruptibly(check_all())
     if failures:
         raise RunError(f"{len(failures)} of the checks failed.")

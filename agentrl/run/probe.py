@@ -67,6 +67,9 @@ def _main() -> None:
     if "vllm-ascend" not in packages:
         return
     # The rest is what vLLM-Ascend's worker does as it starts.
+    if "triton-ascend" in packages:
+        with _loading("triton-ascend"):
+            importlib.import_module("triton")
     with _loading("NNAL"):
         importlib.import_module("torch_npu.op_plugin.atb._atb_ops")._register_atb_extensions()
     if npu.device_count():
