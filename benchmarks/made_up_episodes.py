@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from agentrl.episode import Action, Episode, Group, Turn
+from agentrl.trainer.packing import max_keys
 
 
 class Shape(NamedTuple):
@@ -57,3 +58,12 @@ def made_up_groups(shape: Shape, vocabulary: int) -> list[Group]:
 
     prompts = [ids(shape.prompt) for _ in range(shape.groups)]
     return [[episode(p, n) for _ in range(shape.group_size)] for n, p in enumerate(prompts)]
+
+
+def full_micro_batches(count: int, tokens: int, context: int, vocabulary: int) -> list[Group]:
+    """The worst for memory: rows that fill the context, and share so as to gather the most keys."""
+    rows = max_keys(tokens) // context
+    reply = (tokens - context) // (rows - 1)
+    if reply < 1:  # there is room for one row
+        return made_up_groups(Shape(count, 1, 1, 1, context - 1, 0), vocabulary)
+    return made_up_groups(Shape(count, rows, 1, context - reply, reply, 0), vocabulary)

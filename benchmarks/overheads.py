@@ -10,7 +10,7 @@ from typing import Any
 from agentrl import Env
 from agentrl.config.loading import load_recipe
 from agentrl.config.loss import LossConfig
-from agentrl.config.training import ModelConfig, TrainerConfig
+from agentrl.config.training import ModelConfig
 from agentrl.engines.protocol import Completion
 from agentrl.episode import Group, VersionSpan
 from agentrl.model.files import open_model
@@ -19,7 +19,7 @@ from agentrl.rollout.conversations import TokenConversation, TokenSetup
 from agentrl.rollout.players import Cue
 from agentrl.run.plan import make_plan
 from agentrl.run.scheduler import Scheduler
-from agentrl.trainer.balancing import in_rounds, micro_batch_tokens
+from agentrl.trainer.balancing import in_rounds
 from agentrl.trainer.packing import expand, plan_trees
 from agentrl.trainer.rows import mini_batch
 from benchmarks.machine import MODEL, describe_machine, seconds_of, with_spread
@@ -80,7 +80,7 @@ def compare_playing(chat: ChatFormat, *sizes: tuple[int, int]) -> None:
 def plan_step(groups: list[Group], longest: int) -> None:
     """All that one rank does for a step, but the model's work."""
     rows = mini_batch(groups, LossConfig()).rows
-    trees = plan_trees(rows, micro_batch_tokens(TrainerConfig(), longest, "npu"), share=True)
+    trees = plan_trees(rows, max(4096, 2 * longest), share=True)
     for tree in in_rounds(trees, RANKS, WIDTH)[::RANKS]:
         expand(tree).layout.positions()
 

@@ -4,13 +4,16 @@ import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 
+from agentrl.config.loss import LossConfig
 from agentrl.config.training import ModelConfig, TrainerConfig
 from agentrl.model.parallel import local, local_region, whole
 from agentrl.model.weights import stored_as
+from agentrl.trainer import balancing
 from agentrl.trainer.rank import Rank, RankSetup, join_ranks
 
 CPU = torch.device("cpu")
@@ -75,6 +78,13 @@ def train(folder, trainer, loss, groups, setup=None, value_targets=()):
     found = rank.assess(groups)
     rank.close()
     return [{name: g.numpy() for name, g in step.items()} for step in steps], metrics, found
+
+
+def micro_batches_with_free_memory(folder, trainer, groups, free_by_rank):
+    """How many an update takes, where the ranks' devices have so many bytes free."""
+    rank = make_rank(folder, trainer, LossConfig())
+    with patch.object(balancing, "free_bytes", lambda _: free_by_rank[dist.get_rank()]):
+        return rank.update(groups, 1.0).counters.micro_batches
 
 
 def train_and_save(folder, trainer, loss, groups, start, end):

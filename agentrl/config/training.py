@@ -109,8 +109,9 @@ class TrainerConfig(Section):
     passes: PositiveInt = 1
     """How often each mini-batch is trained on."""
     micro_batch_tokens: PositiveInt | None = None
-    """Tokens in a forward pass; a longer row goes alone. By default two longest rows, and at least
-    4,096 (on a CPU, 2,048)."""
+    """Tokens in a forward pass; a longer row goes alone. By default what fits the device's free
+    memory, up to 16,384 for each rank that shares the pass, or two longest rows if that is more. On
+    a CPU, 2,048 or two longest rows."""
     share_prefixes: bool = True
     """Compute a prefix that several rows share once. It changes speed, not the gradient."""
     activation_checkpointing: bool = False

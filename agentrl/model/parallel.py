@@ -54,6 +54,13 @@ class Mesh:
             dist.all_gather_object(gathered, own, self._data)
         return gathered
 
+    def least(self, own: float) -> float:
+        """Of what all ranks pass."""
+        smallest = torch.tensor(own, dtype=torch.float64)
+        if self.dims is not None:
+            dist.all_reduce(smallest, dist.ReduceOp.MIN)
+        return smallest.item()
+
     def over_whole_context(self, attend: Attend) -> Attend:
         return attend if self._context is None else partial(_ulysses, self._context, attend)
 

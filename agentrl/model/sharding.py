@@ -20,13 +20,16 @@ def shard(module: Any, dims: Any, dtype: torch.dtype, offload: bool) -> None:
     dense = dims.get_mesh([*replicas, "fsdp"])
     pinned = CPUOffloadPolicy(pin_memory=dense.device_type != "cpu")
 
-    def unit(part: Any, mesh: Any = dense, **options: Any) -> None:
+    def unit(
+        part: Any, mesh: Any = dense, reshard_after_forward: bool = True, **options: Any
+    ) -> None:
         fully_shard(
             part,
             mesh=mesh,
             mp_policy=MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False),
             offload_policy=pinned if offload else OffloadPolicy(),
-            **{"reshard_after_forward": True} | options,
+            reshard_after_forward=reshard_after_forward,
+            **options,
         )
 
     # The head stays whole after the forward pass, since the backward pass begins with it.

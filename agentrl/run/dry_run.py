@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 import yaml
 
 from agentrl.config.cluster import DeviceKind
@@ -14,13 +15,15 @@ from agentrl.config.schema import Recipe
 from agentrl.engines.vllm.launch import EXTENSION_FOLDER, plan_launch, refuse_sleeping_experts
 from agentrl.errors import AbsentError
 from agentrl.model.building import check_degrees
-from agentrl.model.devices import find_device
+from agentrl.model.devices import device_count, find_device
 from agentrl.model.files import expert_count, open_config
-from agentrl.run.memory_estimate import engine_bytes, parameter_counts, trainer_bytes
+from agentrl.run.memory_estimate import TrainerEstimate, engine_bytes
 from agentrl.run.plan import needs_critic, refuse_idle_keys
 from agentrl.run.workbench import max_context
-from agentrl.trainer.balancing import micro_batch_tokens
 from agentrl.trainer.losses import PolicyLoss
+from agentrl.trainer.memory import RESERVE
+
+_ASSUMED_CAPACITY = 64 * 2**30
 
 
 def describe_run(recipe: Recipe, steps: int | None, absent: list[str]) -> Iterator[str]:
@@ -39,14 +42,12 @@ def describe_run(recipe: Recipe, steps: int | None, absent: list[str]) -> Iterat
         refuse_sleeping_experts(device, placement.colocated, expert_count(config))
         check_degrees(config, recipe.trainer.parallel)
         context = max_context(recipe, config)
-    tokens = micro_batch_tokens(recipe.trainer, context, device)
 
     yield yaml.safe_dump(recipe.storable(), sort_keys=False, allow_unicode=True)
     yield from _section("Placement", _placement(recipe, placement, device, context))
-    yield from _section("Tokens", _budget(recipe, steps, context, tokens))
+    yield from _section("Tokens", _budget(recipe, steps, context))
     if config is not None:
-        tokens = max(tokens, context)  # a longer row goes alone
-        yield from _section("Memory, roughly", _memory(recipe, config, device, tokens, context))
+        yield from _section("Memory", _memory(recipe, config, device, context))
     if absent:
         yield from _section("Not checked", iter(absent))
 
@@ -84,7 +85,7 @@ def _placement(
     yield f"a server starts as: {' '.join(shown)} {shlex.join(launch.command)}"
 
 
-def _budget(recipe: Recipe, steps: int | None, context: int, tokens: int) -> Iterator[str]:
+def _budget(recipe: Recipe, steps: int | None, context: int) -> Iterator[str]:
     rollout = recipe.rollout
     episodes = rollout.tasks_per_step * rollout.group_size
     limits = (member.rollout for member in recipe.members().values())
@@ -97,18 +98,26 @@ def _budget(recipe: Recipe, steps: int | None, context: int, tokens: int) -> Ite
     else:
         yield f"the context of {context:,} can fill before the last turn"
     yield f"a step holds up to {episodes * context:,} in one row an episode, before sharing"
-    yield f"a micro-batch holds up to {tokens:,}"
 
 
-def _memory(recipe: Recipe, config: Any, device: str, tokens: int, context: int) -> Iterator[str]:
-    total, trained = parameter_counts(recipe, config)
-    yield f"{total:,} parameters, {trained:,} of them trained"
-    has_critic = needs_critic(recipe)
-    yield _sizes(
-        "each trainer rank", trainer_bytes(recipe, config, device, tokens, context, has_critic)
-    )
+def _memory(recipe: Recipe, config: Any, device: DeviceKind, context: int) -> Iterator[str]:
+    capacity = None
+    if device != "cpu":
+        capacity, source = _ASSUMED_CAPACITY, "assumed, since this machine has none"
+        if device_count(device):
+            capacity = torch.get_device_module(device).get_device_properties(0).total_memory
+            source = "as on this machine"
+        yield f"a device has {capacity / 2**30:.0f} GiB ({source}); {RESERVE:.0%} stays in reserve"
+    trainer = TrainerEstimate.of(recipe, config, device, context, needs_critic(recipe), capacity)
+    parameters = trainer.parameters
+    yield f"{parameters.total:,} parameters, {parameters.trained:,} of them trained"
+    yield f"a micro-batch holds up to {trainer.micro_batch_tokens:,} tokens"
+    yield _sizes("each trainer rank", trainer.parts)
+    if capacity is not None and sum(trainer.parts.values()) > (1 - RESERVE) * capacity:
+        yield "that does not fit: try trainer.activation_checkpointing, offload, or more ranks"
     if recipe.engine.kind == "vllm" and not recipe.engine.urls:
-        yield _sizes("each engine device, at least", engine_bytes(recipe, config, device, context))
+        parts = engine_bytes(recipe, config, parameters, device, context)
+        yield _sizes("each engine device, at least", parts)
 
 
 def _sizes(title: str, parts: Mapping[str, float]) -> str:

@@ -1,65 +1,61 @@
-"""A rough count of the bytes on each device, from the model's config alone."""
+"""The bytes on each device, from the model's config alone."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
+from agentrl.config.cluster import DeviceKind
 from agentrl.config.schema import Recipe
 from agentrl.model.building import Build, skeleton
-from agentrl.model.files import expert_count, head_size
-from agentrl.trainer.head import logits_per_chunk
-from agentrl.trainer.packing import KEYS_PER_QUERY_TOKEN
+from agentrl.model.files import head_size
+from agentrl.trainer.memory import RESERVE, Footprint, Parameters
 
 
-def parameter_counts(recipe: Recipe, config: Any) -> tuple[int, int]:
-    """All of them, and those that are trained."""
-    weights = list(skeleton(config, Build(2, lora=recipe.trainer.lora)).parameters())
-    return sum(w.numel() for w in weights), sum(w.numel() for w in weights if w.requires_grad)
+@dataclass(frozen=True)
+class TrainerEstimate:
+    """For one rank, at the peak of a micro-batch whose rows fill the context."""
+
+    parameters: Parameters
+    micro_batch_tokens: int
+    parts: dict[str, float]
+
+    @classmethod
+    def of(
+        cls,
+        recipe: Recipe,
+        config: Any,
+        device: DeviceKind,
+        context: int,
+        has_critic: bool,
+        capacity: float | None,
+    ) -> Self:
+        """`capacity` is the device's memory. A CPU has None."""
+        trainer, offload = recipe.trainer, recipe.trainer.offload
+        parameters = Parameters.of(skeleton(config, Build(2, lora=trainer.lora)))
+        shards = trainer.parallel.ranks // trainer.parallel.replicas
+        held = 0 if offload.parameters else (2 if has_critic else 1) / shards
+        has_reference = bool(recipe.loss.kl) and trainer.lora is None
+        # One that is fetched only to score takes the place of the gradients, which come later.
+        keeps_reference = has_reference and not (offload.parameters or offload.reference)
+        resting = {
+            "weights": 4 * parameters.total * held,
+            "AdamW": 0 if offload.optimizer else 8 * parameters.trained * held,
+            "reference": 4 * parameters.total / shards if keeps_reference else 0,
+        }
+        free = None if capacity is None else (1 - RESERVE) * capacity - sum(resting.values())
+        footprint = Footprint(config, parameters, trainer, device)
+        tokens = footprint.micro_batch_tokens(context, free)
+        # A longer row goes alone.
+        return cls(parameters, tokens, resting | footprint.peak(max(tokens, context), context))
 
 
-def trainer_bytes(
-    recipe: Recipe, config: Any, device: str, tokens: int, context: int, has_critic: bool
+def engine_bytes(
+    recipe: Recipe, config: Any, parameters: Parameters, device: str, context: int
 ) -> dict[str, float]:
-    """On one rank, at the peak of a micro-batch of `tokens` whose rows fill the `context`."""
-    trainer, degrees, offload = recipe.trainer, recipe.trainer.parallel, recipe.trainer.offload
-    total, trained = parameter_counts(recipe, config)
-    shards, size = degrees.ranks // degrees.replicas, 2 if trainer.uses_bf16(device) else 4
-    held = 0 if offload.parameters else (2 if has_critic else 1) / shards
-    reference_is_away = offload.parameters or offload.reference
-    keeps_reference = recipe.loss.kl and trainer.lora is None and not reference_is_away
-
-    width, layers, head = config.hidden_size, config.num_hidden_layers, head_size(config)
-    inner = config.intermediate_size
-    if expert_count(config):
-        inner = config.moe_intermediate_size * config.num_experts_per_tok
-    query_width, key_width = config.num_attention_heads * head, config.num_key_value_heads * head
-    # Each row of a group gathers the shared keys again.
-    sharing = recipe.rollout.group_size * context if trainer.share_prefixes else 0
-    keys = min(max(tokens, sharing), KEYS_PER_QUERY_TOKEN * tokens)
-    layer = (
-        tokens * (6 * width + 4 * query_width + 4 * key_width + 4 * inner) + 2 * keys * key_width
-    )
-    kept = (
-        layers * tokens * width + 2 * layer if trainer.activation_checkpointing else layers * layer
-    )
-    embedding = config.vocab_size * width
-    # The head, and two layers, are whole at once. Their gradients wait in fp32.
-    gathered = (embedding + 2 * (total - embedding) / layers / degrees.expert) * (size + 4)
-    return {
-        "weights": 4 * total * held,
-        "gradients": 4 * trained * held,
-        "AdamW": 0 if offload.optimizer else 8 * trained * held,
-        "reference": 4 * total / shards if keeps_reference else 0,
-        "gathered weights": gathered / degrees.tensor if shards > 1 or offload.parameters else 0,
-        "activations": size * kept / (degrees.context * degrees.tensor),
-        "logits": 4 * 4 * min(logits_per_chunk(device), tokens * config.vocab_size),
-    }
-
-
-def engine_bytes(recipe: Recipe, config: Any, device: str, context: int) -> dict[str, float]:
     """On one of a vLLM server's devices."""
     size, devices = 2 if recipe.trainer.uses_bf16(device) else 4, recipe.engine.tensor_parallel
     key_heads = max(1, config.num_key_value_heads // devices)
     return {
-        "weights": size * parameter_counts(recipe, config)[0] / devices,
+        "weights": size * parameters.total / devices,
         "cache of one full context": (
             size * context * 2 * config.num_hidden_layers * key_heads * head_size(config)
         ),

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Generic
+from typing import Generic, cast
 
 import numpy as np
 
+from agentrl.config.cluster import DeviceKind
 from agentrl.config.training import TrainerConfig
 from agentrl.model.decoder import Decoder
+from agentrl.trainer.memory import Footprint, Parameters, free_bytes
 from agentrl.trainer.packing import Branch, MicroBatch, R, Tree, expand, plan_trees, rooted
 
-_LEAST_DEFAULT_TOKENS = 2048
-_LEAST_DEFAULT_TOKENS_ON_ACCELERATORS = 4096
 # A token costs a layer about 24 width² operations, and a key that it sees about 4 width.
 _KEYS_PER_TOKEN_AND_WIDTH = 6
 
@@ -28,17 +28,14 @@ class Deal(Generic[R]):
 
 def deal(rows: Sequence[R], model: Decoder, config: TrainerConfig) -> Deal[R]:
     longest = max((len(row.ids) for row in rows), default=0)
-    tokens = micro_batch_tokens(config, longest, model.device.type)
-    trees, mesh = plan_trees(rows, tokens, config.share_prefixes), model.mesh
+    mesh, free = model.mesh, free_bytes(model.device)
+    kind = cast(DeviceKind, model.device.type)
+    footprint = Footprint(model.config, Parameters.of(model.module), config, kind)
+    tokens = footprint.micro_batch_tokens(longest, None if free is None else mesh.least(free))
+    trees = plan_trees(rows, tokens, config.share_prefixes)
     if mesh.data_ranks > 1:
         trees = in_rounds(trees, mesh.data_ranks, model.config.hidden_size)
     return Deal(trees, trees[mesh.data_rank :: mesh.data_ranks])
-
-
-def micro_batch_tokens(config: TrainerConfig, longest_row: int, device: str) -> int:
-    least = _LEAST_DEFAULT_TOKENS if device == "cpu" else _LEAST_DEFAULT_TOKENS_ON_ACCELERATORS
-    # With room for two rows, the longest still shares its prefix with its group.
-    return config.micro_batch_tokens or max(least, 2 * longest_row)
 
 
 def in_rounds(trees: Sequence[Tree[R]], ranks: int, width: int) -> list[Tree[R]]:

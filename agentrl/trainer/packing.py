@@ -18,9 +18,6 @@ from agentrl.trainer.token_ids import TokenIds
 
 R = TypeVar("R", bound=Targets)
 
-# Sharing shrinks the queries but hardly the keys, so those have a cap of their own.
-KEYS_PER_QUERY_TOKEN = 32
-
 
 class Branch(NamedTuple, Generic[R]):
     row: R
@@ -44,6 +41,11 @@ class MicroBatch(Generic[R]):
     nodes: Ints
     """For each target of each row, the token that predicts it. Shared tokens appear repeatedly."""
     labels: Ints
+
+
+def max_keys(max_tokens: int) -> int:
+    """Sharing shrinks the queries but hardly the keys, since each row gathers its own again."""
+    return 8 * max_tokens + 2**14
 
 
 def plan_trees(rows: Sequence[R], max_tokens: int, share: bool) -> list[Tree[R]]:
@@ -81,8 +83,7 @@ def _cut(branches: Sequence[Branch[R]], start: int, max_tokens: int) -> int:
         if 2 * queries >= max_tokens and (best is None or shared <= branches[best].shared):
             best = stop
         queries, keys, segments = queries + length - shared, keys + length, segments + 1
-        too_many_keys = keys > KEYS_PER_QUERY_TOKEN * max_tokens
-        if queries > max_tokens or too_many_keys or segments > MAX_SEGMENTS:
+        if queries > max_tokens or keys > max_keys(max_tokens) or segments > MAX_SEGMENTS:
             return stop if best is None else best
     return len(branches)
 

@@ -12,7 +12,7 @@ from like_one_process import (
     make_groups,
     write_models,
 )
-from ranks import gloo_ranks, train, train_and_save
+from ranks import gloo_ranks, micro_batches_with_free_memory, train, train_and_save
 from support import episode_of
 
 from agentrl.config.loss import LossConfig
@@ -166,3 +166,14 @@ def test_ranks_get_equally_many_micro_batches_of_like_cost():
     assert sorted(id(row) for tree in trees for row, _ in tree) == sorted(map(id, rows))
     sizes = [sum(branch.keys for branch in tree) for tree in trees]
     assert sizes == [*sorted(lengths, reverse=True), 0, 0, 0]
+
+
+def test_the_rank_with_the_least_free_memory_sizes_the_micro_batches(two, folders):
+    rng = np.random.default_rng(0)
+    groups = [[episode_of(([390], rng.integers(400, size=200).tolist(), 1.0)) for _ in range(40)]]
+    arguments = folders["tied"], {"parallel": {"fsdp": 2}}, groups
+    ample, uneven, tight = (
+        two(micro_batches_with_free_memory, *arguments, free)
+        for free in ([1e12, 1e12], [1e12, 0], [0, 0])
+    )
+    assert ample == [2, 2] and uneven == tight and min(tight) >= 40 * 200 / 1024

@@ -1,0 +1,34 @@
+"""The shapes of the models that the large recipes name, from their published configs."""
+
+from typing import Any
+
+from transformers import AutoConfig
+
+_FIELDS = (
+    "num_hidden_layers",
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "tie_word_embeddings",
+)
+_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+_SHAPES = {
+    "Qwen3-1.7B": ("qwen3", (28, 2048, 6144, 16, 8, True)),
+    "Qwen3-4B": ("qwen3", (36, 2560, 9728, 32, 8, True)),
+    "Qwen3-8B": ("qwen3", (36, 4096, 12288, 32, 8, False)),
+    "Qwen3-32B": ("qwen3", (64, 5120, 25600, 64, 8, False)),
+    "Qwen3-30B-A3B": ("qwen3_moe", (48, 2048, 6144, 32, 4, False)),
+    "DeepSeek-R1-0528-Qwen3-8B": ("qwen3", (36, 4096, 12288, 32, 8, False)),
+    "DeepSeek-R1-Distill-Qwen-1.5B": ("qwen2", (28, 1536, 8960, 12, 2, False)),
+}
+
+
+def config_of(name: str, **changes: object) -> Any:
+    """transformers' config, for a name with or without its owner."""
+    kind, sizes = _SHAPES[name.rpartition("/")[2]]
+    fields = {"vocab_size": 151936, "head_dim": 128, "max_position_embeddings": 40960}
+    fields |= dict(zip(_FIELDS, sizes, strict=True))
+    if kind == "qwen3_moe":
+        fields |= _EXPERTS | {"norm_topk_prob": True}
+    return AutoConfig.for_model(kind, **fields | changes)
