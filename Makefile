@@ -9,8 +9,8 @@ DEVICE_PYTHON ?= 3.12
 DEVICE_ARCH ?= x86_64
 WHEELS ?= .wheels
 
-.PHONY: install ascend quickstart test test-integration test-npu test-torches test-endurance \
-	lint bench device-wheels are vllm-cpu
+.PHONY: install ascend quickstart test test-integration test-npu test-torches \
+	test-device-benchmark test-endurance lint bench device-wheels are vllm-cpu
 .PRECIOUS: .venv-torch-%/installed
 
 install: .venv/installed
@@ -31,12 +31,21 @@ test-integration: .venv/installed .venv-are/installed .venv-vllm/installed
 test-npu: .venv-npu/installed .venv-vllm/installed
 	$(BIN)/python scripts/loopback_only.py .venv-npu/bin/python -m pytest tests/npu
 
-test-torches: $(TORCHES:%=test-torch-%)
+test-torches: $(TORCHES:%=test-torch-%) test-device-benchmark
 
 # That torch comes before .venv's own on the path.
 test-torch-%: .venv/installed .venv-torch-%/installed
 	PYTHONPATH=$$(echo $$PWD/.venv-torch-$*/lib/*/site-packages) TESTED_TORCH=$* \
-		$(BIN)/python scripts/loopback_only.py $(BIN)/pytest tests/torches
+		$(BIN)/python scripts/loopback_only.py $(BIN)/pytest tests/torches tests/test_kernels.py
+
+# Offline, in a Python that has only what it names.
+test-device-benchmark: BARE := .venv-torch-$(firstword $(TORCHES))
+test-device-benchmark: .venv-torch-$(firstword $(TORCHES))/installed
+	$(MAKE) device-wheels WHEELS=$(BARE)/wheels DEVICE_ARCH=$$(uname -m) \
+		DEVICE_PYTHON=$$(basename $(BARE)/lib/python* | sed s/python//)
+	test $$(cat $(BARE)/wheels/*.whl | wc -c) -lt 50000000
+	$(BARE)/bin/python scripts/loopback_only.py $(BARE)/bin/python -m benchmarks.device \
+		--wheels $(BARE)/wheels --out $(BARE)/device.json --size small --minutes 30
 
 test-endurance: .venv/installed
 	AGENTRL_ENDURANCE=1 $(BIN)/pytest -s tests/integration/test_endurance.py

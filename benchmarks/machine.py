@@ -46,7 +46,8 @@ def matmul_rate(
     ways: Sequence[Callable[..., object]] = (torch.mm, linear),
 ) -> float:
     """Operations per second, in the best of 20 large square products in each of the `ways`."""
-    size = 2048 if device.type == "cpu" else 8192
+    on_cpu = 2048 if dtype == torch.float32 else 256  # without instructions for it, bf16 crawls
+    size = on_cpu if device.type == "cpu" else 8192
     left, right = torch.randn(2, size, size, device=device, dtype=dtype)
     times = [seconds_of(partial(way, left, right), device) for way in [*ways] * 20]
     return 2 * size**3 / min(times)

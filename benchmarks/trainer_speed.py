@@ -33,7 +33,10 @@ SHAPES = {
 }
 
 
-def compare(rank: Rank, config: TrainerConfig, shape: Shape, repeats: int, rate: float) -> None:
+def time_updates(
+    rank: Rank, config: TrainerConfig, shape: Shape, repeats: int
+) -> dict[bool, tuple[list[float], TrainerCounters]]:
+    """By whether prefixes are shared: each update's seconds, and what one computed."""
     model, groups = rank.model, made_up_groups(shape, rank.model.config.vocab_size)
     seconds: dict[bool, list[float]] = {True: [], False: []}
     counted: dict[bool, TrainerCounters] = {}
@@ -47,15 +50,20 @@ def compare(rank: Rank, config: TrainerConfig, shape: Shape, repeats: int, rate:
     for _ in range(repeats):  # in turns, so that a drift of the machine falls on both
         for share, times in seconds.items():
             times.append(seconds_of(lambda: update(share), model.device))  # noqa: B023
-    for share, times in seconds.items():
-        tokens, positions = counted[share].forward_tokens, counted[share].head_positions
+    return {share: (times, counted[share]) for share, times in seconds.items()}
+
+
+def compare(rank: Rank, config: TrainerConfig, shape: Shape, repeats: int, rate: float) -> None:
+    model, timed = rank.model, time_updates(rank, config, shape, repeats)
+    for share, (times, counted) in timed.items():
+        tokens, positions = counted.forward_tokens, counted.head_positions
         used = 3 * forward_operations(model.config, tokens, positions) / median(times) / rate
         print(
             f"  sharing {'on ' if share else 'off'}  {with_spread(times, '.2f')} s  {tokens:7,} "
             f"tokens  {tokens / median(times):,.0f} tokens/s  {used:.0%} of the matmul rate"
         )
-    predicted = counted[False].forward_tokens / counted[True].forward_tokens
-    gains = [off / on for on, off in zip(*seconds.values(), strict=True)]
+    predicted = timed[False][1].forward_tokens / timed[True][1].forward_tokens
+    gains = [off / on for on, off in zip(timed[True][0], timed[False][0], strict=True)]
     print(
         f"  sharing is {with_spread(gains, '.2f')} times as fast: "
         f"{median(gains) / predicted:.0%} of the {predicted:.2f} that the tokens predict",

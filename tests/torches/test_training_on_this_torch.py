@@ -1,0 +1,48 @@
+"""`make test-torches` runs these on the oldest and the newest torch that AgentRL allows."""
+
+import os
+
+import pytest
+import torch
+from like_one_process import LORA, LOSSES, assert_like_one_process, make_groups, write_models
+from ranks import gloo_ranks
+from support import read_metrics
+
+import agentrl
+
+
+def test_it_is_the_torch_that_was_asked_for():
+    assert torch.__version__.startswith(os.environ["TESTED_TORCH"] + ".")
+
+
+@pytest.mark.parametrize("parallel", [{}, {"context": 2}], ids=str)
+def test_two_steps_with_a_resume_between_them(recipe, tmp_path, parallel):
+    for steps in (1, 2):
+        agentrl.train(recipe, trainer={"parallel": parallel}, run={"steps": steps})
+    lines = read_metrics(tmp_path / "run")
+    assert [line["step"] for line in lines] == [1, 2]
+    assert all(line["grad_norm"] > 0 and line["logprob_gap"] < 1e-4 for line in lines)
+
+
+@pytest.fixture(scope="module")
+def folders(tiny_model, tmp_path_factory):
+    return write_models(tmp_path_factory.mktemp("models"), tiny_model)
+
+
+@pytest.fixture(scope="module")
+def two(tmp_path_factory):
+    with gloo_ranks(2, tmp_path_factory.mktemp("two")) as on_all:
+        yield on_all
+
+
+@pytest.mark.parametrize(
+    ("model", "trainer"),
+    [
+        ("tied", {"parallel": {"fsdp": 2}, "activation_checkpointing": True}),
+        ("untied", {"parallel": {"tensor": 2}, **LORA}),
+        ("experts", {"parallel": {"fsdp": 2, "expert": 2}}),
+    ],
+    ids=str,
+)
+def test_two_ranks_give_the_gradients_of_one(two, folders, model, trainer):
+    assert_like_one_process(two, folders[model], trainer, LOSSES["token"], make_groups())
