@@ -5,11 +5,14 @@ import math
 import os
 import subprocess
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import fmean, median
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import psutil
 import torch
 
 from agentrl.config.training import ModelConfig
@@ -18,27 +21,46 @@ from benchmarks.against_trl.workloads import WORKLOADS, Measured
 from benchmarks.machine import MODEL, describe_machine, forward_operations, matmul_rate, with_spread
 
 
-def measure(python: str, side: str, name: str, model: str, steps: int) -> list[Measured]:
-    """In a process of its own. The first step warms up, and is left out."""
+def measure(
+    python: str, side: str, name: str, model: str, steps: int, *settings: str
+) -> list[Measured]:
+    """In a process of its own."""
     variables = {"OMP_NUM_THREADS": str(torch.get_num_threads()), "HF_HUB_DISABLE_TELEMETRY": "1"}
     with TemporaryDirectory() as folder:
         output = Path(folder, "steps.jsonl")
         module = f"benchmarks.against_trl.with_{side.lower()}"
         result = subprocess.run(
-            [python, "-m", module, name, model, str(1 + steps), output],
+            [python, "-m", module, name, model, str(steps), output, *settings],
             env=os.environ | variables,
             capture_output=True,
             text=True,
         )
         if result.returncode:
             sys.exit(f"{side} failed on {name}:\n{result.stdout[-2000:]}{result.stderr[-4000:]}")
-        measured = Measured.all_in(output)[1:]
+        measured = Measured.all_in(output)
     wanted = WORKLOADS[name].sampled_tokens
     for step in measured:
         is_whole = step.sampled_tokens == step.trained_tokens == wanted
         if not (is_whole and 0 < step.grad_norm < math.inf):
             sys.exit(f"{side} was to sample and train {wanted} tokens of {name}, but did: {step}")
     return measured
+
+
+def fastest_micro_batch(trial: Callable[[int], Measured], episodes: int, free_bytes: int) -> int:
+    """Of 1, 2, 4 and so on, as far as the memory goes. `trial` trains one step at a size."""
+    seconds, size = dict[int, float](), 1
+    while episodes % size == 0:
+        step = trial(size)
+        seconds[size] = step.seconds - step.sampling_seconds
+        print(
+            f"TRL trains in {seconds[size]:.1f} s and {step.peak_bytes / 2**30:.1f} GiB "
+            f"with micro-batches of {size}",
+            flush=True,
+        )
+        if 2 * step.peak_bytes > free_bytes:  # the next could take that much
+            break
+        size *= 2
+    return min(seconds, key=seconds.__getitem__)
 
 
 def operations(config: Any, side: str, step: Measured) -> float:
@@ -74,6 +96,23 @@ def report(sides: dict[str, list[Measured]], config: Any, rate: float) -> None:
     )
 
 
+def compare(name: str, model: str, steps: int, trl_python: str) -> dict[str, list[Measured]]:
+    work = WORKLOADS[name]
+    print(
+        f"\n{name}: {work.tasks} x {work.group_size} episodes, {work.turns} x "
+        f"{work.reply_tokens} sampled tokens, {steps} steps after one to warm up",
+        flush=True,
+    )
+    trl = partial(measure, trl_python, "TRL", name, model)
+    free = psutil.virtual_memory().available
+    size = fastest_micro_batch(lambda size: trl(1, str(size), "trial")[0], work.episodes, free)
+    print(f"TRL runs with its fastest, {size}.", flush=True)
+    return {
+        "AgentRL": measure(sys.executable, "AgentRL", name, model, 1 + steps)[1:],
+        "TRL": trl(1 + steps, str(size))[1:],
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trl-python", required=True)
@@ -89,19 +128,7 @@ def main() -> None:
         "Activation checkpointing is off on both sides."
     )
     for name in args.work:
-        work = WORKLOADS[name]
-        print(
-            f"\n{name}: {work.tasks} x {work.group_size} episodes, {work.turns} x "
-            f"{work.reply_tokens} sampled tokens, {args.steps} steps after one to warm up; "
-            f"TRL trains on {work.trl_micro_batch} episodes at a time",
-            flush=True,
-        )
-        pythons = {"AgentRL": sys.executable, "TRL": args.trl_python}
-        sides = {
-            side: measure(python, side, name, args.model, args.steps)
-            for side, python in pythons.items()
-        }
-        report(sides, config, rate)
+        report(compare(name, args.model, args.steps, args.trl_python), config, rate)
 
 
 if __name__ == "__main__":

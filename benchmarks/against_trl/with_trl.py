@@ -1,8 +1,11 @@
-"""TRL's side: `GRPOTrainer` with its stock generation. Arguments: workload, model, steps, output.
+"""TRL's side: `GRPOTrainer` with its stock generation.
 
-AgentRL lends only the environment and the chat's ids, so that both sides see the same tokens.
+Arguments: workload, model, steps, output, the episodes in a micro-batch, and `trial` to make the
+replies up, where only the training is timed. AgentRL lends only the environment and the chat's
+ids, so that both sides see the same tokens.
 """
 
+import random
 import sys
 import time
 from dataclasses import dataclass, field
@@ -33,8 +36,9 @@ class _Play:
 
 
 class _Bench(TrainerCallback):
-    def __init__(self, work: Workload, chat: ChatFormat, output: Path) -> None:
-        self._work, self._chat, self._output = work, chat, output
+    def __init__(self, work: Workload, chat: ChatFormat, output: Path, is_trial: bool) -> None:
+        self._work, self._chat, self._output, self._is_trial = work, chat, output, is_trial
+        self._random = random.Random(0)
         self._last = time.perf_counter()
 
     def rollout(self, seeds: list[str], trainer: Any) -> dict[str, Any]:
@@ -49,7 +53,7 @@ class _Bench(TrainerCallback):
                 play.transcript.messages.append(Message("user", play.observation))
             contexts = [play.transcript.context() for play in plays]
             self._prefilled += sum(len(context.ids) for context in contexts)
-            replies, *_ = trainer._generate_single_turn([c.ids for c in contexts], None, {}, 1)
+            replies = self._replies([context.ids for context in contexts], trainer)
             for play, context, reply in zip(plays, contexts, replies, strict=True):
                 play.is_sampled += [0] * (len(context.ids) - len(play.ids)) + [1] * len(reply)
                 play.ids = context.ids + reply
@@ -65,6 +69,11 @@ class _Bench(TrainerCallback):
             "logprobs": None,
             "earned": [play.reward for play in plays],
         }
+
+    def _replies(self, contexts: list[list[int]], trainer: Any) -> list[list[int]]:
+        if self._is_trial:
+            return [self._random.choices(ids, k=self._work.reply_tokens) for ids in contexts]
+        return list(trainer._generate_single_turn(contexts, None, {}, 1)[0])
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if "grad_norm" not in kwargs["logs"]:
@@ -87,9 +96,9 @@ def _earned(earned: list[float], **_: Any) -> list[float]:
     return earned
 
 
-def main(name: str, model: str, steps: int, output: Path) -> None:
+def main(name: str, model: str, steps: int, output: Path, micro_batch: int, is_trial: bool) -> None:
     work, files = WORKLOADS[name], open_model(ModelConfig(path=model))
-    bench = _Bench(work, ChatFormat(files.tokenizer, files.eos_ids, {}), output)
+    bench = _Bench(work, ChatFormat(files.tokenizer, files.eos_ids, {}), output, is_trial)
     never_sampled = files.config.vocab_size
     config = GRPOConfig(
         output_dir=str(output.with_suffix("")),
@@ -100,8 +109,8 @@ def main(name: str, model: str, steps: int, output: Path) -> None:
         learning_rate=LEARNING_RATE,
         lr_scheduler_type="constant",
         num_generations=work.group_size,
-        per_device_train_batch_size=work.trl_micro_batch,
-        gradient_accumulation_steps=work.episodes // work.trl_micro_batch,
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=work.episodes // micro_batch,
         max_completion_length=work.reply_tokens,
         generation_kwargs={"eos_token_id": never_sampled},
         max_steps=steps,
@@ -123,4 +132,5 @@ def main(name: str, model: str, steps: int, output: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2], int(sys.argv[3]), Path(sys.argv[4]))
+    name, model, steps, output, size, *trial = sys.argv[1:]
+    main(name, model, int(steps), Path(output), int(size), bool(trial))

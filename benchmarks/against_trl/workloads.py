@@ -79,8 +79,6 @@ class Workload:
     turns: int
     reply_tokens: int
     """Of every reply: both sides sample on past the token that would end it."""
-    trl_micro_batch: int
-    """TRL's default of 8 episodes, unless that takes over 13 GiB."""
 
     @property
     def episodes(self) -> int:
@@ -92,9 +90,9 @@ class Workload:
 
 
 WORKLOADS = {
-    "wordle": Workload(Game, 2, 8, turns=6, reply_tokens=16, trl_micro_batch=8),
-    "single": Workload(Game, 2, 8, turns=1, reply_tokens=32, trl_micro_batch=8),
-    "tools": Workload(ToolUse, 1, 8, turns=4, reply_tokens=32, trl_micro_batch=1),
+    "wordle": Workload(Game, 2, 8, turns=6, reply_tokens=16),
+    "single": Workload(Game, 2, 8, turns=1, reply_tokens=32),
+    "tools": Workload(ToolUse, 1, 8, turns=4, reply_tokens=32),
 }
 
 

@@ -1,26 +1,60 @@
 """The benchmarks run, and count their work rightly. Their timings are not checked."""
 
+import json
+import os
 import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
-from benchmarks.against_trl.__main__ import measure
+from benchmarks.against_trl.__main__ import fastest_micro_batch, measure
+
+ROOT = Path(__file__).parents[2]
 
 
 def test_the_trainer_benchmark_predicts_no_gain_where_nothing_is_shared(tiny_model):
     work = ["--work", "row-per-turn", "--work", "nothing-shared", "--repeats", "1"]
     command = [sys.executable, "-m", "benchmarks.trainer_speed", "--model", tiny_model, *work]
-    root = Path(__file__).parents[2]
-    output = subprocess.run(command, cwd=root, capture_output=True, text=True, check=True).stdout
+    output = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
     by_turn, unshared = map(float, re.findall(r"([\d.]+) that the tokens predict", output))
     assert by_turn > 2
     assert unshared == 1
 
 
 def test_our_side_of_the_comparison_samples_and_trains_every_token(tiny_model, monkeypatch):
-    monkeypatch.chdir(Path(__file__).parents[2])
+    monkeypatch.chdir(ROOT)
     (step,) = measure(sys.executable, "AgentRL", "single", str(tiny_model), steps=1)
     assert step.sampled_tokens == step.trained_tokens == 16 * 32
     assert step.forward_tokens < step.prefilled_tokens + step.sampled_tokens
     assert 0 < step.sampling_seconds < step.seconds
+
+
+def test_trl_gets_its_fastest_micro_batch_among_those_that_fit():
+    training = {1: 9, 2: 7, 4: 8, 8: 5, 16: 6}
+
+    def trial(size):
+        return SimpleNamespace(
+            seconds=training[size] + size, sampling_seconds=size, peak_bytes=size
+        )
+
+    assert fastest_micro_batch(trial, episodes=16, free_bytes=100) == 8
+    assert fastest_micro_batch(trial, episodes=16, free_bytes=7) == 2
+
+
+def test_a_part_of_the_device_benchmark_that_aborts_loses_only_itself(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, sys\nif 'benchmarks.device.part kernels' in ' '.join(sys.orig_argv): os.abort()"
+    )
+    parts, out = ["--part", "kernels", "--part", "engine"], tmp_path / "device.json"
+    done = subprocess.run(
+        [sys.executable, "-m", "benchmarks.device", *parts, "--size", "small", "--out", out],
+        cwd=ROOT,
+        env=os.environ | {"PYTHONPATH": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 1 and "Failed: kernels" in done.stderr
+    kernels, engine = json.loads(out.read_text()).values()
+    assert not kernels["passed"] and "code -6" in kernels["error"]
+    assert engine["passed"] and engine["sampled_tokens_per_s"] > 0
