@@ -30,7 +30,7 @@ def run_one_step(name, tokenizer_from, tmp_path, **more):
         "engine": None,
         "cluster.placement": None,
         "cluster.address": None,
-        "trainer.parallel": {"fsdp": 1, "context": 1, "expert": 1},
+        "trainer.parallel": None,
         "rollout": {"tasks_per_step": 2, "group_size": 4, "max_turn_tokens": 40, "max_turns": 2},
         "rollout.max_context": 4096,
         "rollout.max_staleness": 0,

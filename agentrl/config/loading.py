@@ -58,8 +58,6 @@ def load_recipe(source: RecipeSource, overrides: Mapping[str, Any] | None = None
     with _reported_at("The recipe"):
         resolved: Any = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
     without_secrets(resolved)  # so that no message from here on can quote one
-    for name in _DEFAULTS:  # null clears a section
-        resolved[name] = {} if resolved[name] is None else resolved[name]
     try:
         return Recipe.model_validate(resolved)
     except ValidationError as error:

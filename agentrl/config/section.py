@@ -34,6 +34,12 @@ class Section(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
+    def _null_clears_a_section(cls, value: object, info: ValidationInfo) -> object:
+        is_section = isinstance(cls.model_fields[info.field_name or ""].default, Section)
+        return {} if value is None and is_section else value
+
+    @field_validator("*", mode="before")
+    @classmethod
     def _refuse_booleans_as_numbers(cls, value: object, info: ValidationInfo) -> object:
         wanted = cls.model_fields[info.field_name or ""].annotation
         if isinstance(value, bool) and wanted not in (bool, bool | None):
