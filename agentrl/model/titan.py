@@ -5,7 +5,10 @@ import sys
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch.distributed import fsdp
+from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor.experimental import register_sharding
 
 
 class _AbsentKernels(ModuleType):
@@ -15,13 +18,22 @@ class _AbsentKernels(ModuleType):
         raise AttributeError(name)
 
 
+def _scatter_layouts(target: Any, dim: int, index: Any, value: object) -> list[Any]:
+    free = [d for d in range(target.ndim) if d != dim % target.ndim]
+    cuts = [Shard(d) for d in free if target.shape[d] == index.shape[d]]
+    return [([each], [each, None, each, None]) for each in [Replicate(), *cuts]]
+
+
 # Each TorchTitan decoder imports triton, undeclared, for MoE kernels that dense models never call.
 if importlib.util.find_spec("triton") is None:
     _kernels = "torchtitan.distributed.minimal_async_ep.kernels"
     sys.modules.setdefault(_kernels, _AbsentKernels(_kernels))
 
-# TorchTitan imports this name, which torch 2.11 lacks, for a way of sharding that is not used here.
+# torch 2.11 lacks these. TorchTitan names them for ways to shard and trace that are not used here.
 vars(fsdp).setdefault("DataParallelMeshDims", type("DataParallelMeshDims", (), {}))
+vars(torch.compiler).setdefault("_is_non_strict_tracing", lambda: False)
+if torch.__version__ < "2.13":  # which cannot mark the experts of tokens that are split among ranks
+    register_sharding(torch.ops.aten.scatter_.value)(_scatter_layouts)
 
 from torchtitan.components.lora import LoRAConverter
 from torchtitan.distributed import parallel_dims

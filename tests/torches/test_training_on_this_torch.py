@@ -41,6 +41,7 @@ def two(tmp_path_factory):
         ("tied", {"parallel": {"fsdp": 2}, "activation_checkpointing": True}),
         ("untied", {"parallel": {"tensor": 2}, **LORA}),
         ("experts", {"parallel": {"fsdp": 2, "expert": 2}}),
+        ("experts", {"parallel": {"tensor": 2, "expert": 2}}),
     ],
     ids=str,
 )
