@@ -63,8 +63,11 @@ class Reader:
                     assert "failed" not in shown
                 case ["agentrl", *arguments]:
                     command(*arguments, typed="4\n")
-                case ["make", target]:  # CI runs them
-                    assert f"\n{target}:" in (ROOT / "Makefile").read_text()
+                case ["make", target, *settings]:  # CI runs them
+                    names = [f"{target}:", *(each.split("=")[0] + " ?=" for each in settings)]
+                    assert all(f"\n{name}" in (ROOT / "Makefile").read_text() for name in names)
+                case ["python", "-m", "benchmarks.device"]:  # `make test-device-benchmark` runs it
+                    pass
                 # tests/integration/test_new_user.py runs these two for real.
                 case ["pip", "install", "-e", folder]:
                     project = tomllib.loads(Path(folder, "pyproject.toml").read_text())["project"]
