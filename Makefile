@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+# These rules would put another torch there, beside which torch-npu aborts.
+NOT_FOR_ASCEND = @test ! -e $(@D)/for-ascend || { echo "Update $(@D) with: make ascend"; exit 2; }
 
 # The oldest and the newest that pyproject.toml allows.
 TORCHES := 2.11 2.14
@@ -73,6 +75,7 @@ lint: .venv/installed
 	$(BIN)/lint-imports
 
 .venv/installed: pyproject.toml constraints.txt
+	$(NOT_FOR_ASCEND)
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("AgentRL needs Python 3.11 or newer: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	@echo "Installing into .venv. The first time, this takes a few minutes."
@@ -109,6 +112,7 @@ lint: .venv/installed
 	@touch $@
 
 .venv-vllm/installed: requirements/vllm-cpu.txt scripts/build_cpu_vllm.py
+	$(NOT_FOR_ASCEND)
 	$(PYTHON) -m venv .venv-vllm
 	.venv-vllm/bin/pip install --quiet --requirement $<
 	.venv-vllm/bin/python scripts/build_cpu_vllm.py

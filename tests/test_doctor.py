@@ -43,6 +43,8 @@ ENGINE = {
     "vllm_ascend": ("0.23.0", {"vllm_ascend/_build_info.py": "__device_type__ = 'A2'"}),
     "torch": torch("2.10.0+cpu"),
     "torch_npu": torch_npu("2.10.0.post4"),
+    "decorator": ("5.0", {}),
+    "scipy": ("1.13", {}),
     "triton": ("3.2.0", {}),  # triton-ascend depends on it, and writes over it
     "triton_ascend": ("3.2.2", {"triton/__init__.py": TRITON}),
 }
@@ -67,6 +69,7 @@ def engine(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     venv.create(tmp_path / "engine", symlinks=True)
     (packages,) = tmp_path.glob("engine/lib/*/site-packages")
+    (packages / "left_over-1.dist-info").mkdir()
 
     def check(files=(), **changes):
         install(packages, {name: what for name, what in (ENGINE | changes).items() if what})
@@ -90,6 +93,7 @@ def test_an_engine_that_fits(engine):
         ({"vllm_ascend": None}, "has no vllm-ascend"),
         ({"vllm_ascend": ("0.24.0", ENGINE["vllm_ascend"][1])}, "of one release"),
         ({"torch": torch("2.10.0", "12.8")}, "needs the CPU build"),
+        ({"decorator": None}, "CANN needs decorator in engine.python"),
         ({"triton_ascend": None}, "needs triton-ascend==3.2.2, and engine.python has none"),
         ({"triton_ascend": ("3.2.0", ENGINE["triton_ascend"][1])}, "Huawei's indexes"),
         ({"triton_ascend": ("3.2.2", {"triton/__init__.py": "import amd"})}, "may be mixed"),

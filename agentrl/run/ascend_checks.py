@@ -29,6 +29,8 @@ def torch_npu_problems(found: Installation) -> Iterator[str]:
             f"{found.who} has {found.listed('torch-npu')}, and the one for CANN {found.cann} is "
             f"2.12.0. {REINSTALL}"
         )
+    if found.cann and (missing := sorted({"decorator", "scipy"} - found.versions.keys())):
+        yield f"CANN needs {' and '.join(missing)} in {found.who}. {REINSTALL}"
     if found.cann and release(found.cann) < _CANN:
         yield f"{found.who} finds CANN {found.cann}. Install 9.1.0, and source its set_env.sh."
 

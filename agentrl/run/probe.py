@@ -46,6 +46,7 @@ def _main() -> None:
     packages = {
         each.name.lower().replace("_", "-"): each
         for each in reversed(list(metadata.distributions()))  # the first on the path counts
+        if each.name  # an interrupted pip leaves folders without one
     }
     tell(versions={name: each.version for name, each in packages.items()})
     tell(python=platform.python_version(), glibc=platform.libc_ver()[1])

@@ -76,7 +76,7 @@ class Footprint:
         size, shards = self._size, degrees.ranks // degrees.replicas
         own_tokens = tokens / self._token_ranks
         saved, working = self._layer(tokens, longest_row)
-        is_sharded = degrees.ranks > 1 or trainer.offload.parameters
+        is_sharded = self._is_sharded
         inputs = (size if is_sharded else 4) * own_tokens * model.hidden_size
         kept = model.num_hidden_layers * (inputs if trainer.activation_checkpointing else saved)
         recomputed = saved if trainer.activation_checkpointing else 0
@@ -129,10 +129,16 @@ class Footprint:
             gathered += 2 * self.trainer.share_prefixes * tokens * longest_row * self._token_ranks
         # Counted in traces. Without their kernels, norms keep fp32 copies.
         per_token = (4 if kernels.rms_norm else 10) * width + (3 if kernels.swiglu else 4) * inner
+        if self._size == 2 and not self._is_sharded:  # autocast copies an fp32 input for each use
+            per_token += (5 if kernels.rms_norm else 3) * width
         per_token += 3 * width * (self.trainer.parallel.tensor - 1)  # inputs, gathered whole
         saved = tokens * (per_token + 6 * queries + 4 * keys + 3 * routed) + gathered
         working = max(tokens * (2 * width + 2 * inner + 6 * routed), gathered)
         return self._size * saved / self._token_ranks, self._size * working / self._token_ranks
+
+    @property
+    def _is_sharded(self) -> bool:
+        return self.trainer.parallel.ranks > 1 or self.trainer.offload.parameters
 
     @property
     def _size(self) -> int:

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 CHECKOUT = Path(__file__).parents[2]
-# Each part's share of the time, in seconds of the 480. What one leaves goes to the next.
+# Each part's share of the time, in seconds of the 480. One may take half of the later ones' shares.
 PARTS = {
     "kernels": 60,
     "learning": 140,
@@ -93,13 +93,14 @@ def main() -> None:
     except OSError as error:
         parser.error(f"--out: {error}")
     with tempfile.TemporaryDirectory(prefix="agentrl-device-") as folder:
-        scratch, deadline = Path(folder), started
+        scratch, later = Path(folder), sum(shares.values())
+        deadline = started + later * seconds_for_a_share
         path = [str(CHECKOUT), *filter(None, [os.environ.get("PYTHONPATH")])]
         if args.wheels or find_spec("agentrl_envs") is None:
             path.insert(0, str(install((args.wheels or CHECKOUT / ".wheels").resolve(), scratch)))
         for name, share in shares.items():
-            deadline += share * seconds_for_a_share
-            seconds = max(deadline - time.monotonic(), 1)
+            later -= share
+            seconds = max(deadline - later / 2 * seconds_for_a_share - time.monotonic(), 1)
             results[name] = run_part(name, args.size or "", scratch, os.pathsep.join(path), seconds)
             report()
             print(f"{name}: {json.dumps(results[name], indent=2)}", flush=True)

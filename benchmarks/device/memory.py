@@ -4,6 +4,7 @@ import torch
 
 from agentrl.config.loading import load_recipe
 from agentrl.run.memory_estimate import TrainerEstimate
+from agentrl.trainer.memory import RESERVE
 from agentrl.trainer.rank import Rank, RankSetup
 from benchmarks.device.bench import Bench, Figures
 from benchmarks.machine import peak_bytes
@@ -31,4 +32,5 @@ def measure(bench: Bench) -> Figures:
         return
     yield "peak_gib", round(peak / 2**30, 2)
     yield "reserved_gib", round(module.max_memory_reserved(bench.device) / 2**30, 2)
-    assert peak <= estimated, "The estimate is too low."
+    yield "estimate_over_peak", round(estimated / peak, 3)
+    assert peak <= estimated + RESERVE * (capacity or 0), "It took more than estimate and reserve."

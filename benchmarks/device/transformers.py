@@ -6,31 +6,46 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
+from torch import Tensor
+from transformers import AttentionInterface, AutoModelForCausalLM
 
 from agentrl.config.loss import LossConfig
+from agentrl.config.training import KernelsConfig
 from agentrl.errors import describe
+from agentrl.model.attention import Layout
+from agentrl.model.devices import Kernels, kernels_for
 from agentrl.trainer.rows import Row, mini_batch
 from benchmarks.device.bench import REPEATS, Bench, Figures
 from benchmarks.machine import matmul_rate, seconds_of
 from benchmarks.made_up_episodes import made_up_groups
 
-# With the rows in a pass. SDPA has to mask a pack of several, so it is tried on a lone row too.
-_SETTINGS = [("sdpa", 1), ("sdpa", 4), ("flash_attention_2", 4), ("flash_attention_2", 8)]
+# With the rows in a pass. `varlen` is the kernel that AgentRL has on this device, so that a machine
+# without flash-attn does not hold transformers to SDPA, which has to mask a pack of several rows.
+_SETTINGS = [("sdpa", 1), ("varlen", 2), ("varlen", 4), ("varlen", 8)]
 
 
-def backward(model: Any, rows: list[Row]) -> None:
+def varlen(_: Any, q: Tensor, k: Tensor, v: Tensor, *__: Any, **given: Any) -> tuple[Tensor, None]:
+    q_TNH, k_TNH, v_TNH = (each[0].transpose(0, 1).to(v.dtype) for each in (q, k, v))
+    return given["attend"](q_TNH, k_TNH, v_TNH, given["scaling"])[None], None
+
+
+AttentionInterface.register("varlen", varlen)
+
+
+def backward(model: Any, rows: list[Row], kernels: Kernels) -> None:
     on_device = partial(torch.as_tensor, device=model.device)
     inputs = [row.ids.array()[:-1] for row in rows]
     starts = np.cumsum([0, *map(len, inputs)])
     nodes = [start + row.targets - 1 for start, row in zip(starts, rows, strict=False)]
     labels = np.concatenate([row.ids.array()[row.targets] for row in rows])
+    layout = Layout(starts.tolist(), starts.tolist(), np.arange(starts[-1]))
     with torch.autocast(model.device.type, torch.bfloat16):
         logits = model(
             on_device(np.concatenate(inputs)[None]),
-            position_ids=on_device(np.concatenate([np.arange(len(ids)) for ids in inputs])[None]),
+            position_ids=on_device(layout.positions()[None]),
             logits_to_keep=on_device(np.concatenate(nodes)),
             use_cache=False,
+            attend=kernels.attention(layout, model.device),
         ).logits[0]
     losses = torch.nn.functional.cross_entropy(logits.float(), on_device(labels), reduction="none")
     weights = np.concatenate([row.advantages * row.weights for row in rows])
@@ -49,7 +64,9 @@ def measure(bench: Bench) -> Figures:
     def update(pack: int) -> None:
         optimizer.zero_grad()
         for start in range(0, len(rows), pack):
-            backward(model, rows[start : start + pack])
+            backward(
+                model, rows[start : start + pack], kernels_for(bench.kind, True, KernelsConfig())
+            )
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, error_if_nonfinite=True)
         optimizer.step()
 
@@ -58,7 +75,7 @@ def measure(bench: Bench) -> Figures:
         try:
             model.set_attn_implementation(attention)
             times = [seconds_of(partial(update, pack), bench.device) for _ in range(1 + REPEATS)]
-        except (ImportError, ValueError, RuntimeError) as error:  # no such kernel, or no memory
+        except RuntimeError as error:  # no memory, or the kernel failed
             yield title, describe(error)[:160]
             continue
         speeds.append(bench.speed(median(times[1:]), tokens, targets, rate))

@@ -8,7 +8,15 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import torch
+from support import load_oracle
+
+from agentrl.config.loss import LossConfig
+from agentrl.model.devices import Kernels
+from agentrl.trainer.rows import mini_batch
 from benchmarks.against_trl.__main__ import fastest_micro_batch, measure
+from benchmarks.device.transformers import backward
+from benchmarks.made_up_episodes import Shape, made_up_groups
 
 ROOT = Path(__file__).parents[2]
 
@@ -58,3 +66,14 @@ def test_a_part_of_the_device_benchmark_that_aborts_loses_only_itself(tmp_path):
     kernels, engine = json.loads(out.read_text()).values()
     assert not kernels["passed"] and "code -6" in kernels["error"]
     assert engine["passed"] and engine["sampled_tokens_per_s"] > 0
+
+
+def test_transformers_gets_the_same_gradient_from_a_pack_as_from_lone_rows(tiny_model):
+    rows = mini_batch(made_up_groups(Shape(1, 3, 2, 9, 4, 2), 200), LossConfig()).rows
+    lone, packed = load_oracle(tiny_model), load_oracle(tiny_model)
+    for row in rows:
+        backward(lone, [row], Kernels())
+    packed.set_attn_implementation("varlen")
+    backward(packed, rows, Kernels())
+    first, second = (torch.cat([w.grad.ravel() for w in m.parameters()]) for m in (lone, packed))
+    assert (first - second).norm() < 0.03 * first.norm()  # both are in bf16

@@ -42,6 +42,7 @@ def test_each_large_recipe(name, kind):
     ("name", "layers", "changes"),
     [
         ("wordle/qwen3-1.7b", 14, {"parallel.fsdp": 1}),
+        ("wordle/qwen3-1.7b", 14, {"parallel.fsdp": 1, "activation_checkpointing": False}),
         ("math/dapo-qwen3-8b", 4, {"activation_checkpointing": False}),
         ("math/dapo-qwen3-8b", 2, {"parallel.fsdp": 4, "parallel.tensor": 2}),
     ],
