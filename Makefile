@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 # These rules would put another torch there, beside which torch-npu aborts.
-NOT_FOR_ASCEND = @test ! -e $(@D)/for-ascend || { echo "Update $(@D) with: make ascend"; exit 2; }
+NOT_FOR_ASCEND = @test ! -e $(@D)/for-ascend || \
+	{ echo "$(@D) is for Ascend. Update it with make ascend, or delete it."; exit 2; }
 
 # The oldest and the newest that pyproject.toml allows.
 TORCHES := 2.11 2.14

@@ -31,7 +31,8 @@ create() {
 }
 
 install() {
-  "$1/bin/python" -m pip install --extra-index-url "$TORCH_INDEX" "${@:2}"
+  "$1/bin/python" -m pip install --extra-index-url "$TORCH_INDEX" "${@:2}" ||
+    fail "pip could not fill $1. For a mirror, set TORCH_INDEX and ASCEND_INDEX, and run this again."
 }
 
 install_trainer() {

@@ -53,8 +53,13 @@ def test_a_dry_run_says_what_does_not_fit(tmp_path, capsys, checkpointing):
     changes = {"model.path": tmp_path, "trainer.activation_checkpointing": checkpointing}
     dry_run("math/dapo-qwen3-32b", changes | {"cluster.device": "npu"})
     said = capsys.readouterr().out
-    assert re.search(r"64 GiB \(assumed.*15% stays in reserve", said)
-    assert ("does not fit" in said) != checkpointing
+    assert re.search(r"64 GiB \(assumed.*\s+15% stays in reserve, which leaves 54.4", said)
+    assert ("does not fit: try trainer.activation_checkpointing" in said) != checkpointing
+    dry_run(
+        "math/dapo-qwen3-32b",
+        changes | {"cluster.device": "npu", "trainer.offload.optimizer": True},
+    )
+    assert "on the host: 7.6 GiB (AdamW 7.6)" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("size", ["1.7B", "4B", "8B", "32B", "30B-A3B"])

@@ -74,5 +74,5 @@ def doctor(
     ] = None,
     overrides: Overrides = None,
 ) -> None:
-    """Check this machine's versions, kernels and collectives."""
+    """Check this machine's versions, kernels and collectives. For those it starts a local Ray."""
     inspecting.doctor(recipe, parse_overrides(overrides or []))

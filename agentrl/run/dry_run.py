@@ -12,6 +12,7 @@ from agentrl.config.engine import EngineConfig
 from agentrl.config.placement import Placement, needs_ray, place
 from agentrl.config.playing import DEFAULT_CONTEXT
 from agentrl.config.schema import Recipe
+from agentrl.config.training import TrainerConfig
 from agentrl.engines.vllm.launch import EXTENSION_FOLDER, plan_launch, refuse_sleeping_experts
 from agentrl.errors import AbsentError
 from agentrl.model.building import check_degrees
@@ -92,7 +93,7 @@ def _budget(recipe: Recipe, steps: int | None, context: int) -> Iterator[str]:
     longest = max(limits, key=lambda own: own.max_turns * own.max_turn_tokens)
     replies = longest.max_turns * longest.max_turn_tokens
     yield f"{episodes:,} episodes a step" + (f", for {steps:,} steps" if steps else "")
-    yield f"an episode samples up to {replies:,}, in {longest.max_turns} turns"
+    yield f"an episode samples up to {replies:,}, in {longest.max_turns} turn(s)"
     if replies < context:
         yield f"that leaves {context - replies:,} of {context:,} for the prompt and observations"
     else:
@@ -107,17 +108,31 @@ def _memory(recipe: Recipe, config: Any, device: DeviceKind, context: int) -> It
         if device_count(device):
             capacity = torch.get_device_module(device).get_device_properties(0).total_memory
             source = "as on this machine"
-        yield f"a device has {capacity / 2**30:.0f} GiB ({source}); {RESERVE:.0%} stays in reserve"
+        yield f"a device has {capacity / 2**30:.0f} GiB ({source})"
+        yield f"{RESERVE:.0%} stays in reserve, which leaves {(1 - RESERVE) * capacity / 2**30:.1f}"
     trainer = TrainerEstimate.of(recipe, config, device, context, needs_critic(recipe), capacity)
     parameters = trainer.parameters
     yield f"{parameters.total:,} parameters, {parameters.trained:,} of them trained"
     yield f"a micro-batch holds up to {trainer.micro_batch_tokens:,} tokens"
     yield _sizes("each trainer rank", trainer.parts)
     if capacity is not None and sum(trainer.parts.values()) > (1 - RESERVE) * capacity:
-        yield "that does not fit: try trainer.activation_checkpointing, offload, or more ranks"
+        yield f"that does not fit: try {', '.join(_ways_to_save(recipe.trainer))}"
+    if device != "cpu" and any(trainer.on_host.values()):
+        yield _sizes("each rank's offload, on the host", trainer.on_host)
     if recipe.engine.kind == "vllm" and not recipe.engine.urls:
         parts = engine_bytes(recipe, config, parameters, device, context)
         yield _sizes("each engine device, at least", parts)
+
+
+def _ways_to_save(trainer: TrainerConfig) -> list[str]:
+    is_open = {
+        "a lower trainer.micro_batch_tokens": trainer.micro_batch_tokens is not None,
+        "trainer.activation_checkpointing": not trainer.activation_checkpointing,
+        "trainer.offload.optimizer": not (trainer.offload.optimizer or trainer.lora),
+        "trainer.offload.parameters": not trainer.offload.parameters,
+        "more ranks": True,
+    }
+    return [way for way in is_open if is_open[way]]
 
 
 def _sizes(title: str, parts: Mapping[str, float]) -> str:

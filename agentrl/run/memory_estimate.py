@@ -17,6 +17,7 @@ class TrainerEstimate:
     parameters: Parameters
     micro_batch_tokens: int
     parts: dict[str, float]
+    on_host: dict[str, float]
 
     @classmethod
     def of(
@@ -32,20 +33,26 @@ class TrainerEstimate:
         trainer, offload = recipe.trainer, recipe.trainer.offload
         parameters = Parameters.of(skeleton(config, Build(2, lora=trainer.lora)))
         shards = trainer.parallel.ranks // trainer.parallel.replicas
-        held = 0 if offload.parameters else (2 if has_critic else 1) / shards
-        has_reference = bool(recipe.loss.kl) and trainer.lora is None
-        # One that is fetched only to score takes the place of the gradients, which come later.
-        keeps_reference = has_reference and not (offload.parameters or offload.reference)
-        resting = {
-            "weights": 4 * parameters.total * held,
-            "AdamW": 0 if offload.optimizer else 8 * parameters.trained * held,
-            "reference": 4 * parameters.total / shards if keeps_reference else 0,
+        copies, has_reference = 2 if has_critic else 1, recipe.loss.kl and trainer.lora is None
+        state = {
+            "weights": 4 * parameters.total * copies / shards,
+            "AdamW": 8 * parameters.trained * copies / shards,
+            "reference": 4 * parameters.total / shards if has_reference else 0,
         }
+        # A reference that is fetched only to score takes the place of the gradients.
+        is_away = {"weights": False, "AdamW": offload.optimizer, "reference": offload.reference}
+        on_host = {
+            name: size for name, size in state.items() if offload.parameters or is_away[name]
+        }
+        resting = {name: size for name, size in state.items() if name not in on_host}
+        if offload.parameters:
+            on_host["gradients"] = 4 * parameters.trained / shards
         free = None if capacity is None else (1 - RESERVE) * capacity - sum(resting.values())
         footprint = Footprint(config, parameters, trainer, device)
         tokens = footprint.micro_batch_tokens(context, free)
         # A longer row goes alone.
-        return cls(parameters, tokens, resting | footprint.peak(max(tokens, context), context))
+        peak = footprint.peak(max(tokens, context), context)
+        return cls(parameters, tokens, resting | peak, on_host)
 
 
 def engine_bytes(

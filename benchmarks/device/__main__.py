@@ -31,6 +31,10 @@ _SOURCES = ("agentrl", "agents", "envs", "recipes", "pyproject.toml", "README.md
 
 def install(wheels: Path, scratch: Path) -> Path:
     """Into a folder, so that the machine's own packages stay as they are."""
+    machine = f"DEVICE_PYTHON=3.{sys.version_info.minor} DEVICE_ARCH={os.uname().machine}"
+    remedy = f"Collect them with: make device-wheels {machine}"
+    if not any(wheels.glob("*.whl")):
+        sys.exit(f"There are no wheels in {wheels}. {remedy}")
     source, target = scratch / "source", scratch / "packages"
     source.mkdir()
     for name in _SOURCES:  # a build writes beside its sources
@@ -44,11 +48,7 @@ def install(wheels: Path, scratch: Path) -> Path:
         [*pip, *offline, "--target", str(target), *wanted], capture_output=True, text=True
     )
     if done.returncode:
-        machine = f"DEVICE_PYTHON=3.{sys.version_info.minor} DEVICE_ARCH={os.uname().machine}"
-        sys.exit(
-            f"{done.stderr[-2000:]}\nThe wheels in {wheels} did not install. "
-            f"Collect them with: make device-wheels {machine}"
-        )
+        sys.exit(f"{done.stderr[-2000:]}\nThe wheels in {wheels} did not install. {remedy}")
     return target
 
 
@@ -74,12 +74,16 @@ def run_part(name: str, size: str, scratch: Path, path: str, seconds: float) -> 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.device", description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("runs/device.json"))
+    parser.add_argument(
+        "--out", type=Path, default=Path("runs/device.json"), help="for the figures"
+    )
     parser.add_argument("--part", action="append", choices=PARTS, help="by default, all")
     parser.add_argument("--size", choices=["small", "full"], help="by default, small on a CPU")
-    parser.add_argument("--minutes", type=int, choices=range(1, 601), metavar="N", default=8)
+    parser.add_argument("--minutes", type=int, metavar="N", default=8, help="for all parts; 8")
     parser.add_argument("--wheels", type=Path, help="by default .wheels, unless installed")
     args, started = parser.parse_args(), time.monotonic()
+    if args.minutes < 1:
+        parser.error("--minutes: give 1 or more")
     shares = {name: share for name, share in PARTS.items() if name in (args.part or PARTS)}
     seconds_for_a_share = 0.98 * 60 * args.minutes / sum(shares.values())
     results: dict[str, Any] = {}
@@ -105,7 +109,7 @@ def main() -> None:
             report()
             print(f"{name}: {json.dumps(results[name], indent=2)}", flush=True)
     failed = [name for name, result in results.items() if not result["passed"]]
-    print(f"The figures are in {args.out}, after {time.monotonic() - started:.0f} s.")
+    print(f"{len(results) - len(failed)} of {len(results)} parts passed. See {args.out}.")
     sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
 
 

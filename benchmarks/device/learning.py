@@ -25,5 +25,6 @@ def measure(bench: Bench) -> Figures:
     yield "success_before", (before := summary["before"]["success"] or 0)
     yield "success_after", (after := summary["after"]["success"] or 0)
     assert updates, "No step changed the weights."
+    yield "learning_is_checked", bench.size is FULL  # the small run is too short for it
     if bench.size is FULL:
         assert after >= max(0.9, before + 0.2), "It did not learn to read the feedback."
