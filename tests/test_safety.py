@@ -93,7 +93,7 @@ def test_model_text_is_never_a_template():
     [
         (["model.path=./absent"], 2, "there is no folder ./absent"),
         (["model.path=a/b", "model.hub=modelscope"], 2, "pip install modelscope"),
-        (["cluster.device=npu"], 2, "Install the `ascend` extra"),
+        (["cluster.device=npu"], 2, "Install with `make ascend`"),
         (
             ["engine={kind: vllm, urls: ['http://127.0.0.1:9'], start_timeout: 0.2}"],
             1,

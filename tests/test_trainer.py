@@ -15,7 +15,7 @@ from agentrl.config.training import TrainerConfig
 from agentrl.model import layers
 from agentrl.model.weights import hugging_face_name
 from agentrl.trainer.optimizer import schedule
-from agentrl.trainer.packing import plan_trees
+from agentrl.trainer.packing import max_keys, plan_trees
 from agentrl.trainer.rows import mini_batch
 from agentrl.trainer.trainer import Trainer
 
@@ -102,7 +102,8 @@ def test_the_planner_cuts_between_groups_and_keeps_its_caps():
     assert [len(b.tokens) for b in micro_batches([episodes], 75)] == [52, 52, 52, 26]
 
     fan = [episode_of(([1] * 90, [2 + i, 1], 1.0)) for i in range(3000)]
-    assert max(b.layout.cu_k[-1] for b in micro_batches([fan], 200)) <= 32 * 200
+    keys = max(b.layout.cu_k[-1] for b in micro_batches([fan], 2000))
+    assert max_keys(2000) - 91 < keys <= max_keys(2000)
     assert max(len(b.layout.cu_q) - 1 for b in micro_batches([fan], 10**6)) == 1024
 
 
