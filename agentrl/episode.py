@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Literal, NamedTuple, Self
@@ -39,11 +39,14 @@ class Action(str):
     reply: str
     """All that the model wrote, reasoning included, for rewards that judge the form."""
     reply_tokens: int
+    cut_off: bool
+    """Whether a limit on tokens ended the reply, so that its last word may be half of one."""
 
     def __new__(cls, text: str, tool_calls: Iterable[ToolCall] = ()) -> Self:
         action = super().__new__(cls, text)
         action.tool_calls = tuple(tool_calls)
-        action.reply, action.reply_tokens = str(text), 0  # until the AgentLoop sets them
+        # Until the AgentLoop sets them.
+        action.reply, action.reply_tokens, action.cut_off = str(text), 0, False
         return action
 
 
@@ -101,6 +104,21 @@ class Turn:
     value: float | None = None
     advantage: float | None = None
     previous: Turn | None = field(default=None, repr=False, compare=False)
+    drawn_logprobs: list[float] | None = field(default=None, repr=False, compare=False)
+    """The engine's, after temperature and truncation, where the loss needs them. Not stored."""
+    room: int | None = field(default=None, repr=False, compare=False)
+    """The tokens that the recipe's limits left for the reply. It is not stored."""
+    charges: dict[str, float] = field(default_factory=dict, repr=False, compare=False)
+    """The parts of the reward that are for length and KL, and say nothing about the task."""
+
+    def add_reward(self, reward: float, parts: Mapping[str, float]) -> None:
+        self.reward += reward
+        self.rewards = self.rewards | {n: self.rewards.get(n, 0.0) + parts[n] for n in parts}
+
+    def charge(self, name: str, amount: float) -> None:
+        """It replaces an earlier charge of that name."""
+        change, self.charges[name] = amount - self.charges.get(name, 0.0), amount
+        self.add_reward(change, {name: change})
 
     @property
     def context_length(self) -> int:
@@ -151,11 +169,13 @@ class Episode:
     turns: list[Turn] = field(default_factory=list)
     final_observation: Observation | None = None
     final_value: float | None = None
-    """A critic's value after the last turn. It counts only if the episode was cut short."""
+    """A critic's value after the last turn. It counts only if the episode was `truncated`."""
     ending: Ending = Ending.TERMINATED
     error: str | None = None
     success: bool | None = None
     metrics: dict[str, float] = field(default_factory=dict)
+    unsettled: bool = field(default=False, repr=False, compare=False)
+    """A limit cut it, and neither its environment nor its group has yet said what that costs."""
 
     @property
     def failed(self) -> bool:

@@ -114,7 +114,7 @@ class FakeVllm:
         while self.paused:
             await asyncio.sleep(0.005)
         assert not self.asleep
-        prompt, ids, logprobs, pauses = body["prompt"], [], [], self.pauses
+        prompt, ids, logprobs, tops, pauses = body["prompt"], [], [], [], self.pauses
         if "prompt_logprobs" in body:
             pairs = zip(prompt[1:], self._logprobs(prompt), strict=False)
             return {"prompt_logprobs": [None, *({t: {"logprob": p[t].item()}} for t, p in pairs)]}
@@ -132,10 +132,12 @@ class FakeVllm:
                 last = self._logprobs(prompt + ids)[-1]
                 ids.append(torch.multinomial(last.exp(), 1, generator=generator).item())
                 logprobs.append(last[ids[-1]].item())
+                tops.append(dict(enumerate(last.topk(body["logprobs"]).values.tolist())))
                 reason = "stop" if ids[-1] in body["stop_token_ids"] else reason
         finally:
             self.busy -= 1
-        return {"token_ids": ids, "logprobs": {"token_logprobs": logprobs}, "finish_reason": reason}
+        given = {"token_logprobs": logprobs, "top_logprobs": tops}
+        return {"token_ids": ids, "logprobs": given, "finish_reason": reason}
 
     @torch.no_grad()
     def _logprobs(self, ids):

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from agentrl.config.loss import LossConfig
 from agentrl.config.training import ModelConfig, TrainerConfig
+from agentrl.engines.protocol import Sampling
 from agentrl.model.parallel import local, local_region, whole
 from agentrl.model.weights import stored_as
 from agentrl.trainer import balancing
@@ -45,7 +46,7 @@ def _join(folder, rank, count):
 
 def make_rank(folder, trainer, loss, **setup):
     model, trainer = ModelConfig(path=str(folder)), TrainerConfig(**trainer)
-    rank = Rank(RankSetup(model, trainer, loss, 256, temperature=0.8, **setup))
+    rank = Rank(RankSetup(model, trainer, loss, 256, **{"sampling": Sampling(0.8)} | setup))
     for name, weight in rank.model.weights().items():
         if "lora_b" in name or name == "norm.weight":  # so that the policy is not the reference
             noise = torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))

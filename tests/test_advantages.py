@@ -2,10 +2,11 @@ import math
 import random
 import statistics
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import episode_of
+from support import PLUGINS, episode_of, read_metrics
 
 import agentrl
 from agentrl.advantages import estimate
@@ -102,7 +103,7 @@ def slow_rloo(step, group, episode, t):
 
 def slow_reinforce_pp(step, *place, normalize=True, gamma=1.0, group_baseline=False):
     def score(group, episode, t):
-        baseline = statistics.mean(other.reward for other in group)
+        baseline = statistics.mean(future_of(ep, min(t, len(ep.turns) - 1), gamma) for ep in group)
         return future_of(episode, t, gamma) - group_baseline * baseline
 
     return over_tokens(score, step, place, normalize)
@@ -111,14 +112,12 @@ def slow_reinforce_pp(step, *place, normalize=True, gamma=1.0, group_baseline=Fa
 def slow_gigpo(
     step, group, episode, t, normalize=True, gamma=0.95, step_weight=1, weigh_by_turns=False
 ):
-    def key(turn):
-        return turn.state or turn.observation
+    def key(episode, t):  # all actions here are the same
+        return episode.turns[t].state or [turn.observation for turn in episode.turns[: t + 1]]
 
     totals = [ep.reward for ep in group for _ in (ep.turns if weigh_by_turns else [0])]
     peers = [
-        future_of(ep, k, gamma)
-        for _, ep, k in turns_of(group)
-        if key(ep.turns[k]) == key(episode.turns[t])
+        future_of(ep, k, gamma) for _, ep, k in turns_of(group) if key(ep, k) == key(episode, t)
     ]
     own = z(future_of(episode, t, gamma), peers, normalize)
     return z(episode.reward, totals, normalize) + step_weight * own
@@ -126,7 +125,7 @@ def slow_gigpo(
 
 def slow_turn_gae(step, *place, normalize=False, gamma=1.0, gae_lambda=0.95):
     def score(group, episode, t):
-        last = 0.0 if episode.ending == "terminated" else episode.final_value
+        last = episode.final_value if episode.ending == "truncated" else 0.0
         values = [*(turn.value for turn in episode.turns), last]
         return sum(
             (gamma * gae_lambda) ** (k - t) * (turn.reward + gamma * values[k + 1] - values[k])
@@ -174,7 +173,7 @@ def test_worked_examples():
 
 def test_the_critics_targets_are_lambda_returns_whatever_the_whitening(tmp_path):
     (episode, *_), *_ = random_step(0)
-    episode.ending = agentrl.Ending.MAX_TURNS
+    episode.ending = agentrl.Ending.TRUNCATED
     write_episodes(tmp_path / "e.parquet", [episode])
     (stored,) = agentrl.read_episodes(tmp_path / "e.parquet")
     estimator = load_estimator("turn_gae", {"gamma": 0.9, "gae_lambda": 1, "normalize": True})
@@ -274,3 +273,47 @@ def test_equal_totals_can_carry_signal():
 def test_bad_arguments_are_refused(call, message):
     with pytest.raises(agentrl.InputError, match=message):
         call()
+
+
+def test_rewards_that_differ_by_rounding_are_equal():
+    summed, whole = np.float32(10.1) + np.float32(20.2), np.float32(30.3)
+    assert summed != whole and estimate("grpo", [[summed], [whole]] * 2) == [[0.0]] * 4
+    assert estimate("reinforce_pp", [[summed], [whole]], group_baseline=True) == [[0.0]] * 2
+    assert estimate("grpo", [[1000.01], [1000]])[0][0] > 0.7
+
+
+@pytest.mark.parametrize("gamma", [1, 0.9])
+def test_a_group_baseline_leaves_equal_episodes_nothing(gamma):
+    assert estimate("reinforce_pp", [[1, 1]] * 2, group_baseline=True, gamma=gamma) == [[0, 0]] * 2
+
+
+@pytest.mark.parametrize("name", ["grpo", "rloo", "per_step", "gigpo", "reinforce_pp"])
+def test_where_all_earn_alike_a_charge_counts_by_its_size(name):
+    def advantages(size):
+        group = [scored(1.0) for _ in range(3)]
+        for number, episode in enumerate(group):
+            episode.turns[0].charge("kl", -size * number)
+        assert load_estimator(name, {}).finds_flat(group)
+        assign_advantages([group], load_estimator(name, {}))
+        return np.array([episode.turns[0].advantage for episode in group])
+
+    assert advantages(0.001)[0] > 0 and advantages(0.1) == pytest.approx(100 * advantages(0.001))
+
+
+def test_without_a_state_only_equal_histories_share_credit():
+    group = [scored(0.0, 0.0, 0.0, 1.0) for _ in range(4)]
+    assign_advantages([group], load_estimator("gigpo", {}))
+    assert not has_signal(group)
+
+
+@pytest.mark.parametrize(
+    "advantage", [{"overlong_buffer": 4}, {"estimator": "reinforce_pp", "group_baseline": True}]
+)
+def test_flat_groups_are_dropped_whatever_their_lengths(recipe, tmp_path, advantage):
+    recipe["env"] = {"id": f"{PLUGINS}:SometimesFlat"}
+    agentrl.train(recipe, advantage=advantage | {"drop_flat_groups": True}, run={"steps": 3})
+    episodes = [each for each in agentrl.read_episodes(tmp_path / "run") if each.split == "train"]
+    flat = [episode for episode in episodes if episode.seed % 2 == 0]
+    assert flat and not has_signal(flat)
+    for line in read_metrics(tmp_path / "run"):
+        assert line["groups"] == line["groups_with_signal"] <= 2

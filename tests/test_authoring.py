@@ -18,7 +18,7 @@ def test_a_new_package_is_listed_and_passes_the_checks(tmp_path, monkeypatch, ti
     monkeypatch.syspath_prepend(tmp_path / "new-game/src")
     assert "new-game: Guess a number, with hints.\n  highest: 8\n" in command("envs")
     report = command("check-env", "new-game/recipe.yaml", "--tokenizer", tiny_model)
-    assert [line.split()[0] for line in report.splitlines()[:-1]] == ["ok"] * 11
+    assert [line.split()[0] for line in report.splitlines()[:-1]] == ["ok"] * 12
 
 
 @pytest.mark.parametrize(
@@ -80,3 +80,11 @@ def test_play_obeys_the_seed_and_the_turn_limit_and_names_a_failure():
     assert first == again != other and "Total reward 1.01 (max_turns, success)" in first
     with pytest.raises(RunError, match="reset raised ConnectionError: the simulator is down"):
         command("play", f"{PLUGINS}:Broken")
+
+
+def test_play_shows_a_rewritten_history_and_the_judges_reward(endpoint):
+    endpoint.answer = lambda body: "Score: 0.5"
+    judged = [f"agent.id={PLUGINS}:Forgetful", f"judge.url={endpoint.url}", "judge.model=j"]
+    shown = command("play", "wordle", "env.options.guesses=3", *judged, typed="a\nb\nc\n")
+    assert "rewritten the history" in shown and "(gone)" in shown
+    assert "judge 0.5" in shown and "Total reward 0.5 (terminated" in shown

@@ -20,6 +20,7 @@ from support import (
 
 from agentrl.config.loss import LossConfig
 from agentrl.config.training import TrainerConfig
+from agentrl.engines.protocol import Sampling
 from agentrl.model.weights import hugging_face_name
 from agentrl.trainer import head
 from agentrl.trainer.trainer import Trainer
@@ -75,7 +76,7 @@ def models(folder):
 def gradients_of(decoder, groups, config, loss, temperature=1.0, reference=None):
     """What the optimizer is given in a real update."""
     at_hand = reference and partial(nullcontext, reference)
-    trainer, seen = Trainer(decoder, config, loss, temperature, at_hand), {}
+    trainer, seen = Trainer(decoder, config, loss, Sampling(temperature), at_hand), {}
 
     def record(lr):
         seen.update({hugging_face_name(n): w.grad for n, w in decoder.weights().items()})

@@ -79,17 +79,20 @@ def test_what_does_not_replay_is_refused_with_the_reason(change, reason, train):
     assert not (run / "ground_truth.json").exists()
 
 
-def test_late_steps_use_the_final_model_and_shaped_rewards_replay(train, tiny_model):
-    run = train(**{"run.steps": 4, "advantage.overlong_buffer": 1})
-    assert "Warning" not in command("ground-truth", run, *FEW)
-    assert measured(run)["model"] == str(tiny_model)
-    said = command("ground-truth", run, "--steps", 4, *FEW)
-    assert "the final model plays" in said and "up to 1 training step" in said
-    assert measured(run)["model"] == str(run / "model")
+def test_the_checkpoint_that_played_goes_on_and_measurements_add_up(train, tiny_model):
+    run = train(**{"run.steps": 4, "run.save_every": 1, "advantage.overlong_buffer": 1})
+    command("ground-truth", run, *FEW)
+    first = measured(run)
+    assert first["model"] == str(tiny_model)
+    with pytest.raises(InputError, match=r"step 1 played .* among steps 1, 4, 5"):
+        command("ground-truth", run, "--steps", 2, *FEW)
+    command("ground-truth", run, "--steps", 4, *FEW)
+    assert measured(run)["model"] == str(run / "checkpoints/000003")
+    assert measured(run)["turns"][:4] == first["turns"] and len(measured(run)["turns"]) == 8
     # Each of the two replies is charged 1, in the continuations too.
     assert all(-2 <= turn["before"] <= 1 for turn in measured(run)["turns"])
     assert {turn["after"] for turn in measured(run)["turns"] if turn["turn"]} <= {-2, -1, 1}
-    assert "ground truth" not in command("advantages", run, "--steps", 1)
+    assert "ground truth" not in command("advantages", run, "--steps", 2)
 
 
 def test_a_secret_that_the_run_did_not_store_is_asked_for(train):

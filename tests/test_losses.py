@@ -14,6 +14,7 @@ import agentrl
 from agentrl import Ending, InputError
 from agentrl.config.loss import LossConfig
 from agentrl.config.training import TrainerConfig
+from agentrl.engines.protocol import PLAIN
 from agentrl.episode import VersionSpan
 from agentrl.model.weights import hugging_face_name
 from agentrl.trainer.critic import Critic
@@ -120,7 +121,7 @@ def test_a_second_update_has_the_formulas_value_and_gradient(tiny_model, config,
 
     at_hand = (lambda: nullcontext(start)) if config.kl else None
     trainer = Trainer(
-        decoder, TrainerConfig(passes=2, micro_batch_tokens=tokens), config, 1, at_hand
+        decoder, TrainerConfig(passes=2, micro_batch_tokens=tokens), config, PLAIN, at_hand
     )
     trainer.optimizer.step = step
     report = trainer.update(groups, lr=0)

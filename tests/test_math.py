@@ -65,6 +65,42 @@ def grade_all(pairs):
         (r"\boxed{17} wait, no. The right one is \boxed{18}", "18", True),
         (r"\boxed{18", "18", False),
         (r"\boxed{0.00001}", 0.00001, True),
+        (r"\boxed{4.5 \times 10^{33}}", "4.5e33", True),
+        (r"\boxed{3000}", "3e3", True),
+        (r"\boxed{2e-3}", "0.002", True),
+        (r"\boxed{6e1}", "3e2", False),
+        (r"\boxed{0.0000003}", "0.0000004", False),
+        (r"\boxed{x = 0.0000003}", "0.0000004", False),
+        (r"\boxed{(1, 3e-8)}", "(1, 4e-8)", False),
+        (r"\boxed{1.6 \times 10^{-19}}", r"9.1 \times 10^{-31}", False),
+        (r"\boxed{1.6 \times 10^{-19} \text{ C}}", 1.6e-19, True),
+        (r"\boxed{\frac{1}{2^{70}}}", r"\frac{1}{2^{80}}", False),
+        (r"\boxed{\frac{1}{2^{70}}}", "2^{-70}", True),
+        (r"\boxed{0}", "1e-9", False),
+        (r"\boxed{0.333333}", r"\frac{1}{3}", True),
+        (r"\fbox{12}", "12", True),
+        (r"\boxed {12} and 13", "12", True),
+        ("<answer>12</answer> of 13", "12", True),
+        ("\\boxed{\uff11\uff12}", "12", True),
+        (r"\boxed{10\,000}", "10000", True),
+        ("\\boxed{\u221a2}", r"\sqrt{2}", True),
+        (r"\boxed{C: 12 apples}", "C", True),
+        (r"\boxed{\textbf{(C) } 12}", "C", True),
+        (r"\boxed{B: 12 apples}", "C", False),
+        (r"\boxed{(C) or (D)}", "C", False),
+        (r"\boxed{5\text{ million}}", "5", False),
+        (r"\boxed{5\text{ million}}", "5000000", True),
+        ("Answer: 5 million", "5", False),
+        (r"\boxed{2:30}", "1:15", False),
+        (r"\boxed{(A) B C D}", "A", False),
+        (r"\boxed{(A), C}", "A", False),
+        (r"\boxed{C: vitamin D.}", "C", True),
+        (r"\boxed{3e-7, 5e-8}", "4e-7, 1e-8", False),
+        (r"\boxed{5e-8, 3e-7}", "3e-7, 5e-8", True),
+        (r"\boxed{1/2\times 10^{3}}", "500", True),
+        (r"\boxed{2e - 1}", "2e-1", True),
+        (r"\boxed{42} I used <answer></answer>", "42", True),
+        (r"\boxed{1:15}", "1:15", True),
         (r"\boxed{on}", "no", False),
         (r"\boxed{\text{No}}", "no", True),
     ],
@@ -106,7 +142,7 @@ def test_time_in_the_graders_queue_is_not_charged_to_the_environment(
     }
     with closing(pool):
         result = agentrl.evaluate(recipe)
-    assert (result["endings"], result["success"]) == ({"terminated": 50, "env_error": 3}, 50 / 53)
+    assert (result["endings"], result["success"]) == ({"terminated": 53}, 50 / 53)
 
 
 def test_the_grader_agrees_with_public_labels(real_data):
@@ -213,3 +249,19 @@ def test_a_reward_function_that_gives_no_number_fails_the_episode(recipe, tmp_pa
         agentrl.evaluate(
             recipe, env={"id": "math", "options": {"reward_function": f"{file}:broken"}}
         )
+
+
+@pytest.mark.parametrize(
+    ("parts", "shown"),
+    [
+        ({"input": "17 and 25"}, "Q?\n\n17 and 25\n"),
+        ({"Body": "Ann has 17."}, "Ann has 17.\n\nQ?\n"),
+        ({"choices": ["4", "7"]}, "Q?\n\nA. 4\nB. 7\n"),
+        ({"choices": {"label": ["1", "2"], "text": ["x", "y"]}}, "Q?\n\n1. x\n2. y\n"),
+        ({"input": "Q?", "hint": "It is 42."}, "Q?\nPut"),
+    ],
+)
+def test_a_question_is_shown_with_its_parts(parts, shown, caplog):
+    opening, _ = Math().reset(options={"task": {"prompt": "Q?", "answer": 42} | parts})
+    assert opening.startswith(shown) and "42" not in opening
+    assert ("does not see these columns: hint" in caplog.text) == ("hint" in parts)

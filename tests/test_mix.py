@@ -130,6 +130,7 @@ def test_a_members_own_context_stop_strings_and_filter(mix):
 def test_teachers_and_a_gateway_function_mix_too(mix):
     agentrl.sft(mix, run={"dir": mix["run"]["dir"] + "-sft"}, sft={"batch_size": 5})
     assert read_metrics(mix["run"]["dir"] + "-sft")[0]["mix/own/episodes"] == 2
+    del mix["mix"]["plain"]  # its file is too small to spare a task
     mix["mix"]["client"] = {"env": {"id": "test_gateway:chatter"}}
     assert agentrl.evaluate(mix)["mix"]["client"]["endings"] == {"terminated": 4}
 
@@ -149,7 +150,7 @@ def test_one_member_can_use_a_critic(mix):
         groups.setdefault((episode.member, episode.step), []).append(episode)
     own = groups["own", 2]
     values = [[turn.value for turn in episode.turns] for episode in own]
-    ends = [episode.final_value * (episode.ending == "max_turns") for episode in own]
+    ends = [episode.final_value * (episode.ending == "truncated") for episode in own]
     rewards = [[turn.reward for turn in episode.turns] for episode in own]
     tokens = [[len(turn.sampled_ids) for turn in episode.turns] for episode in own]
     expected = estimate("turn_gae", rewards, values=values, final_values=ends, tokens=tokens)

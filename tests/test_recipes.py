@@ -140,3 +140,16 @@ def test_help_and_refusals_load_no_torch_and_show_no_traceback(arguments, status
     assert said in result.stdout + result.stderr and "Traceback" not in result.stderr
     assert not re.search(r"\| +(torch|transformers|ray|vllm)$", result.stderr, re.M)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_recipes_own_file_comes_first_and_no_key_is_lost(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "exp").mkdir()
+    for folder in (tmp_path, tmp_path / "exp"):
+        (folder / "train.jsonl").touch()
+        (folder / "r.yaml").write_text("model: {path: m}\ntasks: {train: train.jsonl}")
+    assert load_recipe("exp/r.yaml").tasks.train == str(tmp_path / "exp/train.jsonl")
+    assert load_recipe("r.yaml").tasks.train == "train.jsonl"
+    (tmp_path / "r.yaml").write_text("env: {options: {pay: {1: 10, 1: -10}}}")
+    with pytest.raises(InputError, match="line 1: found duplicate key 1"):
+        load_recipe("r.yaml")

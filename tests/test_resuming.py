@@ -27,6 +27,7 @@ from agentrl.run.folder import RunFolder
 def long_recipe(recipe, tmp_path):
     """Two epochs of three steps, with a schedule, a reference model and Adam's state to restore."""
     recipe["tasks"] = {"train": write_lines(tmp_path / "t.jsonl", [{"n": n} for n in range(6)])}
+    recipe["tasks"]["eval"] = write_lines(tmp_path / "e.jsonl", [{"n": -n} for n in range(1, 5)])
     recipe["env"]["id"] = f"{PLUGINS}:Signalled"
     recipe["eval"]["every"] = 2
     recipe["loss"] = {"kl": 0.1}

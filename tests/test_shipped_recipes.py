@@ -40,7 +40,9 @@ def run_one_step(name, tokenizer_from, tmp_path, **more):
     rows = write_lines(
         tmp_path / "t.jsonl", [{"prompt": f"{n}+1?", "answer": n + 1} for n in (1, 2)]
     )
-    small |= {f"tasks.{split}": rows for split in ("train", "eval") if getattr(recipe.tasks, split)}
+    if recipe.tasks.train or recipe.tasks.eval:
+        held_out = write_lines(tmp_path / "e.jsonl", [{"prompt": "3+1?", "answer": 4}])
+        small["tasks"] = {"train": rows, "eval": held_out}
     if (
         recipe.env and recipe.env.id == "math"
     ):  # a random model is never right, so this pays for length
@@ -48,6 +50,8 @@ def run_one_step(name, tokenizer_from, tmp_path, **more):
             "def score(rows):\n    return [{'overall': len(r['response']) / 99} for r in rows]\n"
         )
         small["env.options.reward_function"] = f"{file}:score"
+    if recipe.trainer.mini_batch_tasks:
+        small["trainer.mini_batch_tasks"] = 1
     if recipe.advantage.overlong_buffer:
         small["advantage.overlong_buffer"] = 8
     agentrl.train(name, **small | more)

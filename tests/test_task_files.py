@@ -3,11 +3,12 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import PLUGINS, write_lines
+from support import PLUGINS, write_lines, write_model
 
 import agentrl
 from agentrl import InputError
@@ -27,7 +28,7 @@ def read(place, **options):
     ("name", "text", "encoding"),
     [
         ("a.csv", CSV, "utf-8"),
-        ("a.csv", CSV.replace(",0", ", 0").replace(",1", ", 1"), "utf-8"),
+        ("a.csv", CSV.replace(",a", ", a").replace(",0", ", 0").replace(",1", ", 1"), "utf-8"),
         ("a.CSV", CSV.replace("\n", "\r\n") + ",\r\n\r\n", "utf-8-sig"),
         (
             "a.csv",
@@ -115,8 +116,8 @@ def test_known_forms_need_no_mapping(row, prompt, answer, tmp_path):
 
 
 def test_the_real_math_files(real_data):
-    with pytest.raises(InputError, match="holds training and test files"):
-        read(real_data / "math")
+    (objection,) = read_tasks(TasksConfig(train=str(real_data / "math")), "train").objections
+    assert "holds training and test files" in objection
     table = read_tasks(TasksConfig(train=str(real_data / "math/*")), "train")
     assert len(table) == 30 + 300 + 1319 + 1000 + 500 and "math_dapo" in table.sources
     assert all(task["prompt"] and 0 < len(task["answer"]) < 99 for task in table)
@@ -187,5 +188,30 @@ def test_wordle_plays_the_ascend_courses_parquet(recipe, tmp_path):
 def test_long_prompts_are_counted_before_the_run(split, recipe, tmp_path, capsys):
     prompts = ["#" * 512, [{"role": "user", "content": "#" * 600}], "Wordle" * 100, "short"]
     file = write_lines(tmp_path / "t.jsonl", [{"prompt": p, "win": True} for p in prompts])
-    agentrl.evaluate(recipe, env={"id": f"{PLUGINS}:AsTold"}, tasks={split: file})
+    run = agentrl.train if split == "train" else agentrl.evaluate
+    run(recipe, env={"id": f"{PLUGINS}:AsTold"}, tasks={split: file})
     assert "2 distinct tasks have a prompt that fills" in capsys.readouterr().out
+
+
+def test_a_prompt_that_only_the_default_context_cannot_hold_is_refused(recipe, tmp_path):
+    model = write_model(tmp_path / "m", Path(recipe["model"]["path"]), max_position_embeddings=8192)
+    file = write_lines(tmp_path / "t.jsonl", [{"prompt": "#" * 5000, "win": True}])
+    with pytest.raises(InputError, match="the model's window is 8192"):
+        agentrl.evaluate(recipe, model={"path": model}, tasks={"eval": file})
+
+
+@pytest.mark.parametrize(("name", "mark"), [("a.csv", ","), ("a.tsv", "\t")])
+def test_no_row_is_taken_for_the_header_and_no_space_is_lost(tmp_path, name, mark):
+    lines = ["text,label", "hello,greeting", "problem,question", "Indent it,    return x", ""]
+    (tmp_path / name).write_text("\n".join(lines).replace(",", mark))
+    assert [row["label"] for row in read(tmp_path / name)] == [
+        "greeting",
+        "question",
+        "    return x",
+    ]
+
+
+def test_only_a_number_is_cut_from_an_answer_and_only_an_index_is_ignored(tmp_path):
+    row = {"prompt": "p", "answer": "Paris\n#### Notes"}
+    rows = [row | {"db": n % 2, "id": n, "extra_info": {"index": n}} for n in range(4)]
+    assert read(write_lines(tmp_path / "a.jsonl", rows), drop_duplicates=True) == rows[:2]

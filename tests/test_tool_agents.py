@@ -1,9 +1,13 @@
+import asyncio
+import copy
 import json
 import re
 import shutil
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
 import pytest
 from agentrl_agents.chat import ChatAgent
 from agentrl_agents.react import ReactAgent
@@ -16,6 +20,7 @@ from transformers import AutoTokenizer
 
 import agentrl
 from agentrl import Action, Ending, Reply, ToolCall
+from agentrl.env.outcomes import reset_outcome
 from agentrl.trainer.rows import mini_batch
 
 AGENTS = [ToolCallingAgent, ReactAgent]
@@ -204,3 +209,50 @@ def test_the_docs_tool_environment_works(qwen):
     episode, _ = run(qwen, ToolCallingAgent, call, "Shed", env=defined["Notes"](), row=task)
     assert episode.turns[1].observation[0].content == '["A key is in the shed."]'
     assert episode.success
+
+
+@pytest.mark.parametrize(
+    "text", ["a </tool_call> b", "a </think> b", "<think> <tool_call> <tool_response>"]
+)
+def test_a_tag_in_an_argument_is_text(qwen, text):
+    call = tagged(json.dumps({"name": "add", "arguments": {"a": text}}))
+    episode, _ = run(qwen, ToolCallingAgent, f"<think>Hm.</think>{call}", "5")
+    (parsed,) = episode.turns[0].action.tool_calls
+    assert (parsed.arguments, parsed.error) == ({"a": text}, None)
+
+
+def test_a_reply_stops_where_it_would_make_up_a_result(qwen):
+    call = tagged('{"name": "add", "arguments": {"a": 5}}')
+    episode, engine = run(qwen, ToolCallingAgent, f"{call}\n<tool_response>\nmade up", "5")
+    assert "\n<tool_response>" in engine.requests[0].sampling.stop_strings
+    assert episode.turns[0].action == "" and len(episode.turns[0].action.tool_calls) == 1
+
+
+def test_a_reward_sees_the_reasoning_that_the_prompt_opened(qwen):
+    tokenizer = copy.deepcopy(qwen[0])
+    tokenizer.chat_template += "{% if add_generation_prompt %}{{ '<think>\\n' }}{% endif %}"
+    episode, _ = run((tokenizer, chat_format(tokenizer)), ReactAgent, "2 and 3\n</think>\n\n5")
+    assert episode.turns[0].action.reply == "<think>\n2 and 3\n</think>\n\n5" and episode.success
+
+
+def test_numpy_results_are_json_and_parquets_nulls_are_no_parameters():
+    @agentrl.tool
+    def count() -> dict:
+        """Counts."""
+        return {"n": np.int64(3), "all": np.arange(1001)}
+
+    assert json.loads(asyncio.run(count.run({}))) == {"n": 3, "all": list(range(1001))}
+    tools = [
+        {"name": name, "parameters": {"properties": {name: {"type": "string"}}}} for name in "ab"
+    ]
+    as_stored = pa.array(tools).to_pylist()
+    assert as_stored != tools == reset_outcome(("", {"tools": as_stored})).info["tools"]
+
+
+def test_a_template_that_asks_for_calls_in_another_form_is_refused(recipe, tiny_model, tmp_path):
+    template = (tiny_model / "chat_template.jinja").read_text()
+    asking = '{% if tools %}Reply {"name": ..., "parameters": ...} {{ tools }}{% endif %}'
+    (tmp_path / "llama.jinja").write_text(asking + template)
+    recipe |= {"env": {"id": f"{PLUGINS}:Adder"}, "agent": {"id": "tool_calling"}}
+    with pytest.raises(agentrl.InputError, match=r"another form\. Set agent\.id to react"):
+        agentrl.train(recipe, model={"chat_template": tmp_path / "llama.jinja"})

@@ -12,6 +12,7 @@ from support import episode_of, load_decoder, load_oracle, micro_batches, oracle
 from agentrl import Ending
 from agentrl.config.loss import LossConfig
 from agentrl.config.training import TrainerConfig
+from agentrl.engines.protocol import Sampling
 from agentrl.model import layers
 from agentrl.model.weights import hugging_face_name
 from agentrl.trainer.optimizer import schedule
@@ -37,7 +38,7 @@ def test_mini_batches_and_passes_equal_plain_ppo_with_adamw(tiny_model):
     )
     decoder, oracle = load_decoder(tiny_model), load_oracle(tiny_model)
     start = snapshot(decoder)
-    report = Trainer(decoder, config, LossConfig(), temperature=0.8).update(groups, lr=1e-3)
+    report = Trainer(decoder, config, LossConfig(), Sampling(0.8)).update(groups, lr=1e-3)
 
     def logprobs(turn):
         return oracle_logprobs(oracle, turn.context_ids, turn.sampled_ids, 0.8)
@@ -83,7 +84,7 @@ def test_rows_without_advantage_are_trained_when_another_term_touches_them(loss,
         load_decoder(tiny_model),
         TrainerConfig(),
         loss,
-        1.0,
+        Sampling(),
         lambda: nullcontext(load_decoder(tiny_model)),
     )
     counters = trainer.update([group_of(advantages=(0.0, 0.0))], 1e-3).counters

@@ -131,7 +131,6 @@ def test_a_run_repeats_bit_for_bit_with_an_async_environment_and_in_a_notebook(r
         ({}, {"rollout.top_k": 5}),
         ({}, {"rollout.top_p": 0.5}),
         ({}, {"rollout.min_p": 0.5}),
-        ({}, {"rollout.repetition_penalty": 3}),
         ({}, {"rollout.stop": list("aeiou")}),
         ({}, {"rollout.max_context": 30}),
         ({}, {"advantage.estimator": "per_step"}),

@@ -443,3 +443,17 @@ def test_flags_pass_through_and_ascend_gets_what_it_needs(monkeypatch):
 def test_an_engine_that_cannot_be_had(recipe, overrides, error, said):
     with pytest.raises(error, match=said):
         agentrl.train(recipe, **overrides)
+
+
+def test_a_server_that_training_has_changed_is_not_scored_as_the_model(recipe, tiny_model):
+    server = FakeVllm(tiny_model)
+    try:
+        recipe["engine"] = {"kind": "vllm", "urls": [server.start()]}
+        assert agentrl.evaluate(recipe)["episodes"] == 4
+        agentrl.train(recipe, rollout={"temperature": 0.6, "top_p": 0.9})
+        for line in read_metrics(recipe["run"]["dir"]):
+            assert line["engine_weight"] == pytest.approx(1, abs=1e-3)
+        with pytest.raises(agentrl.InputError, match="Training has replaced the weights"):
+            agentrl.evaluate(recipe)
+    finally:
+        server.stop()

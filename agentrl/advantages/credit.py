@@ -11,7 +11,14 @@ from pydantic import ValidationError
 
 from agentrl.advantages.estimators import ESTIMATORS, gae, turn_gae
 from agentrl.advantages.shaping import OverlongPenalty
-from agentrl.advantages.trajectory import Advantages, Floats, Groups, trajectory_of
+from agentrl.advantages.trajectory import (
+    EQUAL_WITHIN,
+    Advantages,
+    Floats,
+    Groups,
+    is_flat,
+    trajectory_of,
+)
 from agentrl.config.credit import SHARED_OPTIONS, AdvantageConfig
 from agentrl.config.problems import explain
 from agentrl.config.schema import Recipe
@@ -51,10 +58,18 @@ class Estimator:
         return [next(checked) if group else [] for group in groups]
 
     def shape(self, episodes: Sequence[Episode]) -> None:
-        """Add the recipe's shaping to the turns' rewards, unless that is done."""
+        """Add the recipe's shaping to the turns' rewards. Doing it again changes nothing."""
         if self.overlong is not None:
             for turn in (turn for episode in episodes for turn in episode.turns):
                 self.overlong.charge(turn)
+
+    def finds_flat(self, group: Group) -> bool:
+        """Whether its episodes earned alike from the environment and the judge."""
+        played = [trajectory_of(episode).uncharged() for episode in group if not episode.failed]
+        rewards = [episode.rewards for episode in played]
+        if len(set(map(len, rewards))) == 1 and all(map(is_flat, np.transpose(rewards))):
+            return True
+        return not np.abs(flattened(self([played]))).max(initial=0) > EQUAL_WITHIN
 
     def value_targets(self, episode: Episode) -> list[float]:
         """For the critic to regress on: each turn's value plus its GAE, before any whitening."""

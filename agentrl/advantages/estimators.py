@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from agentrl.advantages.trajectory import (
     Advantages,
@@ -18,7 +19,7 @@ from agentrl.advantages.trajectory import (
 
 def grpo(groups: Groups, normalize: bool = True) -> Advantages:
     """Each turn gets its episode's total reward, standardized over the group."""
-    return [_on_every_turn(group, standardize(_totals(group), normalize)) for group in groups]
+    return [_on_every_turn(group, _of_totals(group, normalize)) for group in groups]
 
 
 def rloo(groups: Groups) -> Advantages:
@@ -35,10 +36,15 @@ def reinforce_pp(
     groups: Groups, normalize: bool = True, gamma: float = 1.0, group_baseline: bool = False
 ) -> Advantages:
     """Each turn gets its return, whitened over all the sampled tokens of the step."""
-    returns = []
-    for group in groups:
-        baseline = _totals(group).mean() if group_baseline else 0.0
-        returns.append([episode.returns(gamma) - baseline for episode in group])
+
+    def returns(group: Sequence[Trajectory]) -> list[Floats]:
+        own = [episode.returns(gamma) for episode in group]
+        # An episode that is over counts with its last return.
+        longest = max(map(len, own))
+        padded = np.array([np.pad(each, (0, longest - len(each)), "edge") for each in own])
+        centred = np.transpose([standardize(turn, normalize=False) for turn in padded.T])
+        return [centred[n, : len(each)] for n, each in enumerate(own)] if group_baseline else own
+
     return _whitened(returns, groups, normalize)
 
 
@@ -61,7 +67,7 @@ def gigpo(
     advantages = []
     for group in groups:
         counts = [len(episode.rewards) for episode in group] if weigh_by_turns else None
-        of_episodes = standardize(_totals(group), normalize, counts)
+        of_episodes = _of_totals(group, normalize, counts)
         of_turns = _among_peers(group, [episode.states for episode in group], gamma, normalize)
         pairs = zip(of_episodes, of_turns, strict=True)
         advantages.append([whole + step_weight * turns for whole, turns in pairs])
@@ -72,8 +78,11 @@ def turn_gae(
     groups: Groups, normalize: bool = False, gamma: float = 1.0, gae_lambda: float = 0.95
 ) -> Advantages:
     """Generalized advantage estimation over turns, from a critic's values."""
-    advantages = [[gae(episode, gamma, gae_lambda) for episode in group] for group in groups]
-    return _whitened(advantages, groups, normalize=True) if normalize else advantages
+
+    def advantages(group: Sequence[Trajectory]) -> list[Floats]:
+        return [gae(episode, gamma, gae_lambda) for episode in group]
+
+    return _whitened(advantages, groups, True) if normalize else list(map(advantages, groups))
 
 
 turn_gae.needs_values = True  # type: ignore[attr-defined]
@@ -94,6 +103,21 @@ def _totals(group: Sequence[Trajectory]) -> Floats:
     return np.array([episode.rewards.sum() for episode in group])
 
 
+def _z(values: Floats, uncharged: Floats, normalize: bool, counts: ArrayLike | None) -> Floats:
+    """Where only charges tell the values apart, division would make the least one count in full."""
+    return standardize(values, normalize and not is_flat(uncharged), counts)
+
+
+def _uncharged(group: Sequence[Trajectory]) -> list[Trajectory]:
+    return [episode.uncharged() for episode in group]
+
+
+def _of_totals(
+    group: Sequence[Trajectory], normalize: bool, counts: ArrayLike | None = None
+) -> Floats:
+    return _z(_totals(group), _totals(_uncharged(group)), normalize, counts)
+
+
 def _on_every_turn(group: Sequence[Trajectory], scores: Floats) -> list[Floats]:
     pairs = zip(group, scores, strict=True)
     return [np.full_like(episode.rewards, score) for episode, score in pairs]
@@ -108,19 +132,25 @@ def _among_peers(
         for turn, key in enumerate(episode_keys):
             if key is not None:
                 peers[key].append((episode, turn))
-    returns = [episode.returns(gamma) for episode in group]
-    advantages = [np.zeros_like(episode) for episode in returns]
+    both = [[episode.returns(gamma) for episode in each] for each in (group, _uncharged(group))]
+    advantages = [np.zeros_like(episode.rewards) for episode in group]
     for places in peers.values():
-        scores = standardize([returns[episode][turn] for episode, turn in places], normalize)
+        returns, uncharged = (np.array([each[ep][turn] for ep, turn in places]) for each in both)
+        scores = _z(returns, uncharged, normalize, None)
         for (episode, turn), score in zip(places, scores, strict=True):
             advantages[episode][turn] = score
     return advantages
 
 
-def _whitened(scores: Advantages, groups: Groups, normalize: bool) -> Advantages:
+def _whitened(
+    score: Callable[[Sequence[Trajectory]], list[Floats]], groups: Groups, normalize: bool
+) -> Advantages:
     """Over the whole step, with each turn counted once for each of its tokens."""
-    flat = np.concatenate([episode for group in scores for episode in group])
-    tokens = np.concatenate([episode.tokens for group in groups for episode in group])
-    ends = np.cumsum([len(episode) for group in scores for episode in group])
-    pieces = iter(np.split(standardize(flat, normalize, tokens), ends))
-    return [[next(pieces) for _ in group] for group in scores]
+    scores, uncharged = (
+        np.concatenate([episode for group in step for episode in score(group)])
+        for step in (groups, map(_uncharged, groups))
+    )
+    tokens = [episode.tokens for group in groups for episode in group]
+    whitened = _z(scores, uncharged, normalize, np.concatenate(tokens))
+    pieces = iter(np.split(whitened, np.cumsum(list(map(len, tokens)))))
+    return [[next(pieces) for _ in group] for group in groups]

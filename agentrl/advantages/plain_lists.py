@@ -24,7 +24,7 @@ def estimate(
     """One group's advantages: a list of turn rewards per episode in, the same shape out.
 
     `states`, `tokens` (1 by default) and `values` have that shape too. `final_values` has a
-    number for each episode: the value to bootstrap from if it was cut short, and otherwise 0.
+    number for each episode: the value to bootstrap from if it was truncated, and otherwise 0.
     """
     if not all(isinstance(episode, Sized) for episode in rewards):
         raise InputError("rewards must have a list for each episode, as in [[1], [0]].")

@@ -1,24 +1,56 @@
 """Changes to the rewards, made before an estimator sees them."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from agentrl.episode import Turn
-
-_PART = "overlong"
+from agentrl.episode import Ending, Episode, Turn
 
 
 @dataclass(frozen=True)
 class OverlongPenalty:
-    """DAPO's: nothing up to `limit - buffer` tokens, then linear down to `-factor` at `limit`."""
+    """DAPO's: nothing until the last `buffer` tokens of a reply's room, then down to `-factor`."""
 
     limit: int
     buffer: int
     factor: float
 
     def charge(self, turn: Turn) -> None:
-        """Once, however often a step that refills assigns its advantages."""
-        if _PART not in turn.rewards:
-            excess = max(0, len(turn.sampled_ids) - (self.limit - self.buffer))
-            penalty = 0.0 - self.factor * excess / self.buffer
-            turn.rewards = turn.rewards | {_PART: penalty}
-            turn.reward += penalty
+        room = turn.room or self.limit
+        buffer = min(self.buffer, room)
+        excess = max(0, len(turn.sampled_ids) - (room - buffer))
+        turn.charge("overlong", 0.0 - self.factor * excess / buffer)
+
+
+@dataclass(frozen=True)
+class CutPenalty:
+    """What a limit would let an episode escape, judged by the episodes that it is compared with."""
+
+    lowest_finished: float
+    worst_turn: float
+
+    @classmethod
+    def among(cls, finished: Iterable[float], turn_rewards: Iterable[float]) -> "CutPenalty":
+        return cls(min([0.0, *finished]), min([0.0, *turn_rewards]))
+
+    def owed(self, rewards: Sequence[float], total: float, forfeited_turns: int) -> float:
+        """`rewards` are the environment's. Where it has paid any, as for survival, they stand."""
+        unpaid = 0.0 if any(rewards) else self.lowest_finished - total
+        return min(0.0, unpaid, self.worst_turn * forfeited_turns)
+
+
+def charge_cuts(peers: Sequence[Episode], max_turns: int) -> None:
+    """Settle each episode that a limit cut without its environment knowing."""
+
+    def paid(episode: Episode) -> list[float]:
+        return [turn.reward - turn.rewards.get("judge", 0.0) for turn in episode.turns]
+
+    played = [episode for episode in peers if not episode.failed]
+    penalty = CutPenalty.among(
+        (episode.reward for episode in played if not episode.unsettled),
+        (reward for episode in played for reward in paid(episode)),
+    )
+    for episode in (episode for episode in played if episode.unsettled):
+        forfeited = max_turns - len(episode.turns) if episode.ending is Ending.CONTEXT_FULL else 0
+        if owed := penalty.owed(paid(episode), episode.reward, forfeited):
+            episode.turns[-1].add_reward(owed, {"cut": owed})
+        episode.unsettled = False

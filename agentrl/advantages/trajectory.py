@@ -1,17 +1,20 @@
 """What an estimator sees of an episode, and the arithmetic that estimators share."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from hashlib import blake2b
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from agentrl.episode import Ending, Episode, Turn
+from agentrl.episode import Ending, Episode
 
 Floats = NDArray[np.float64]
 
 EQUAL_WITHIN = 1e-9
+# A few roundings of float32, in which environments often add up their rewards.
+_RELATIVELY_EQUAL_WITHIN = 5e-7
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,13 +23,15 @@ class Trajectory:
 
     rewards: Floats
     states: Sequence[str | None]
-    """The state key before the reply, or else the observation. None matches no other turn."""
+    """The state key before the reply, or else one for its history. None matches no other turn."""
     tokens: NDArray[np.int64]
     """How many the reply sampled."""
     values: Floats | None = None
     """The critic's, where the turn begins. None without a critic."""
     final_value: float = 0.0
-    """The critic's value after the last turn if the episode was cut short, and otherwise 0."""
+    """The critic's value after the last turn if the episode was `truncated`, and otherwise 0."""
+    charges: Floats | float = 0.0
+    """The part of `rewards` that is for length and KL."""
 
     def __post_init__(self) -> None:
         # Several estimators may read one trajectory.
@@ -38,6 +43,10 @@ class Trajectory:
         """For each turn, the discounted sum of its reward and the later ones."""
         return discounted_sums(self.rewards, gamma)
 
+    def uncharged(self) -> "Trajectory":
+        """With only what the environment and the judge paid."""
+        return replace(self, rewards=self.rewards - self.charges, charges=0.0)
+
 
 Groups = Sequence[Sequence[Trajectory]]
 Advantages = list[list[Floats]]
@@ -45,13 +54,15 @@ Advantages = list[list[Floats]]
 
 def trajectory_of(episode: Episode) -> Trajectory:
     values = [turn.value for turn in episode.turns]
-    cut_short = episode.ending is not Ending.TERMINATED
+    # Past a rollout limit nothing more can be earned. Gymnasium's truncation means that it could.
+    goes_on = episode.ending is Ending.TRUNCATED
     return Trajectory(
         rewards=np.array([turn.reward for turn in episode.turns], dtype=np.float64),
-        states=[_state_key(turn) for turn in episode.turns],
+        states=list(_state_keys(episode)),
         tokens=np.array([max(1, len(turn.sampled_ids)) for turn in episode.turns]),
         values=None if None in values else np.array(values, dtype=np.float64),
-        final_value=(episode.final_value or 0.0) if cut_short else 0.0,
+        final_value=(episode.final_value or 0.0) if goes_on else 0.0,
+        charges=np.array([sum(turn.charges.values()) for turn in episode.turns], dtype=np.float64),
     )
 
 
@@ -73,7 +84,10 @@ def standardize(
 
 
 def is_flat(values: Floats) -> bool:
-    return values.size < 2 or bool(np.ptp(values) <= EQUAL_WITHIN)
+    if values.size < 2:
+        return True
+    size = float(np.abs(values).max())
+    return bool(np.ptp(values) <= max(EQUAL_WITHIN, _RELATIVELY_EQUAL_WITHIN * size))
 
 
 def discounted_sums(terms: Floats, discount: float) -> Floats:
@@ -83,10 +97,14 @@ def discounted_sums(terms: Floats, discount: float) -> Floats:
     return sums
 
 
-def _state_key(turn: Turn) -> str:
-    if turn.state is not None:
-        return turn.state
-    if isinstance(turn.observation, str):
-        return turn.observation
-    # Without the call ids, which only count the calls so far.
-    return json.dumps([(message.role, message.content) for message in turn.observation])
+def _state_keys(episode: Episode) -> Iterator[str]:
+    """One observation, such as "No.", can follow any history, so it alone identifies no state."""
+    history = blake2b(digest_size=8)
+    for turn in episode.turns:
+        seen, calls = turn.observation, turn.action.tool_calls
+        # Without the call ids, which only count the calls so far.
+        shown = seen if isinstance(seen, str) else [(each.role, each.content) for each in seen]
+        history.update(json.dumps(shown).encode())
+        yield f"history {history.hexdigest()}" if turn.state is None else turn.state
+        done = [turn.action, *((call.name, call.arguments) for call in calls)]
+        history.update(json.dumps(done).encode())

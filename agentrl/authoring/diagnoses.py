@@ -12,8 +12,11 @@ from agentrl.authoring.stalls import OverrunError
 from agentrl.authoring.trial import Trial
 from agentrl.env.outcomes import ContractError, NumberError, as_message
 from agentrl.env.registry import env_creator
-from agentrl.episode import Action, Ending
-from agentrl.errors import InputError, describe
+from agentrl.env.worker_main import raised
+from agentrl.episode import Action, Ending, Message
+from agentrl.errors import InputError
+from agentrl.rollout.agent import Reply
+from agentrl.rollout.conversations import action_for
 
 _COMPARED = ("observation", "reward", "terminated", "truncated", "success", "state")
 _BRIEFLY = reprlib.Repr()
@@ -31,7 +34,7 @@ def failure(play: Playthrough) -> Finding | None:
     if play.error is None:
         return None
     cause = play.error.__cause__
-    given = f"Given {_spelled(play.actions[-1])}, " if play.failed_in_step else ""
+    given = f"Given {spelled(play.actions[-1])}, " if play.failed_in_step else ""
     if timed_out(play):
         return Finding(
             Check.BLOCKING,
@@ -124,13 +127,18 @@ def agent_failure(trial: Trial, play: Playthrough) -> Finding | None:
     opening, *later = play.seen
     try:
         agent = trial.make_agent()
-        messages = list(agent.start(opening.observation, opening.info, play.task.row))
-        for seen in later[:-1]:  # in a run, the last observation gets no reply
-            messages += agent.observe(seen.observation, seen.info)
-        for message in messages:
-            as_message(message)
+        history = list(agent.start(opening.observation, opening.info, play.task.row))
+        for number, (action, seen) in enumerate(zip(play.actions, later, strict=True), start=1):
+            history = list(map(as_message, history))
+            if (rewritten := agent.rewrite(tuple(history))) is not None:
+                history = list(map(as_message, rewritten))
+            text = agent.spell(action)
+            action_for(agent, Reply(text, text), tokens=0)
+            history.append(Message("assistant", text))
+            if number < len(later):  # in a run, the last observation gets no reply
+                history += agent.observe(seen.observation, seen.info)
     except Exception as error:
-        problem = str(error) if isinstance(error, InputError) else describe(error)
+        problem = str(error) if isinstance(error, InputError) else f"The agent {raised(error)}"
         return Finding(Check.AGENT, problem, "Choose another agent.id, or mend agent.options.")
     return None
 
@@ -145,7 +153,7 @@ def _contrasted(before: object, after: object) -> str:
     )
 
 
-def _spelled(action: Action) -> str:
+def spelled(action: Action) -> str:
     if action.tool_calls:
         call = action.tool_calls[0]
         what = "a malformed call" if call.error else f"the call {call.name}"

@@ -1,9 +1,10 @@
 """Which episodes `check-env` plays, and which checks look at them."""
 
 from collections.abc import Collection
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 from agentrl.authoring import diagnoses
+from agentrl.authoring.exploits import find_exploit
 from agentrl.authoring.findings import Check, Finding, Report
 from agentrl.authoring.playthroughs import Playthrough, Prober
 from agentrl.authoring.probes import odd_actions
@@ -54,11 +55,13 @@ class Examination:
                 plays = await self._play()
                 silent, *_ = await self._try_odd_actions(plays[0])
                 if self._report.failed:  # the episodes that survived are no fair sample
-                    self._skip(_MEND_FIRST, Check.ENDINGS, Check.SIGNAL)
+                    self._skip(_MEND_FIRST, Check.ENDINGS, Check.SIGNAL, Check.EXPLOITS)
                 else:
                     whole = [play for play in (*plays, silent) if play.error is None]
                     self._settle(Check.ENDINGS, diagnoses.no_ending(whole, self._max_turns))
                     self._settle(Check.SIGNAL, diagnoses.no_signal(whole))
+                    for _, of_task in groupby(plays, lambda play: play.task.number):
+                        self._settle(Check.EXPLOITS, await find_exploit(self._prober, [*of_task]))
                 await self._replay(plays)
             await self._check_messages(plays)
         except _GivenUpError:

@@ -16,6 +16,7 @@ class Check(StrEnum):
     ENDINGS = "endings"
     BLOCKING = "blocking"
     SIGNAL = "signal"
+    EXPLOITS = "exploits"
     AGENT = "agent"
     BUDGET = "budget"
     ROWS = "rows"
@@ -30,6 +31,7 @@ _PASSED = {
     Check.ENDINGS: "episodes end",
     Check.BLOCKING: "no call holds up the event loop",
     Check.SIGNAL: "the reward depends on the actions",
+    Check.EXPLOITS: "silence, rambling, padding and stalling earn no more than an honest failure",
     Check.AGENT: "the agent takes the observations",
     Check.BUDGET: "episodes fit in the context",
     Check.ROWS: "each turn extends the one before, so an episode is one row",

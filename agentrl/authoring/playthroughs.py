@@ -12,7 +12,7 @@ from agentrl.authoring.trial import Trial
 from agentrl.env.outcomes import Outcome
 from agentrl.env.running import RunningEnv
 from agentrl.env.tasks import Task
-from agentrl.episode import Action, EpisodeError
+from agentrl.episode import Action, Ending, EpisodeError
 from agentrl.seeds import derive_seed
 
 
@@ -26,6 +26,17 @@ class Playthrough:
     stalls: list[float] = field(default_factory=list)
     """For each of `seen`: the longest that its call held up the event loop."""
     error: EpisodeError | None = None
+    cut: Ending | None = None
+    """The limit that ended it. Actions that run out stand for a full context."""
+    settlement: Outcome | None = None
+
+    @property
+    def unsettled(self) -> bool:
+        return self.cut is not None and self.settlement is None
+
+    @property
+    def succeeded(self) -> bool | None:
+        return next((seen.success for seen in self.seen[::-1] if seen.success is not None), None)
 
     @property
     def ended(self) -> bool:
@@ -33,7 +44,7 @@ class Playthrough:
 
     @property
     def reward(self) -> float:
-        return math.fsum(outcome.reward for outcome in self.seen)
+        return math.fsum(outcome.reward for outcome in (*self.seen, self.settlement) if outcome)
 
     @property
     def failed_in_step(self) -> bool:
@@ -57,9 +68,9 @@ class Prober:
 
         return await self._whole(Playthrough(task), choose)
 
-    async def follow_teacher(self, task: Task) -> Playthrough:
+    async def follow_teacher(self, task: Task, skill: float = 1, attempt: int = 0) -> Playthrough:
         async def choose(play: Playthrough, env: RunningEnv) -> Action:
-            return await env.demonstrate(1.0, derive_seed(task.seed, len(play.actions)))
+            return await env.demonstrate(skill, derive_seed(task.seed, len(play.actions), attempt))
 
         return await self._whole(Playthrough(task, by_teacher=True), choose)
 
@@ -95,6 +106,11 @@ class Prober:
                     play.actions.append(action)
                     await self._record(play, env.step(action))
                     yield True
+                if play.actions and (env.is_out_of_steps or not play.ended):
+                    has_turns = len(play.actions) < self.trial.recipe.rollout.max_turns
+                    is_full = has_turns and not play.ended
+                    play.cut = Ending.CONTEXT_FULL if is_full else Ending.MAX_TURNS
+                    play.settlement = await env.settle(play.cut)
         except EpisodeError as error:
             play.error = error
 

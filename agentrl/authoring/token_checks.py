@@ -17,6 +17,7 @@ from agentrl.config.schema import Recipe
 from agentrl.engines.protocol import Completion
 from agentrl.episode import Action, Ending, Episode
 from agentrl.errors import InputError, describe
+from agentrl.model.files import window
 from agentrl.rollout.chat_format import ChatFormat
 from agentrl.rollout.conversations import TokenConversation, TokenSetup
 from agentrl.rollout.loop import AgentLoop
@@ -58,14 +59,17 @@ class TokenChecks:
             raise InputError(f"{path} has no chat template. Name one in model.chat_template.")
         eos_ids = frozenset({tokenizer.eos_token_id} - {None})
         self._chat = ChatFormat(tokenizer, eos_ids, recipe.model.template_options)
-        window = DEFAULT_CONTEXT
+        self._model_window: int | None = None
         with suppress(OSError, ValueError, AttributeError):  # a tokenizer may come alone
-            config = AutoConfig.from_pretrained(path, trust_remote_code=False)
-            window = min(window, config.max_position_embeddings)
-        self._window = recipe.rollout.max_context or window
+            self._model_window = window(AutoConfig.from_pretrained(path, trust_remote_code=False))
+        usual = min(DEFAULT_CONTEXT, self._model_window or DEFAULT_CONTEXT)
+        self._window = recipe.rollout.max_context or usual
         self._limits = recipe.rollout
 
     async def findings(self, trial: Trial, play: Playthrough) -> list[Finding]:
+        if self._model_window is not None and self._window > self._model_window:
+            problem = f"rollout.max_context ({self._window}) is past the model's window."
+            return [Finding(Check.BUDGET, problem, f"Set it to {self._model_window} or less.")]
         script = _Script(self._chat, play.actions)
         setup = TokenSetup(self._chat, script, self._limits, self._window)
         loop = AgentLoop(

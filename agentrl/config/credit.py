@@ -26,13 +26,13 @@ class AdvantageConfig(Section):
     weigh_by_turns: bool | None = None
     """For `gigpo`: standardize the totals over turns, as its authors' code does, not episodes."""
     group_baseline: bool | None = None
-    """For `reinforce_pp`: take the group's mean total off each return before whitening."""
+    """For `reinforce_pp`: take the group's mean return at each turn off before whitening."""
     options: Options = {}
     """Other arguments of your own estimator."""
     drop_flat_groups: bool = False
-    """Replace groups whose advantages are all zero with new tasks."""
+    """Replace groups in which the rewards favour no episode, before length and KL count."""
     overlong_buffer: PositiveInt | None = None
-    """Charge a reply for each of its tokens in the last this many of `rollout.max_turn_tokens`."""
+    """Charge a reply for each of its tokens in the last this many that it has room for."""
     overlong_factor: PositiveFloat = 1.0
     """What a reply that fills `overlong_buffer` is charged."""
 

@@ -135,6 +135,23 @@ def _refuse_traps(text: str, place: str) -> None:
             raise InputError(
                 f"{at}: YAML reads {event.value} in base 8 or 60. Quote it, or write a decimal."
             )
+    _refuse_repeated_keys(yaml.compose(text, yaml.SafeLoader), place, set())
+
+
+def _refuse_repeated_keys(node: yaml.Node | None, place: str, visited: set[int]) -> None:
+    """OmegaConf notices only those that are text."""
+    if not isinstance(node, yaml.CollectionNode) or id(node) in visited:
+        return
+    visited.add(id(node))
+    pairs = node.value if isinstance(node, yaml.MappingNode) else [(None, v) for v in node.value]
+    seen = set[tuple[str, str]]()
+    for key, value in pairs:
+        if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+            if (key.tag, key.value) in seen:
+                at = f"{place}, line {key.start_mark.line + 1}"
+                raise InputError(f"{at}: found duplicate key {key.value}.")
+            seen.add((key.tag, key.value))
+        _refuse_repeated_keys(value, place, visited)
 
 
 def _with_parent(tree: DictConfig, folder: Path, children: tuple[Path, ...]) -> DictConfig:
@@ -151,7 +168,7 @@ def _merged(below: DictConfig | dict[str, Any], above: DictConfig) -> DictConfig
 
 
 def _look_beside(tree: DictConfig, folder: Path) -> None:
-    """A file that is not in the working directory may lie beside the recipe that names it."""
+    """A file beside the recipe that names it comes before one in the working directory."""
     written: Any = OmegaConf.to_container(tree)
     for key in _KEYS_THAT_NAME_FILES:
         section, name = key.split(".")
@@ -166,8 +183,10 @@ def _beside(value: object, folder: Path, is_code: bool) -> object:
     if not isinstance(value, str) or (is_code and ".py:" not in value):
         return value
     file = value.rpartition(":")[0] if is_code else value
-    found_only_there = not Path(file).exists() and (folder / file).exists()
-    return str(folder.resolve() / value) if found_only_there else value
+    beside, here = folder / file, Path(file)
+    # A stored recipe's paths were written from the working directory.
+    stays = here.exists() and ((folder / "run.json").exists() or beside.resolve() == here.resolve())
+    return str(folder.resolve() / value) if beside.exists() and not stays else value
 
 
 def _plain(value: Any) -> Any:

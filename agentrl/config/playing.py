@@ -73,11 +73,11 @@ class TasksConfig(Section):
     train: Text | Annotated[list[Text], Field(min_length=1)] | None = None
     """A file, folder, glob or Hugging Face data set, or a list of them. Else tasks are seeds."""
     eval: Text | Annotated[list[Text], Field(min_length=1)] | None = None
-    """The same for evaluation. Without it, evaluation takes the first training tasks."""
+    """The same for evaluation. Without it, a tenth of `train`, up to 64 tasks, is held out."""
     columns: dict[Text, Text] = {}
     """Columns to add from others, such as `{prompt: text, answer: meta.gold}`."""
     drop_duplicates: bool = False
-    """Keep only the first of the rows that have the same prompt and answer."""
+    """Keep only the first of the rows that are equal apart from an index."""
 
 
 class RolloutConfig(Section):
@@ -100,13 +100,15 @@ class RolloutConfig(Section):
     min_p: Share = 0.0
     """Drop tokens that are less likely than this share of the likeliest."""
     repetition_penalty: PositiveFloat = 1.0
-    """Above 1, discourages tokens that are in the context or the reply."""
+    """Above 1, discourages tokens that are in the context or the reply. Not for `train`."""
     stop: list[Text] = []
     """Strings that end a reply. The reply's text includes the string."""
     concurrency: PositiveInt = 256
     """Episodes in play at once."""
     max_refills: NonNegativeInt = 3
     """How often a step may draw new tasks in place of groups that failed or were dropped."""
+    max_failed_share: Share = 0.25
+    """Training stops once more than this share of the episodes has failed in 3 steps in a row."""
     max_staleness: NonNegativeInt = 0
     """Steps by which a trained turn may lag. Above 0, vLLM samples while the trainer works."""
 

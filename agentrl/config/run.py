@@ -24,7 +24,7 @@ class RunConfig(Section):
     epochs: PositiveInt | None = None
     """The run's length, in passes over `tasks.train` or `sft.chats`."""
     seed: NonNegativeInt = 0
-    """Decides the tasks, their order and all sampling."""
+    """Decides the training tasks, their order and their sampling, but nothing in evaluation."""
     save_every: PositiveInt = 10
     """Steps between checkpoints. The last step is always saved."""
     keep_checkpoints: PositiveInt = 2

@@ -38,7 +38,8 @@ class Endpoint:
     async def reward(self, messages: Sequence[Mapping[str, Any]]) -> float:
         """A reward model's score of a chat, from vLLM's pooling route."""
         url = f"{self.url.rstrip('/').removesuffix('/v1')}/pooling"
-        match answer := await self._post(url, {"messages": messages}):
+        # By default a classifier's score would go through a sigmoid, which flattens the high ones.
+        match answer := await self._post(url, {"messages": messages, "use_activation": False}):
             # One score for the chat, or one for each token.
             case {
                 "data": [{"data": [int() | float() as score] | [*_, [int() | float() as score]]}]

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
+from agentrl.config.playing import RolloutConfig
 from agentrl.episode import FinishReason, VersionSpan
 from agentrl.errors import RunError
 
 if TYPE_CHECKING:  # it imports torch
     from agentrl.engines.vllm.standalone.agentrl_sync import Manifest
 
+TOP_LOGPROBS = 8
 Decode = Callable[[Sequence[int]], str]
 
 
@@ -28,6 +30,22 @@ class Sampling:
     stop_ids: frozenset[int] = frozenset()
     stop_strings: tuple[str, ...] = ()
 
+    @classmethod
+    def of(cls, rollout: RolloutConfig) -> Sampling:
+        shared = {"temperature", "top_k", "top_p", "min_p", "repetition_penalty"}
+        return cls(**rollout.model_dump(include=shared))
+
+    @property
+    def truncates(self) -> bool:
+        return self.top_k is not None or self.top_p < 1 or self.min_p > 0
+
+    @property
+    def is_plain(self) -> bool:
+        return self.temperature == 1 and not self.truncates
+
+
+PLAIN = Sampling()
+
 
 @dataclass(frozen=True)
 class Request:
@@ -37,6 +55,8 @@ class Request:
     sampling: Sampling
     group: Hashable = None
     """Requests of one group go to one replica, whose cache holds their prefix."""
+    wants_drawn: bool = False
+    """Whether an engine with weights of its own is to give `drawn_logprobs`."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +67,8 @@ class Completion:
     """At temperature 1 with nothing truncated: the one kind that every engine can give."""
     finish_reason: FinishReason
     versions: list[VersionSpan]
+    drawn_logprobs: list[float] | None = None
+    """As `estimate_drawn` gives them, from an engine that was asked to."""
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """From logits to tokens (B sequences, V vocabulary). The filters apply in vLLM's order."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -30,6 +31,18 @@ def distribution(logits_BV: Tensor, sampling: Sampling, seen: Sequence[Sequence[
     if sampling.top_p < 1:
         top_BK *= top_BK.cumsum(1) - top_BK < sampling.top_p * top_BK.sum(1, keepdim=True)
     return torch.zeros_like(probs_BV).scatter_(1, index_BK, top_BK)
+
+
+def estimate_drawn(top_BK: Tensor, own_B: Tensor, sampling: Sampling) -> Tensor:
+    """A token's log-prob as it was drawn, from its plain one and the K highest, in falling order.
+
+    vLLM-Ascend gives no others. The trainer estimates alike, so the error cancels in their ratio.
+    """
+    kept_BK = distribution(top_BK, replace(sampling, repetition_penalty=1), ()) > 0
+    is_extra_B = own_B < top_BK.masked_fill(~kept_BK, torch.inf).amin(1)
+    candidates = top_BK.masked_fill(~kept_BK, -torch.inf), own_B.where(is_extra_B, -torch.inf)
+    scale = 1 / sampling.temperature
+    return scale * own_B - (scale * torch.column_stack(candidates)).logsumexp(1)
 
 
 def draw(probs_BV: Tensor, uniforms: Sequence[float]) -> Tensor:

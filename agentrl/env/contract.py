@@ -1,6 +1,6 @@
 """What an environment is: a Gymnasium environment that talks in text."""
 
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import gymnasium
 import numpy as np
@@ -27,10 +27,20 @@ class Env(gymnasium.Env[Any, Any]):
 
     observation_space: gymnasium.Space[Any] = _Anything()
     action_space: gymnasium.Space[Any] = _Anything()
+    task_files: ClassVar[Literal["any", "both", "none"]] = "any"
+    """`both` if a file for evaluation needs one for training, and `none` if it reads no rows."""
 
     def demonstrate(self, skill: float, rng: np.random.Generator) -> str:
         """The teacher hook: what a player of this skill, from 0 to 1, would do now."""
         raise NotImplementedError
+
+    def on_cut(self, ending: str) -> tuple[float, dict[str, Any]] | None:
+        """A limit has ended the episode: `max_turns` or `context_full`.
+
+        Return `(reward, info)`, to add what is still owed to the last turn. With None, the episode
+        is charged by comparison with its group.
+        """
+        return None
 
 
 def has_teacher(env: object) -> bool:

@@ -4,7 +4,7 @@ import json
 import math
 import reprlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 from agentrl.episode import Action, Message, Observation
 
 _MAX_OBSERVATION = 2**24
+_HOLD_VALUES = ("default", "const")
 
 
 class ContractError(ValueError):
@@ -48,7 +49,28 @@ def reset_outcome(result: object) -> Outcome:
     tools = outcome.info.get("tools", ())
     if not isinstance(tools, list | tuple) or not all(isinstance(t, Mapping) for t in tools):
         raise ContractError("info['tools'] must be a list of JSON Schemas", tools)
-    return outcome
+    return replace(outcome, info={**outcome.info, "tools": _no_nulls(tools)}) if tools else outcome
+
+
+def _no_nulls(schema: Any) -> Any:
+    """Parquet gives each row's schemas the other rows' fields, as nulls."""
+    if isinstance(schema, list | tuple):
+        return [_no_nulls(each) for each in schema]
+    if not isinstance(schema, Mapping):
+        return schema
+    return {
+        key: value if key in _HOLD_VALUES else _no_nulls(value)
+        for key, value in schema.items()
+        if value is not None or key in _HOLD_VALUES
+    }
+
+
+def cut_outcome(result: object) -> Outcome | None:
+    if result is None:
+        return None
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise ContractError("it must return (reward, info), or None", result)
+    return step_outcome(("", result[0], False, True, result[1]))
 
 
 def step_outcome(result: object) -> Outcome:
@@ -85,6 +107,8 @@ def as_message(value: object) -> Message:
         raise ContractError("a message's role must be system, user, assistant or tool", role)
     if fields.get("tool_calls"):
         raise ContractError("a message cannot carry tool_calls", fields["tool_calls"])
+    if fields.get("images"):
+        raise ContractError("images are not supported", fields["images"])
     if not isinstance(content, str):
         raise ContractError("a message's content must be text", content)
     call_id = fields.get("tool_call_id")

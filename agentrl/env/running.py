@@ -7,7 +7,14 @@ from typing import Any, TypeVar
 
 from agentrl.config.playing import EnvConfig
 from agentrl.env.hosts import Seat
-from agentrl.env.outcomes import ContractError, Outcome, as_action, reset_outcome, step_outcome
+from agentrl.env.outcomes import (
+    ContractError,
+    Outcome,
+    as_action,
+    cut_outcome,
+    reset_outcome,
+    step_outcome,
+)
 from agentrl.env.registry import env_spec
 from agentrl.env.tasks import Task
 from agentrl.env.workers import WorkerError
@@ -22,6 +29,8 @@ class RunningEnv:
         self._seat = seat
         self._built = False
         self._steps = 0
+        self.is_out_of_steps = False
+        """Gymnasium's `max_episode_steps` has cut it, which the environment cannot know."""
         self._max_steps = getattr(env_spec(config), "max_episode_steps", None)
 
     async def reset(self, task: Task) -> Outcome:
@@ -34,7 +43,14 @@ class RunningEnv:
         outcome = await self._call("step", action, step_outcome)
         self._steps += 1
         # The work of Gymnasium's TimeLimit, which cannot wrap an async environment.
+        is_over = outcome.terminated or outcome.truncated
+        self.is_out_of_steps = self._steps == self._max_steps and not is_over
         return replace(outcome, truncated=True) if self._steps == self._max_steps else outcome
+
+    async def settle(self, ending: Ending) -> Outcome | None:
+        """Tell it of a cut. None if it does not say what it owes."""
+        limit = Ending.MAX_TURNS if self.is_out_of_steps else ending
+        return await self._call("on_cut", limit.value, cut_outcome)
 
     async def demonstrate(self, skill: float, seed: int) -> Action:
         return await self._call("demonstrate", {"skill": skill, "seed": seed}, as_action)

@@ -4,7 +4,9 @@ import json
 import logging
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -15,9 +17,10 @@ from pydantic_core import to_jsonable_python
 
 from agentrl.config.playing import TasksConfig
 from agentrl.env.task_formats import open_tasks
-from agentrl.env.task_tables import plain_name
+from agentrl.env.task_tables import PROMPT_COLUMNS, plain_name
 from agentrl.episode import Split
 from agentrl.errors import InputError, suggest
+from agentrl.seeds import derive_seed
 from agentrl.textfiles import MAX_ROW_CHARACTERS, MAX_ROW_NESTING, TOO_DEEP, TOO_LONG
 
 TaskRow = dict[str, Any]
@@ -26,11 +29,12 @@ _log = logging.getLogger(__name__)
 
 # Where public data sets keep each, by preference.
 _KNOWN_COLUMNS = {
-    "prompt": ("prompt", "question", "problem", "origin_prompt"),
+    "prompt": PROMPT_COLUMNS,
     "answer": ("answer", "reward_model.ground_truth", "gold_answer"),
     "data_source": ("data_source",),
 }
-_GSM8K_ENDING = re.compile(r"\n#### (\S+)\s*\Z")
+_GSM8K_ENDING = re.compile(r"\n#### ([-$]*[\d.]\S*|[A-J])\s*\Z")
+_INDEX = re.compile(r"(\w+_)?(index|idx)|(unique_|u|uu)?id|split|unnamed:_0|")
 _ABSENT = object()
 
 
@@ -41,10 +45,23 @@ class TaskTable:
         self._rows: list[str] = []
         self.sources: list[str] = []
         """Each row's `data_source`, or else its file's name."""
+        self.identities: list[int] = []
+        self.objections: list[str] = []
+        """What keeps a new run from starting on these rows."""
 
     def append(self, row: TaskRow, file: str) -> None:
         self._rows.append(sys.intern(json.dumps(row, default=_jsonable)))
         self.sources.append(sys.intern(str(row.get("data_source") or file)))
+        self.identities.append(identity(row))
+
+    def subset(self, places: Sequence[int]) -> "TaskTable":
+        part = TaskTable()
+        part._rows, part.sources = (
+            [self._rows[n] for n in places],
+            [self.sources[n] for n in places],
+        )
+        part.identities = [self.identities[n] for n in places]
+        return part
 
     def distinct(self) -> Iterator[TaskRow]:
         return map(json.loads, dict.fromkeys(self._rows))
@@ -60,30 +77,54 @@ class TaskTable:
         return map(json.loads, self._rows)
 
 
-def read_tasks(config: TasksConfig, split: Split) -> TaskTable | None:
+def read_tasks(config: TasksConfig, split: Split, first_order: bool = False) -> TaskTable | None:
+    """`first_order` gives the rows that a run folder without `task_order` counts its tasks in."""
     places = config.train if split == "train" else config.eval
     if places is None:
         return None
-    table, seen, duplicates = TaskTable(), set(), 0
-    known = [*chain(*_KNOWN_COLUMNS.values()), *config.columns.values()]
-    for place in [places] if isinstance(places, str) else places:
-        for name, rows in open_tasks(place, "train" if split == "train" else "test", known):
-            number, file = 0, Path(name).name
-            for number, stored in rows:
-                if problem := _past_a_limit(stored):
-                    raise InputError(f"{name}, row {number}: {problem}.")
-                row = _with_usual_names(stored, config.columns, name, number)
-                if repeated := (key := _identity(row)) in seen:
-                    duplicates += 1
-                seen.add(key)
-                if not (repeated and config.drop_duplicates):
-                    table.append(row, file)
-            if not number:
-                raise InputError(f"{name} is empty: it has no tasks.")
-    if duplicates:
+    table, known = TaskTable(), [*chain(*_KNOWN_COLUMNS.values()), *config.columns.values()]
+    part, objections = "train" if split == "train" else "test", table.objections
+    files = [
+        file
+        for place in ([places] if isinstance(places, str) else places)
+        for file in open_tasks(place, part, known, objections.append)
+    ]
+    names = Counter(Path(name).name for name in dict(files))
+    firsts: dict[object, int] = {}
+    for name, rows in files:
+        number, file = 0, Path(name).name if names[Path(name).name] == 1 else name
+        for number, stored in rows:
+            if problem := _past_a_limit(stored):
+                raise InputError(f"{name}, row {number}: {problem}.")
+            row = _with_usual_names(stored, config.columns, name, number)
+            if not objections and (problem := _unusable(row)):
+                objections.append(f"{name}, row {number}: {problem}.")
+            table.append(row, file)
+            by_two = first_order and "prompt" in row and "answer" in row
+            key = repr((row["prompt"], row["answer"])) if by_two else table.identities[-1]
+            firsts.setdefault(key, len(table) - 1)
+        if not number:
+            raise InputError(f"{name} is empty: it has no tasks.")
+    if duplicates := len(table) - len(firsts):
         advice = "dropped" if config.drop_duplicates else "tasks.drop_duplicates=true drops them"
         _log.warning("tasks.%s: %d rows repeat an earlier task (%s).", split, duplicates, advice)
+    if config.drop_duplicates:
+        table = table.subset(list(firsts.values()))
+        table.objections = objections
     return table
+
+
+def identity(row: TaskRow) -> int:
+    """Copies of a question often differ in an index. In other rows, that may be all the task."""
+
+    def unindexed(columns: TaskRow) -> TaskRow:
+        return {k: v for k, v in columns.items() if not _INDEX.fullmatch(plain_name(k))}
+
+    if "prompt" in row and "answer" in row:
+        row = unindexed(row)
+        if isinstance(row.get("extra_info"), dict):  # verl's place for it
+            row["extra_info"] = unindexed(row["extra_info"])
+    return derive_seed(json.dumps(row, sort_keys=True, default=_jsonable))
 
 
 def write_tasks(table: TaskTable, path: Path) -> None:
@@ -124,6 +165,9 @@ def _with_usual_names(row: TaskRow, columns: Mapping[str, str], file: str, numbe
             found = (_column(row, candidate) for candidate in candidates)
             if (value := next((v for v in found if v not in (_ABSENT, None)), None)) is not None:
                 added[name] = value
+    prompt = added.get("prompt", row.get("prompt"))
+    if isinstance(prompt, str) and (messages := _as_messages(prompt)):
+        added["prompt"] = messages
     answer = added.get("answer", row.get("answer"))
     if isinstance(answer, str) and (last_line := _GSM8K_ENDING.search(answer)):
         added["answer"] = last_line[1]
@@ -143,10 +187,23 @@ def _column(row: TaskRow, dotted: str) -> Any:
     return value
 
 
-def _identity(row: TaskRow) -> int:
-    """Copies of a task often differ in an index column, which this ignores where it can."""
-    has_both = "prompt" in row and "answer" in row
-    return hash(repr((row["prompt"], row["answer"]) if has_both else row))
+def _unusable(row: TaskRow) -> str | None:
+    prompt = row.get("prompt")
+    if row.get("images") or (row.get("image") and "<image>" in str(prompt)):
+        return "images are not supported"
+    match prompt:
+        case [*_, {"role": "assistant"}]:
+            return "the prompt ends with an assistant's message, which a reply cannot continue"
+    return None
+
+
+def _as_messages(prompt: str) -> list[Any] | None:
+    """A CSV cell, for one, can hold them only as text."""
+    with suppress(ValueError, RecursionError):
+        value = json.loads(prompt) if prompt.lstrip().startswith("[") else None
+        if value and all(isinstance(m, dict) and {"role", "content"} <= m.keys() for m in value):
+            return list(value)
+    return None
 
 
 def _jsonable(value: object) -> Any:

@@ -3,7 +3,7 @@
 import glob
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ _ROWS_PER_BATCH = 4096
 
 
 def open_tasks(
-    place: str, default_split: str, known_columns: Collection[str]
+    place: str, default_split: str, known_columns: Collection[str], object_to: Callable[[str], None]
 ) -> Iterator[tuple[str, Rows]]:
     """The name and the rows of each file in a file, a folder, a glob or a Hugging Face data set."""
     path = Path(place).expanduser()
@@ -33,11 +33,9 @@ def open_tasks(
         names = " ".join(str(file.relative_to(path)).lower() for file in files)
         if all(
             re.search(rf"(?<![a-z])({split})(?![a-z])", names)
-            for split in ("train", "test|validation")
+            for split in ("train", "test|val|valid|validation|dev|eval")
         ):
-            raise InputError(
-                f"{place} holds training and test files. Name the ones you mean, or use a glob."
-            )
+            object_to(f"{place} holds training and test files. Name the ones you mean.")
     elif glob.has_magic(place):
         files = [Path(name) for name in glob.glob(str(path), recursive=True)]  # noqa: PTH207
     elif path.suffix.lower() not in _SUFFIXES and (data_set := _DATA_SET.fullmatch(place)):
@@ -51,7 +49,7 @@ def open_tasks(
         if file.suffix.lower() not in _SUFFIXES:
             raise InputError(f"{file}: a task file ends in one of {', '.join(_SUFFIXES)}.")
         reader = _READERS.get(file.suffix.lower())
-        yield str(file), reader(file) if reader else read_table(file, known_columns)
+        yield str(file), reader(file) if reader else read_table(file, known_columns, object_to)
 
 
 def _is_task_file(file: Path, folder: Path) -> bool:

@@ -4,13 +4,14 @@ import csv
 import io
 import logging
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 from agentrl.errors import InputError
 from agentrl.textfiles import MAX_ROW_CHARACTERS, read_text
 
+PROMPT_COLUMNS = ("prompt", "question", "problem", "origin_prompt")
 _MAX_TITLE_LINES = 10
 _log = logging.getLogger(__name__)
 
@@ -20,17 +21,24 @@ def plain_name(column: str) -> str:
     return "_".join(column.lower().split())
 
 
-def read_table(path: Path, known_columns: Collection[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+def read_table(
+    path: Path, known_columns: Collection[str], object_to: Callable[[str], None]
+) -> Iterator[tuple[int, dict[str, Any]]]:
     """Every cell stays text, so that 007 stays 007. The csv module, unlike Arrow, knows lines."""
     text, chosen = read_text(path), None
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     if hint := re.match(r"sep=(.)\n", text):  # Excel's
         chosen, text = hint[1], text[hint.end() - 1 :]
-    if titles := _title_lines(text, chosen, set(map(plain_name, known_columns)), path):
+    known = set(map(plain_name, known_columns))
+    if titles := _title_lines(text, chosen, known, path):
         _log.warning("%s: the header is on line %d. What is above is left out.", path, titles + 1)
         text = "\n" * titles + text.split("\n", titles)[-1]
-    delimiter = chosen or _delimiter(text.lstrip().partition("\n")[0], path)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+    first = text.lstrip().partition("\n")[0]
+    delimiter = chosen or _delimiter(first, path)
+    spaced = f"{delimiter} " in first  # otherwise a space is part of its cell
+    reader = csv.reader(
+        io.StringIO(text), delimiter=delimiter, skipinitialspace=spaced, strict=True
+    )
     header: list[str] = []
     try:
         for cells in reader:
@@ -43,6 +51,8 @@ def read_table(path: Path, known_columns: Collection[str]) -> Iterator[tuple[int
                 )
             if not header:
                 header = _header(cells, place)
+                if known.isdisjoint(map(plain_name, header)) and _looks_like_data(header):
+                    object_to(f"{place} looks like a task. Add a header, such as prompt,answer.")
             elif len(header) > 1 and [cell.strip() for cell in cells[: len(header)]] == header:
                 _log.warning("%s repeats the header, and is left out.", place)
             elif len(cells) < len(header) or any(cells[len(header) :]):
@@ -67,15 +77,24 @@ def _title_lines(text: str, delimiter: str | None, known: set[str], path: Path) 
         cells = next(csv.reader([line], delimiter=delimiter or _delimiter(line, path)), [])
         names = [plain_name(cell) for cell in cells if cell.strip()]
         if found := known.intersection(names):
-            if not widest or len(found) > 1 or len(names) > widest:
+            # Two names for the question, as in `problem,question`, make no header.
+            has_two_roles = len(found) > 1 and not found <= set(PROMPT_COLUMNS)
+            if not widest or len(names) > widest or has_two_roles:
                 return number if widest else 0
             _log.warning(
                 "%s, line %d: '%s' is taken as a cell. If it is a header, delete the lines above.",
-                *(path, number + 1, *found),
+                *(path, number + 1, min(found)),
             )
             break
         widest = max(widest, len(names))
     return 0
+
+
+def _looks_like_data(cells: list[str]) -> bool:
+    has_sentence = any(
+        re.search(r"\s.*[?.!=]\Z|(\s+[^\s(]+){4}|\d\s*[+*]\s*\d|\uff1f\Z", cell) for cell in cells
+    )
+    return has_sentence or not any(character.isalpha() for character in "".join(cells))
 
 
 def _header(cells: list[str], place: str) -> list[str]:

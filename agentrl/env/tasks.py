@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -84,8 +85,18 @@ class MixedStream(TaskStream):
             given[name] += 1
 
 
-def evaluation_tasks(rows: TaskTable | None, seed: int, count: int) -> list[Task]:
-    """The same tasks on every call, so that two evaluations compare like with like."""
+def evaluation_tasks(rows: TaskTable | None, count: int) -> list[Task]:
+    """The same in every run: one from each of `count` equal stretches of the rows."""
+    size = count if rows is None else len(rows)
+    ends = [size * number // min(count, size) for number in range(1, min(count, size) + 1)]
+    return [
+        _task("eval", number, 0, rows, start + derive_seed(number) % (stop - start))
+        for number, (start, stop) in enumerate(pairwise([0, *ends]))
+    ]
+
+
+def first_evaluation_tasks(rows: TaskTable | None, seed: int, count: int) -> list[Task]:
+    """Those that a run folder without `task_order` began with."""
     count = count if rows is None else min(count, len(rows))
     return [_task("eval", number, seed, rows, number) for number in range(count)]
 

@@ -92,7 +92,7 @@ class FunctionTool(Tool):
         result = self(**self._checked(arguments))
         if inspect.isawaitable(result):
             result = await result
-        return result if isinstance(result, str) else to_json(result, fallback=str).decode()
+        return result if isinstance(result, str) else to_json(result, fallback=_plain).decode()
 
     def _checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
         try:
@@ -102,6 +102,10 @@ class FunctionTool(Tool):
             problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
             raise ToolError(f"Bad arguments for {self.name}. {'; '.join(problems)}") from None
         return {name.removeprefix("argument_"): value for name, value in checked}
+
+
+def _plain(value: Any) -> object:
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def tool(function: Callable[..., Any]) -> FunctionTool:

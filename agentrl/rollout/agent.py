@@ -15,7 +15,7 @@ from agentrl.plugins import check_option_names, load_plugin
 @dataclass(frozen=True)
 class Reply:
     text: str
-    """All that the model wrote, without its stop token."""
+    """All that the model wrote, without its stop token, after any `<think>` of the prompt's."""
     answer: str
     """The part outside its reasoning."""
 
@@ -29,6 +29,8 @@ class Agent:
     """JSON Schemas for the chat template to present. Set them by the end of `start`."""
     stop: Sequence[str] = ()
     """Strings that end a reply, besides those in `rollout.stop`."""
+    call_tag: str | None = None
+    """What marks a tool call for `act`. A chat template that asks for another form is refused."""
 
     def start(
         self, observation: Observation, info: Mapping[str, Any], task: Mapping[str, Any] | None

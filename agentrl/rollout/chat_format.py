@@ -115,6 +115,9 @@ class ChatFormat:
                 return ids[: place + 1]
         return [*self._encoder.continuation(spelled.rstrip()), min(self.stop_ids)]
 
+    def asks_for_other_calls(self, tag: str) -> bool:
+        return tag not in str(self._tokenizer.chat_template) and self._presents_tools
+
     @cached_property
     def _presents_tools(self) -> bool:
         return self._render([_QUESTION], _SOME_TOOLS) != self._prompt

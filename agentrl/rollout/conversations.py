@@ -27,6 +27,7 @@ class Move(NamedTuple):
     completion: Completion
     reply: Reply
     action: Action
+    room: int | None = None
 
 
 class ContextFullError(Exception):
@@ -65,19 +66,31 @@ class TokenConversation(Transcript):
         super().__init__(setup.chat, agent.keep_reasoning, tools=agent.tools)
 
     async def next_move(
-        self, seed: int, max_tokens: int | None = None, stop: Sequence[str] = ()
+        self, seed: int, max_tokens: int | None = None, stop: Sequence[str] = (), **asked: float
     ) -> Move:
-        """`max_tokens` and `stop` narrow the recipe's limits for this reply."""
+        """`max_tokens` and `stop` narrow the recipe's limits, and `asked` is as in a Cue."""
         context, limits = self.context(), self.setup.limits
-        window = limits.max_context or self.setup.max_context
-        room = min(limits.max_turn_tokens, window - len(context.ids), max_tokens or window)
-        if room < 1:
-            raise ContextFullError(f"{len(context.ids)} tokens fill rollout.max_context ({window})")
+        if (room := self.room(context)) < 1:
+            raise ContextFullError(
+                f"{len(context.ids)} tokens fill rollout.max_context ({self._window})"
+            )
         self._stop_strings = stop = (*limits.stop, *self._agent.stop, *stop)
-        cue = Cue(context.ids, room, seed, stop, self._env, self._agent, self._group)
-        completion = await self.setup.player.reply(cue)
-        reply = self.add_reply(context, completion.ids)
-        return Move(context, completion, reply, action_for(self._agent, reply, len(completion.ids)))
+        most = min(room, max_tokens or room)
+        cue = Cue(context.ids, most, seed, stop, self._env, self._agent, self._group, asked)
+        return self.move(context, await self.setup.player.reply(cue))
+
+    def move(self, context: Context, completion: Completion) -> Move:
+        """Add a reply to the chat."""
+        reply, cut_off = self.add_reply(context, completion.ids), completion.finish_reason != "stop"
+        action = action_for(self._agent, reply, len(completion.ids), cut_off)
+        return Move(context, completion, reply, action, self.room(context))
+
+    def room(self, context: Context) -> int:
+        return min(self.setup.limits.max_turn_tokens, self._window - len(context.ids))
+
+    @property
+    def _window(self) -> int:
+        return self.setup.limits.max_context or self.setup.max_context
 
 
 class EndpointConversation:
@@ -114,12 +127,12 @@ class EndpointConversation:
         text = through_stop_string(text, (*self._limits.stop, *self._agent.stop))
         reasoning = choice["message"].get("reasoning_content") or choice["message"].get("reasoning")
         reply = Reply(valid_unicode(with_reasoning(text, reasoning)), strip_reasoning(text))
-        action = action_for(self._agent, reply, choice["usage"].get("completion_tokens", 0))
+        cut = choice.get("finish_reason") == "length"
+        action = action_for(self._agent, reply, choice["usage"].get("completion_tokens", 0), cut)
         message = Message("assistant", text if self._agent.keep_reasoning else reply.answer)
         self.messages.append(message)
         if self._agent.tools and action.tool_calls:
             self._calls[id(message)] = message, action
-        cut = choice.get("finish_reason") == "length"
         return Move(
             Context([], 0), Completion([], [], "length" if cut else "stop", []), reply, action
         )
@@ -149,9 +162,9 @@ def sent_call(call: ToolCall) -> dict[str, Any]:
     return {"id": call.id, "type": "function", "function": function}
 
 
-def action_for(agent: Agent, reply: Reply, tokens: int) -> Action:
+def action_for(agent: Agent, reply: Reply, tokens: int, cut_off: bool = False) -> Action:
     action = as_action(agent.act(reply))
-    action.reply, action.reply_tokens = reply.text, tokens
+    action.reply, action.reply_tokens, action.cut_off = reply.text, tokens, cut_off
     return action
 
 

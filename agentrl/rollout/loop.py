@@ -4,7 +4,7 @@ import asyncio
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from agentrl.config.playing import EnvConfig, RolloutConfig
 from agentrl.env.hosts import Host
@@ -64,6 +64,8 @@ class AgentLoop(Loop):
     async def _play_in(self, env: RunningEnv, episode: Episode, task: Task) -> None:
         try:
             episode.ending = await self._play_turns(episode, env, await env.reset(task))
+            if episode.ending in (Ending.MAX_TURNS, Ending.CONTEXT_FULL) or env.is_out_of_steps:
+                _settle(episode, await env.settle(episode.ending))
             if self.judge is not None:
                 await self.judge.add_reward(episode)
         except EpisodeError as error:
@@ -153,9 +155,18 @@ def add_turn(episode: Episode, move: Move, observation: Observation, state: str 
         reply=move.reply.text,
         action=move.action,
         previous=episode.turns[-1] if episode.turns else None,
+        drawn_logprobs=completion.drawn_logprobs,
+        room=move.room,
     )
     episode.turns.append(turn)
     return turn
+
+
+def _settle(episode: Episode, owed: Outcome | None) -> None:
+    episode.unsettled = owed is None
+    if owed is not None:
+        episode.turns[-1].add_reward(owed.reward, owed.rewards)
+        _note(episode, replace(owed, observation=episode.final_observation or ""))
 
 
 def _note(episode: Episode, outcome: Outcome) -> None:

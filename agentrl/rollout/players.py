@@ -1,8 +1,8 @@
 """Who writes the replies: the model, or an environment's teacher."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
-from typing import Protocol
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
 
 from agentrl.engines.protocol import Completion, Engine, Request, Sampling
 from agentrl.env.running import RunningEnv
@@ -24,6 +24,8 @@ class Cue:
     """None behind the gateway."""
     agent: Agent
     group: Hashable
+    asked: Mapping[str, Any] = field(default_factory=dict)
+    """Fields of `Sampling` that replace the recipe's."""
 
 
 class Player(Protocol):
@@ -34,12 +36,15 @@ class Player(Protocol):
 class ModelPlayer:
     engine: Engine
     sampling: Sampling
+    wants_drawn: bool = False
 
     async def reply(self, cue: Cue) -> Completion:
-        sampling = replace(self.sampling, stop_strings=cue.stop)
+        sampling = replace(self.sampling, stop_strings=cue.stop, **cue.asked)
         try:
             return await self.engine.generate(
-                Request(cue.context, cue.max_tokens, cue.seed, sampling, cue.group)
+                Request(
+                    cue.context, cue.max_tokens, cue.seed, sampling, cue.group, self.wants_drawn
+                )
             )
         except Exception as error:
             raise EpisodeError(Ending.ENGINE_ERROR, f"The engine: {describe(error)}") from error

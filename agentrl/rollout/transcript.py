@@ -67,8 +67,8 @@ class Transcript:
         body = sampled[: len(sampled) - len(stop)]
         text = self._chat.decode(body)
         said = through_stop_string(text, self._stop_strings)
-        opener = OPEN if self._chat.opens_reasoning(context.ids) else ""
-        reply = Reply(said, strip_reasoning(opener + said))
+        opener = f"{OPEN}\n" if self._chat.opens_reasoning(context.ids) else ""
+        reply = Reply(opener + said, strip_reasoning(opener + said))
 
         message, shown = Message("assistant", said), sampled
         if not self._keep_reasoning:

@@ -13,7 +13,7 @@ from agentrl.config.cluster import VISIBILITY, DeviceKind
 from agentrl.config.placement import needs_ray, place
 from agentrl.engines.batcher import cache_bytes_per_token
 from agentrl.engines.embedded import EmbeddedEngine
-from agentrl.engines.protocol import Engine
+from agentrl.engines.protocol import PLAIN, Engine, Sampling
 from agentrl.engines.vllm.engine import VllmEngine
 from agentrl.engines.vllm.launch import plan_launch, refuse_sleeping_experts
 from agentrl.engines.vllm.server import AttachedServer, LocalServer, Server
@@ -116,7 +116,7 @@ class Assembly:
             loss if is_rl else None,
             self._max_context,
             self._device,
-            temperature=recipe.rollout.temperature if is_rl else 1.0,
+            sampling=Sampling.of(recipe.rollout) if is_rl else PLAIN,
             seed=recipe.run.seed,
             has_critic=self._plan.has_critic,
             max_gap=recipe.engine.gap_limit(self.bf16),

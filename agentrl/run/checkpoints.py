@@ -41,12 +41,12 @@ class Checkpoints:
             manifest = {"format": FORMAT, "progress": asdict(progress), "files": sizes}
             (partial / _MANIFEST).write_text(json.dumps(manifest, indent=2))
         # Any later one is damaged, and must not push out a whole one.
-        for step in [step for step in self._steps() if step <= progress.step][:-keep]:
+        for step in [step for step in self.steps() if step <= progress.step][:-keep]:
             atomic.remove(self.path(step))
 
     def latest(self) -> Progress | None:
         """The last whole checkpoint. None only if there is none at all, damaged or not."""
-        steps = self._steps()
+        steps = self.steps()
         for step in reversed(steps):
             try:
                 return self._verified(self.path(step))
@@ -60,7 +60,7 @@ class Checkpoints:
             )
         return None
 
-    def _steps(self) -> list[int]:
+    def steps(self) -> list[int]:
         return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdigit())
 
     def _verified(self, path: Path) -> Progress:

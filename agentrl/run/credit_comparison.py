@@ -153,7 +153,7 @@ def _most_disputed(advantages: Sequence[Floats], count: int) -> list[int]:
     scaled = [of / (np.sqrt(np.mean(of**2)) or 1) for of in advantages]
     gap = np.ptp(scaled, axis=0)
     opposed = np.minimum(np.max(scaled, axis=0), -np.min(scaled, axis=0)).clip(min=0)
-    return [int(row) for row in np.lexsort((-gap, -opposed))[:count] if gap[row] > 1e-4]
+    return [int(row) for row in np.lexsort((-gap, -opposed))[:count] if opposed[row] > 1e-4]
 
 
 def _disagreement(

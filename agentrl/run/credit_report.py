@@ -78,6 +78,8 @@ def _sections(found: Comparison) -> Iterator[str]:
         ]
         header = ["step", "group", "episode", "turn", "end of the reply", "rewards by turn"]
         yield markdown_table([*header, *names], rows)
+    elif len(names) > 1:
+        yield "There are no turns that they push in opposite ways."
     if found.ground_truth is not None:
         yield ranking_report(found.ground_truth)
 

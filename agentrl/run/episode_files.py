@@ -149,6 +149,8 @@ def _episode(row: dict[str, Any]) -> Episode:
         }
         fields["action"].reply = fields["reply"]
         fields["action"].reply_tokens = fields.pop("reply_tokens")
+        fields["action"].cut_off = fields["finish_reason"] == "length"
+        fields["charges"] = {n: v for n, v in fields["rewards"].items() if n in ("overlong", "kl")}
         turns.append(Turn(**fields, previous=turns[-1] if turns else None))
     del row["reward"]  # stored for queries; the turns hold it
     row |= {

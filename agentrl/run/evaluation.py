@@ -19,9 +19,12 @@ async def play_evaluation(plan: Plan, model: Model, display: Display, step: int)
     episodes = [episode for group in groups for episode in group]
     for member in plan.members:
         own = [episode for episode in episodes if episode.member == member]
+        if not own:  # its file is too small to spare any
+            continue
         if all(episode.failed for episode in own):
             of = "" if member is None else f" of mix.{member}"
             raise RunError(f"Every evaluation episode{of} failed:\n{failure_causes(own)}")
+        plan.charge_cuts(own)  # a task may have one episode, so all are its peers
     if causes := failure_causes(episodes):
         display.say(f"Some evaluation episodes failed:\n{causes}", "yellow")
     return episodes

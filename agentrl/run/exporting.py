@@ -31,8 +31,10 @@ def write_adapter(team: Team, base_model: str, target: Path) -> None:
         team.run(Rank.write_adapter, partial.resolve(), base_model)
 
 
-def export_checkpoint(run: Path, target: Path | None, adapter: bool, bf16: bool) -> Path:
-    """The last whole checkpoint, in this process and on the CPU, however many ranks wrote it."""
+def export_checkpoint(
+    run: Path, target: Path | None, adapter: bool, bf16: bool, step: int | None = None
+) -> Path:
+    """By default the last whole one. In this process and on the CPU, whatever ranks wrote it."""
     folder = RunFolder(run.expanduser())
     if not folder.recipe.is_file() or (progress := folder.checkpoints.latest()) is None:
         raise InputError(f"{run} is not a run folder with a checkpoint.")
@@ -42,7 +44,7 @@ def export_checkpoint(run: Path, target: Path | None, adapter: bool, bf16: bool)
     if adapter and (trainer.lora is None or bf16):
         raise InputError("--adapter needs a run with trainer.lora, and is always fp32.")
     kind = "adapter" if adapter else "model"
-    target = (target or folder.path / f"{kind}-{progress.step:06d}").expanduser()
+    target = (target or folder.path / f"{kind}-{step or progress.step:06d}").expanduser()
     if target.exists():
         raise InputError(f"{target} exists already. Name another folder with --to.")
     files = open_model(recipe.model)
@@ -51,7 +53,7 @@ def export_checkpoint(run: Path, target: Path | None, adapter: bool, bf16: bool)
     model = Decoder(files, Build(2, lora=trainer.lora))
     dtype = torch.bfloat16 if bf16 else torch.float32
     trained = {f"model.{n}": w.detach() for n, w in model.weights().items() if w.requires_grad}
-    load_state(trained, folder.checkpoints.path(progress.step), alone=True)
+    load_state(trained, folder.checkpoints.path(step or progress.step), alone=True)
     with atomic.replacing(target) as partial:
         partial.mkdir()
         if adapter and trainer.lora is not None:

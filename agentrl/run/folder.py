@@ -40,6 +40,7 @@ _MAY_CHANGE = (
     "rollout.concurrency",
     "rollout.max_staleness",
     "rollout.max_refills",
+    "rollout.max_failed_share",
     "engine.",
     "cluster.",
     "trainer.parallel.",
@@ -91,6 +92,13 @@ class RunFolder:
             raise InputError(f"Cannot read {self._marker}. {describe(error)}") from error
         raise InputError(f"{self.path} has run format {marker['format']}. Upgrade AgentRL.")
 
+    def task_order(self) -> int | None:
+        """The rules by which its run picks tasks: under 1, none are held out. None if it is new."""
+        if not (self._marker.is_file() and any(self.checkpoints.folder.glob("[0-9]*"))):
+            return None
+        self.command()
+        return int(json.loads(self._marker.read_bytes()).get("task_order", 1))
+
     def stored_recipe(self) -> Recipe:
         return load_recipe(yaml.safe_load(self.recipe.read_bytes()))
 
@@ -119,7 +127,9 @@ class RunFolder:
 
     def begin(self, recipe: Recipe, command: str, step: int) -> None:
         """Record the recipe, and drop what was written after `step`, since it is played again."""
-        atomic.write_text(self._marker, json.dumps({"format": FORMAT, "command": command}) + "\n")
+        if not step:
+            marker = {"format": FORMAT, "command": command, "task_order": 2}
+            atomic.write_text(self._marker, json.dumps(marker) + "\n")
         text = yaml.safe_dump(recipe.storable(), sort_keys=False, allow_unicode=True)
         atomic.write_text(self.recipe, text.replace("${", r"\${"))
         for folder in (self.path, self.episodes, self.checkpoints.folder):

@@ -3,12 +3,15 @@
 import asyncio
 import math
 import random
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
 from statistics import fmean, variance
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
+from agentrl.config.schema import Recipe
 from agentrl.episode import Episode
 from agentrl.errors import InputError, RunError
 from agentrl.rollout.conversations import Model
@@ -20,6 +23,7 @@ from agentrl.run.ground_truth_file import (
     MeasuredTurn,
     fingerprint,
     history_of,
+    read_ground_truth,
     write_ground_truth,
 )
 from agentrl.run.interrupts import run_interruptibly
@@ -38,7 +42,7 @@ class _Value(NamedTuple):
 def measure_ground_truth(
     run: SavedRun, steps: range | None, turns: int, samples: int, overrides: Mapping[str, Any]
 ) -> GroundTruth:
-    """Measure `turns` turns of `steps`, by default the first, and keep the result with the run."""
+    """Measure `turns` turns of `steps`, by default the first, and add them to those of the run."""
     files = run.played(steps)
     files = files if steps else {min(files): files[min(files)]}
     chosen = _choose(files, turns)
@@ -50,16 +54,33 @@ def measure_ground_truth(
         "eval.url": None,
         "eval.api_key": None,
     }
-    policy = {} if "model.path" in overrides else _nearest_policy(run, list(files))
-    recipe = run.recipe(**unneeded | policy | dict(overrides))
+    by_version = defaultdict(list)
+    for episode, turn in chosen:
+        version = 0 if "model.path" in overrides else episode.turns[turn].policy_version
+        by_version[version or 0].append((episode, turn))
+    if any(by_version) and run.recipe(**unneeded | dict(overrides)).engine.urls:
+        raise InputError("--steps: a server in engine.urls cannot play a checkpoint. Unset it.")
+    at_hand = [0, *run.folder.checkpoints.steps()]
+    if missing := sorted(by_version.keys() - at_hand):
+        raise InputError(
+            f"--steps: the weights of step {missing[0]} played some of these episodes, and have no "
+            f"checkpoint. Choose among steps {', '.join(str(step + 1) for step in at_hand)}, or "
+            "name another model to play on in model.path."
+        )
 
-    async def measure() -> list[MeasuredTurn]:
-        with closing(await make_plan("eval", recipe, "ground-truth")) as plan:
-            return await _measure(plan, chosen, samples)
+    async def measure(recipe: Recipe, own: Sequence[tuple[Episode, int]]) -> list[MeasuredTurn]:
+        with closing(await make_plan("eval", recipe, "ground-truth", is_stored=True)) as plan:
+            return await _measure(plan, own, samples)
 
-    truth = GroundTruth(FORMAT, recipe.model.path, samples, run_interruptibly(measure()))
-    write_ground_truth(run, truth)
-    return truth
+    earlier = read_ground_truth(run)
+    measured = {} if earlier is None else earlier.by_fingerprint()
+    for version, own in sorted(by_version.items()):
+        with _weights(run, version) as policy:
+            recipe = run.recipe(**unneeded | policy | dict(overrides))
+            measured |= {turn.fingerprint: turn for turn in run_interruptibly(measure(recipe, own))}
+        model = str(run.folder.checkpoints.path(version)) if version else recipe.model.path
+        write_ground_truth(run, GroundTruth(FORMAT, model, samples, list(measured.values())))
+    return GroundTruth(FORMAT, model, samples, list(measured.values()))
 
 
 def _choose(files: Mapping[int, Path], wanted: int) -> list[tuple[Episode, int]]:
@@ -77,18 +98,17 @@ def _choose(files: Mapping[int, Path], wanted: int) -> list[tuple[Episode, int]]
     return chosen[:wanted]
 
 
-def _nearest_policy(run: SavedRun, steps: Sequence[int]) -> dict[str, str]:
-    """Step n was played by the weights after step n - 1. Only the first and last are kept."""
-    last = max(run.files("train"), default=0)
-    finished = run.folder.summary.exists() and run.folder.model.exists()
-    version = last if finished and fmean(steps) - 1 > last / 2 else 0
-    if apart := max(abs(max(0, step - 1) - version) for step in steps):
-        Display().say(
-            f"Warning: the {'final' if version else 'starting'} model plays the continuations, and "
-            f"is up to {apart} training step(s) from the weights that played these episodes.",
-            "yellow",
-        )
-    return {"model.path": str(run.folder.model)} if version else {}
+@contextmanager
+def _weights(run: SavedRun, version: int) -> Iterator[dict[str, str]]:
+    """The override with which those weights play."""
+    if not version:
+        yield {}
+        return
+    from agentrl.run.exporting import export_checkpoint  # it imports torch
+
+    with TemporaryDirectory(".partial", ".", run.folder.path) as folder:
+        model = export_checkpoint(run.folder.path, Path(folder, "model"), False, False, version)
+        yield {"model.path": str(model)}
 
 
 async def _measure(

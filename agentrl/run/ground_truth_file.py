@@ -39,6 +39,7 @@ class GroundTruth:
     format: int
     model: str
     samples: int
+    """Both are those of the latest measurement."""
     turns: list[MeasuredTurn]
 
     def by_fingerprint(self) -> dict[str, MeasuredTurn]:
@@ -58,7 +59,7 @@ def read_ground_truth(run: SavedRun) -> GroundTruth | None:
     try:
         truth = TypeAdapter(GroundTruth).validate_json(read_text(path))
     except ValidationError as error:
-        raise InputError(f"{path} is damaged. Run `agentrl ground-truth` again.") from error
+        raise InputError(f"{path} is damaged. Delete it, and measure again.") from error
     if truth.format > FORMAT:
         raise InputError(f"{path} has format {truth.format}. Upgrade AgentRL to read it.")
     return truth

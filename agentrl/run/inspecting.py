@@ -16,6 +16,7 @@ from agentrl.run.asking import Check
 from agentrl.run.display import Display
 from agentrl.run.installation import engines_python, this_python
 from agentrl.run.interrupts import run_interruptibly
+from agentrl.run.objections import to_training
 from agentrl.run.plan import make_plan
 from agentrl.run.versions import check_engine, check_trainer
 
@@ -28,6 +29,8 @@ def dry_run(source: RecipeSource, overrides: Mapping[str, Any]) -> None:
             steps = plan.steps
     except AbsentError as error:
         absent.append(str(error))
+        if objection := next(to_training(recipe), None):
+            raise InputError(objection) from None
     from agentrl.model.ascend_setup import require_compiler
     from agentrl.model.devices import find_device
     from agentrl.run.dry_run import describe_run
@@ -74,6 +77,8 @@ def show_tasks(source: RecipeSource, overrides: Mapping[str, Any], parquet: Path
         raise InputError("A mix has tasks for each member. Name one's files: tasks.train=FILE")
     if table is None:
         raise InputError("tasks.train is not set, so this recipe's tasks are seeds.")
+    if table.objections:
+        raise InputError(table.objections[0])
     if parquet is None:
         for row in table:
             print(json.dumps(row, ensure_ascii=False))

@@ -96,9 +96,7 @@ class Learner:
         elif counters.guarded_updates:
             _log.warning("Step %d skipped an update: its ratio passed loss.ratio_guard.", step)
         elif not self.progress.updates:
-            _log.warning(
-                "The model is unchanged so far: in each group, all episodes earned the same."
-            )
+            _log.warning("The model is unchanged so far: every advantage was 0.")
         if step % plan.recipe.run.save_every == 0:
             self.save()
 
@@ -129,8 +127,7 @@ class Learner:
         found, episodes = self._team.run(Rank.assess, groups), played(groups)
         turns = (turn for episode in episodes for turn in episode.turns)
         for turn, divergence in zip(turns, found.divergences, strict=False):
-            turn.rewards = turn.rewards | {"kl": -loss.kl * divergence}
-            turn.reward += turn.rewards["kl"]
+            turn.charge("kl", -loss.kl * divergence)
         for episode, (*values, last) in zip(episodes, found.values, strict=False):
             episode.final_value = last
             for turn, value in zip(episode.turns, values, strict=True):
@@ -143,5 +140,5 @@ class Learner:
 
 def _kl_per_token(groups: list[Group], coefficient: float) -> float | None:
     turns = [turn for episode in played(groups) for turn in episode.turns]
-    charged = -sum(turn.rewards["kl"] for turn in turns)
+    charged = -sum(turn.charges["kl"] for turn in turns)
     return charged / coefficient / sum(len(turn.sampled_ids) for turn in turns) if turns else None

@@ -34,7 +34,7 @@ class Member:
         if self.function is not None:
             from agentrl.rollout.gateway.loop import GatewayLoop  # aiohttp is slow to import
 
-            return GatewayLoop(self.env, self.function, *rest)
+            return GatewayLoop(self.env, self.function, *rest, self.recipe.eval)
         assert self.host is not None
         return AgentLoop(self.env, self.host, *rest)
 

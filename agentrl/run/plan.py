@@ -6,19 +6,29 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from agentrl.advantages.credit import assign_advantages, has_signal, recipe_estimator
+from agentrl.advantages.credit import assign_advantages, recipe_estimator
+from agentrl.advantages.shaping import charge_cuts
 from agentrl.config.placement import place
 from agentrl.config.schema import Recipe
+from agentrl.env.held_out import held_apart
 from agentrl.env.task_files import TaskTable, read_tasks
-from agentrl.env.tasks import MixedStream, Task, TaskStream, evaluation_tasks
-from agentrl.episode import Group, Message
+from agentrl.env.tasks import (
+    MixedStream,
+    Task,
+    TaskStream,
+    evaluation_tasks,
+    first_evaluation_tasks,
+)
+from agentrl.episode import Episode, Group, Message
 from agentrl.errors import InputError
 from agentrl.redaction import blanked_keys
 from agentrl.rollout.agent import AgentFactory, agent_factory
 from agentrl.rollout.conversations import Model
 from agentrl.rollout.loop import Loop, MixLoop
 from agentrl.rollout.written_chats import read_chats
+from agentrl.run.folder import RunFolder
 from agentrl.run.members import Member, errors_naming, make_member
+from agentrl.run.objections import objections_to
 from agentrl.run.plugin_checks import construct
 from agentrl.run.trackers import check_trackers
 
@@ -43,6 +53,8 @@ class Plan:
     eval_tasks: list[Task]
     tasks_per_step: int
     steps: int
+    is_new: bool
+    """Otherwise it goes on from a stored run, and nothing that the run had is refused."""
 
     @property
     def samples(self) -> bool:
@@ -67,9 +79,23 @@ class Plan:
                 assign_advantages([g for g in groups if g[0].member == name], member.estimator)
 
     def worth_training(self, groups: list[Group]) -> list[Group]:
-        self.assign_advantages(groups, values_known=False)
-        drops = {name: m.recipe.advantage.drop_flat_groups for name, m in self.members.items()}
-        return [group for group in groups if has_signal(group) or not drops[group[0].member]]
+        """Those that are kept get their advantages among themselves, and the others zeros."""
+        kept = []
+        for group in groups:
+            member = self.members[group[0].member]
+            played = [episode for episode in group if not episode.failed]
+            member.estimator.shape(played)
+            if member.recipe.advantage.drop_flat_groups and member.estimator.finds_flat(group):
+                for turn in (turn for episode in played for turn in episode.turns):
+                    turn.advantage = 0.0
+            else:
+                kept.append(group)
+        self.assign_advantages(kept, values_known=False)
+        return kept
+
+    def charge_cuts(self, peers: list[Episode]) -> None:
+        """`peers` are of one member."""
+        charge_cuts(peers, self.members[peers[0].member].recipe.rollout.max_turns)
 
     def resumed(self, step: int, tasks_taken: int) -> "Plan":
         self.tasks.taken, limit = tasks_taken, self.tasks.limit
@@ -86,10 +112,15 @@ class Plan:
             member.close()
 
 
-async def make_plan(command: Command, recipe: Recipe, name: str) -> Plan:
+async def make_plan(command: Command, recipe: Recipe, name: str, is_stored: bool = False) -> Plan:
     if blanked := list(blanked_keys(recipe.model_dump())):
         again = " ".join(f"{key}=..." for key in blanked)
         raise InputError(f"A run does not store its secrets. Give them again: {again}")
+    name += "-sft" if command == "sft" else ""
+    name += f"-seed{recipe.run.seed}" if recipe.run.seed else ""
+    directory = Path(recipe.run.dir or f"runs/{name}").expanduser()
+    order = None if command == "eval" else RunFolder(directory).task_order()
+    is_new = order is None and not is_stored
     chats_file = recipe.sft.chats if command == "sft" else None
     chats = None if chats_file is None else read_chats(chats_file)
     members, streams = dict[str | None, Member](), dict[str | None, TaskStream]()
@@ -100,15 +131,10 @@ async def make_plan(command: Command, recipe: Recipe, name: str) -> Plan:
             members[member] = await make_member(alone, command == "sft" and chats is None)
             if command == "train":
                 _refuse_unusable_credit(members[member])
-            needs_training_rows = command != "eval" or alone.tasks.eval is None
-            rows = read_tasks(alone.tasks, "train") if needs_training_rows else None
-            held_out = read_tasks(alone.tasks, "eval")
+            rows, held_out, evaluated = _tasks_of(alone, command, order == 1 or is_stored, is_new)
         task_files += filter(None, (rows, held_out))
         streams[member] = TaskStream(rows, recipe.run.seed, recipe.run.epochs)
-        count = recipe.eval.tasks
-        if count is None:
-            count = len(held_out) if held_out else _DEFAULT_EVAL_TASKS
-        for task in evaluation_tasks(held_out or rows, recipe.run.seed, count):
+        for task in evaluated:
             eval_tasks.append(replace(task, number=len(eval_tasks), member=member))
     make_agent = agent_factory(recipe.agent)
     construct("agent", make_agent)
@@ -124,14 +150,14 @@ async def make_plan(command: Command, recipe: Recipe, name: str) -> Plan:
     else:
         tasks = streams[None]
     _refuse_contradictions(command, recipe, tasks, eval_tasks)
+    if is_new and (objection := next(objections_to(command, recipe), None)):
+        raise InputError(objection)
     per_step = recipe.sft.batch_size if command == "sft" else recipe.rollout.tasks_per_step
     steps = math.ceil(tasks.limit / per_step) if tasks.limit else recipe.run.steps
-    name += "-sft" if command == "sft" else ""
-    name += f"-seed{recipe.run.seed}" if recipe.run.seed else ""
     return Plan(
         command=command,
         recipe=recipe,
-        directory=Path(recipe.run.dir or f"runs/{name}").expanduser(),
+        directory=directory,
         members=members,
         make_agent=make_agent,
         chats=chats,
@@ -140,7 +166,30 @@ async def make_plan(command: Command, recipe: Recipe, name: str) -> Plan:
         eval_tasks=eval_tasks,
         tasks_per_step=per_step,
         steps=steps or _DEFAULT_STEPS,
+        is_new=is_new,
     )
+
+
+def _tasks_of(
+    recipe: Recipe, command: Command, first_order: bool, is_new: bool
+) -> tuple[TaskTable | None, TaskTable | None, list[Task]]:
+    """The training rows, the evaluation rows, and the evaluation tasks."""
+    needs_training_rows = command != "eval" or recipe.tasks.eval is None
+    rows = read_tasks(recipe.tasks, "train", first_order) if needs_training_rows else None
+    held_out, count = read_tasks(recipe.tasks, "eval", first_order), recipe.eval.tasks
+    for table in filter(None, (rows, held_out)):
+        if is_new and table.objections:
+            raise InputError(table.objections[0])
+    if count is None:
+        count = len(held_out) if held_out else _DEFAULT_EVAL_TASKS
+    if first_order:
+        return rows, held_out, first_evaluation_tasks(held_out or rows, recipe.run.seed, count)
+    rows, held_out = held_apart(rows, held_out, evaluates=count > 0)
+    if rows is not None and not rows:
+        raise InputError("Every row of tasks.train is in tasks.eval, so none is left to train on.")
+    if command == "eval" and held_out is not None and not held_out:
+        raise InputError("tasks.train has no rows that training leaves alone. Set tasks.eval.")
+    return rows, held_out, evaluation_tasks(held_out, count)
 
 
 def _refuse_contradictions(

@@ -16,7 +16,6 @@ from agentrl.rollout.conversations import (
     Move,
     OpenConversation,
     TokenConversation,
-    action_for,
 )
 from agentrl.run.plan import Plan
 from agentrl.seeds import derive_seed
@@ -64,10 +63,11 @@ async def _first_difference(env: RunningEnv, episode: Episode) -> str | None:
         ):
             return difference
         seen = await env.step(turn.action)
-        added = sum(turn.rewards.get(name, 0) for name in _OUR_PARTS - seen.rewards.keys())
-        reward = turn.reward - added
+        added = sum(turn.rewards.get(name, 0) - seen.rewards.get(name, 0) for name in _OUR_PARTS)
         last = number == len(episode.turns)
         over = last and episode.ending in (Ending.TERMINATED, Ending.TRUNCATED)
+        was_cut = last and (not over or env.is_out_of_steps)  # so it has a settlement in it too
+        reward = seen.reward if was_cut else turn.reward - added
         if difference := _differs(
             f"after turn {number}",
             reward=(reward, reward if abs(reward - seen.reward) < 1e-6 else seen.reward),
@@ -104,7 +104,7 @@ class Branch:
     def __call__(self, episode: Episode, agent: Agent, env: RunningEnv | None) -> Conversation:
         conversation = self.model(episode, agent, env)
         assert isinstance(conversation, TokenConversation)
-        return _Replayed(self, conversation, agent)
+        return _Replayed(self, conversation)
 
     def check(self) -> None:
         if self.strayed_at:
@@ -116,8 +116,8 @@ class Branch:
 
 
 class _Replayed:
-    def __init__(self, branch: Branch, inner: TokenConversation, agent: Agent) -> None:
-        self._branch, self._inner, self._agent = branch, inner, agent
+    def __init__(self, branch: Branch, inner: TokenConversation) -> None:
+        self._branch, self._inner = branch, inner
         self._number = -1
 
     @property
@@ -142,7 +142,5 @@ class _Replayed:
         if number >= turns:
             # The loop's seeds are the saved group's, and would repeat its very episodes.
             return await self._inner.next_move(derive_seed(seed, "branch", saved.index, turns))
-        reply = self._inner.add_reply(context, turn.sampled_ids)
-        action = action_for(self._agent, reply, len(turn.sampled_ids))  # for the agent's own state
         completion = Completion(turn.sampled_ids, turn.logprobs, turn.finish_reason, turn.versions)
-        return Move(context, completion, reply, action)
+        return self._inner.move(context, completion)

@@ -5,6 +5,7 @@ import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Self
 
 import numpy as np
@@ -16,7 +17,7 @@ from agentrl.episode import Episode, Group, Split
 from agentrl.errors import InputError
 from agentrl.run.episode_files import episode_files, read_table
 from agentrl.run.folder import RunFolder
-from agentrl.run.statistics import Metrics
+from agentrl.run.statistics import Metrics, failure_rewards
 from agentrl.textfiles import read_text
 
 Curve = dict[int, float]
@@ -77,16 +78,16 @@ class SavedRun:
         return steps
 
     def evaluations(self) -> dict[int, Metrics]:
-        """As in `summary.json`: a failed episode counts as 0."""
+        """As in `summary.json`."""
         steps = dict[int, Metrics]()
         for step, path in self.files("eval").items():
-            table = read_table(path, ["error", "success", "reward"])
-            played = table.filter(table["error"].is_null())
-            steps[step] = {
-                f"eval/{name}": sum(known) / len(table)
-                for name in ("success", "reward")
-                if (known := played[name].drop_null().to_pylist())
-            }
+            rows = read_table(path, ["error", "success", "reward", "member"]).to_pylist()
+            played = [row for row in rows if row["error"] is None]
+            floors = failure_rewards((row["member"], row["reward"]) for row in played)
+            rewards = (r["reward"] if r["error"] is None else floors[r["member"]] for r in rows)
+            steps[step] = {"eval/reward": fmean(rewards)} if played else {}
+            if wins := [row["success"] for row in played if row["success"] is not None]:
+                steps[step]["eval/success"] = sum(wins) / len(rows)
         return steps
 
     def curves(self) -> dict[str, Curve]:

@@ -11,6 +11,7 @@ from agentrl.episode import Episode, Group, Turn
 from agentrl.errors import InputError, RunError
 from agentrl.rollout.players import TeacherPlayer
 from agentrl.rollout.written_chats import written_turns
+from agentrl.run.failures import FailureWatch
 from agentrl.run.plan import Plan
 from agentrl.run.scheduler import Scheduler, steps_ahead
 from agentrl.run.statistics import Metrics, failure_causes, step_metrics
@@ -40,7 +41,8 @@ async def open_source(bench: Workbench) -> AsyncIterator[Source]:
         yield _ChatFile(bench)
         return
     if plan.command == "train":
-        source, player, size = _from_play, None, rollout.group_size
+        source: Callable[..., Awaitable[Batch]] = partial(_from_play, FailureWatch(rollout))
+        player, size = bench.model_player(rollout, trains=True), rollout.group_size
     else:
         skill = plan.recipe.sft.skill
         player = TeacherPlayer(bench.chat, 1.0 if skill is None else skill)
@@ -51,16 +53,21 @@ async def open_source(bench: Workbench) -> AsyncIterator[Source]:
         yield partial(source, bench, scheduler)
 
 
-async def _from_play(bench: Workbench, scheduler: Scheduler, step: int, version: int) -> Batch:
+async def _from_play(
+    failures: FailureWatch, bench: Workbench, scheduler: Scheduler, step: int, version: int
+) -> Batch:
     recipe = bench.plan.recipe
     ahead = steps_ahead(step, version, recipe.rollout.max_staleness, bench.plan.steps)
 
-    def take(count: int) -> Awaitable[list[Group]]:
+    async def take(count: int) -> list[Group]:
         bench.display.phase("Playing", count * recipe.rollout.group_size)
-        return scheduler.take(count, step, ahead)
+        for group in (groups := await scheduler.take(count, step, ahead)):
+            bench.plan.charge_cuts(group)
+        return groups
 
     scheduler.seconds = 0
     groups, episodes = await _fill(bench.plan, take, step, bench.plan.worth_training)
+    failures.check(step, episodes)
     assert bench.engine is not None
     counters = asdict(bench.engine.take_counters())
     turns = [turn for group in groups for ep in group if not ep.failed for turn in ep.turns]
@@ -101,7 +108,7 @@ async def _fill(
     flat = sum(not episode.failed for episode in episodes)
     # The few tasks that end the last epoch may all be unusable, and that is no reason to fail.
     if not usable and not (stream.exhausted and len(played) <= wanted and step > 1):
-        hint = f"  {flat} dropped: their groups had no advantage (advantage.drop_flat_groups)"
+        hint = f"  {flat} dropped: their groups earned alike (advantage.drop_flat_groups)"
         lines = [f"Step {step} has nothing to train on after {len(episodes)} episodes:", causes]
         raise RunError("\n".join(filter(None, [*lines, hint if flat else ""])))
     if causes:

@@ -2,10 +2,11 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import TypedDict
 
+from agentrl.env.task_files import identity
 from agentrl.episode import Episode
 
 Metrics = dict[str, float | None]
@@ -32,15 +33,30 @@ class Evaluation(Scores):
     mix: dict[str, Scores]
 
 
+def failure_rewards(finished: Iterable[tuple[str | None, float]]) -> Mapping[str | None, float]:
+    """What a failed episode counts as, by member, so that failing never raises a score."""
+    lowest = defaultdict[str | None, float](float)
+    for member, reward in finished:
+        lowest[member] = min(lowest[member], reward)
+    return lowest
+
+
 def evaluation_of(episodes: Sequence[Episode]) -> Evaluation:
+    floors = failure_rewards((ep.member, ep.reward) for ep in episodes if not ep.failed)
+
     def scores_by(key: Callable[[Episode], str | None]) -> dict[str, Scores]:
-        return {name: _scores(of) for name, of in _split(episodes, key).items()}
+        return {name: _scores(of, floors) for name, of in _split(episodes, key).items()}
 
     def source(episode: Episode) -> str | None:
         in_mix = episode.member and episode.source
         return f"{episode.member}/{episode.source}" if in_mix else episode.source
 
-    return {**_scores(episodes), "sources": scores_by(source), "mix": scores_by(_member)}
+    return {**_scores(episodes, floors), "sources": scores_by(source), "mix": scores_by(_member)}
+
+
+def _task(episode: Episode) -> object:
+    """Copies of a row are one task, sampled several times."""
+    return episode.member, episode.group if episode.task is None else identity(episode.task)
 
 
 def _member(episode: Episode) -> str | None:
@@ -67,11 +83,11 @@ def _wilson_interval(share: float, tasks: int) -> list[float]:
     ]
 
 
-def _scores(episodes: Sequence[Episode]) -> Scores:
-    """A failed episode adds nothing, but stays in the denominator."""
+def _scores(episodes: Sequence[Episode], floors: Mapping[str | None, float]) -> Scores:
+    """A failed episode is no success, and earns its member's floor."""
     played = [episode for episode in episodes if not episode.failed]
-    tasks = len({episode.group for episode in episodes})
-    solved = len({episode.group for episode in played if episode.success})
+    tasks = len(set(map(_task, episodes)))
+    solved = len({_task(episode) for episode in played if episode.success})
     success = _success(episodes)
     return Scores(
         episodes=len(episodes),
@@ -79,7 +95,7 @@ def _scores(episodes: Sequence[Episode]) -> Scores:
         success=success,
         success_interval=None if success is None else _wilson_interval(success, tasks),
         pass_at_k=None if success is None else solved / tasks,
-        reward=sum(episode.reward for episode in played) / len(episodes),
+        reward=fmean(floors[ep.member] if ep.failed else ep.reward for ep in episodes),
         failed=len(episodes) - len(played),
         endings=_endings(episodes),
         metrics=_environment_metrics(played),
@@ -87,7 +103,7 @@ def _scores(episodes: Sequence[Episode]) -> Scores:
 
 
 def step_metrics(episodes: Sequence[Episode]) -> Metrics:
-    """Means over the episodes that did not fail, and the same for each member of a mix."""
+    """Also for each member of a mix. Only `success` and the counts include failed episodes."""
     metrics = _step_metrics(episodes)
     for member, own in _split(episodes, _member).items():
         # Two environments may mean different things by one name.
@@ -105,7 +121,7 @@ def _step_metrics(episodes: Sequence[Episode]) -> Metrics:
             parts[f"rewards/{name}"] += value / len(played)
     return {
         "reward": _mean([episode.reward for episode in played]),
-        "success": _success(played),
+        "success": _success(episodes),
         "episodes": len(episodes),
         "failed": len(episodes) - len(played),
         "turns": _mean([len(episode.turns) for episode in played]),

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any, TypeVar
@@ -59,6 +60,12 @@ class Workbench:
         self.chat = ChatFormat(files.tokenizer, files.eos_ids, recipe.model.template_options)
         self.max_context = max_context(recipe, files.config)
         self._count_long_prompts()
+        for member in plan.members.values() if plan.is_new else ():
+            if (tag := member.make_agent().call_tag) and self.chat.asks_for_other_calls(tag):
+                raise InputError(
+                    f"agent.id: {member.recipe.agent.id} reads calls in {tag}, and the model's "
+                    "chat template asks for another form. Set agent.id to react."
+                )
 
     async def watching_ranks(self, playing: Awaitable[T]) -> T:
         """Episodes can take long, and a rank that is lost meanwhile ends the run at once."""
@@ -77,18 +84,14 @@ class Workbench:
         self, rollout: RolloutConfig, player: Player | None = None
     ) -> OpenConversation:
         """Unless another player is given, the model plays."""
-        sampling = Sampling(
-            temperature=rollout.temperature,
-            top_k=rollout.top_k,
-            top_p=rollout.top_p,
-            min_p=rollout.min_p,
-            repetition_penalty=rollout.repetition_penalty,
-            stop_ids=self.chat.stop_ids,
-        )
-        if player is None:
-            assert self.engine is not None
-            player = ModelPlayer(self.engine, sampling)
+        player = player or self.model_player(rollout)
         return partial(TokenConversation, TokenSetup(self.chat, player, rollout, self.max_context))
+
+    def model_player(self, rollout: RolloutConfig, trains: bool = False) -> Player:
+        assert self.engine is not None
+        sampling = replace(Sampling.of(rollout), stop_ids=self.chat.stop_ids)
+        corrects = trains and self.plan.recipe.loss.engine_correction != "none"
+        return ModelPlayer(self.engine, sampling, wants_drawn=corrects and not sampling.is_plain)
 
     async def evaluate(self, step: int) -> list[Episode]:
         playing = play_evaluation(self.plan, self.conversations, self.display, step)
@@ -101,6 +104,13 @@ class Workbench:
         # A token is at least a byte, so most prompts need no tokenizing.
         suspects = (text for text in texts if len(text.encode()) >= self.max_context)
         if count := sum(len(self.chat.encode_text(text)) >= self.max_context for text in suspects):
+            is_default = self.plan.recipe.rollout.max_context is None
+            if self.plan.is_new and is_default and self.max_context < window(self.files.config):
+                raise InputError(
+                    f"{count} tasks have a prompt that fills the default context of "
+                    f"{self.max_context} tokens. Set rollout.max_context: the model's window is "
+                    f"{window(self.files.config)}."
+                )
             _log.warning(
                 "%d distinct tasks have a prompt that fills rollout.max_context (%d). "
                 "Their episodes will fail as prompt_too_long.",

@@ -8,10 +8,13 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from agentrl.engines.protocol import TOP_LOGPROBS, Sampling
+from agentrl.engines.sampling import estimate_drawn
 from agentrl.model.attention import Ints
 from agentrl.model.decoder import Decoder
 from agentrl.model.layers import Project
 from agentrl.trainer.packing import MicroBatch
+from agentrl.trainer.truncation import KeptTokens
 
 _LOGITS_PER_CHUNK = 2**25
 _LOGITS_PER_CHUNK_ON_ACCELERATORS = 2**27
@@ -25,10 +28,14 @@ class Scores(NamedTuple):
     """A number for each target of a micro-batch."""
 
     logprobs: Tensor
-    """At the sampling temperature."""
+    """Of the distribution that was sampled."""
+    whole_logprobs: Tensor
+    """At the sampling temperature, with nothing truncated."""
     entropy: Tensor
     plain_logprobs: Tensor
     """At temperature 1, to compare with the engine's. No gradient."""
+    drawn_logprobs: Tensor
+    """Estimated as the engine's are, if the rows have those. No gradient."""
 
 
 def logits_per_chunk(device: str) -> int:
@@ -36,17 +43,30 @@ def logits_per_chunk(device: str) -> int:
 
 
 def score(
-    model: Decoder, batch: MicroBatch[Any], temperature: float, entropy_gradient: bool = False
+    model: Decoder,
+    batch: MicroBatch[Any],
+    temperature: float,
+    entropy_gradient: bool = False,
+    kept: KeptTokens | None = None,
+    drawn_as: Sampling | None = None,
 ) -> Scores:
-    def run_chunk(project: Project, hidden_UD: Tensor, row_T: Tensor, label_T: Tensor) -> Tensor:
+    def run_chunk(
+        project: Project, number: int, hidden_UD: Tensor, row_T: Tensor, label_T: Tensor
+    ) -> Tensor:
         logits_UV = project(hidden_UD)
         logprobs_UV = (logits_UV if temperature == 1 else logits_UV / temperature).log_softmax(1)
+        sampled_T = whole_T = logprobs_UV[row_T, label_T]
+        if kept is not None:
+            sampled_T = whole_T - kept.log_mass(number, logits_UV, logprobs_UV, row_T, label_T)
         with torch.set_grad_enabled(entropy_gradient and torch.is_grad_enabled()):
             entropy_U = _entropy(logprobs_UV)
         with torch.no_grad():
             plain_UV = logprobs_UV if temperature == 1 else logits_UV.log_softmax(1)
-            plain_T = plain_UV[row_T, label_T]
-        return torch.stack([logprobs_UV[row_T, label_T], entropy_U[row_T], plain_T])
+            drawn_T = plain_T = plain_UV[row_T, label_T]
+            if drawn_as is not None:
+                top_UK = plain_UV.topk(min(TOP_LOGPROBS, plain_UV.shape[1])).values
+                drawn_T = estimate_drawn(top_UK[row_T], plain_T, drawn_as)
+        return torch.stack([sampled_T, whole_T, entropy_U[row_T], plain_T, drawn_T])
 
     def read(hidden_UD: Tensor, project: Project, rows: Ints, labels: Ints) -> Tensor:
         size = max(1, logits_per_chunk(model.device.type) // model.config.vocab_size)
@@ -56,7 +76,7 @@ def score(
         for number, chunk_UD in enumerate(hidden_UD.split(size)):
             place = np.flatnonzero(rows // size == number)
             row_T, label_T = _on(model, rows[place] % size, labels[place])
-            inputs = project, chunk_UD, row_T, label_T
+            inputs = project, number, chunk_UD, row_T, label_T
             results.append(
                 checkpoint(run_chunk, *inputs, use_reentrant=False, preserve_rng_state=False)
                 if recompute
@@ -67,8 +87,8 @@ def score(
             1, *_on(model, np.argsort(np.concatenate(places)))
         )
 
-    logprobs, entropy, plain = _at_targets(model, batch, read)
-    return Scores(logprobs, entropy, plain.detach())
+    logprobs, whole, entropy, plain, drawn = _at_targets(model, batch, read)
+    return Scores(logprobs, whole, entropy, plain.detach(), drawn.detach())
 
 
 def _entropy(logprobs_UV: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ _MAX_EXPONENT = 20.0
 
 @dataclass(frozen=True)
 class Tokens:
-    """What a loss is given: a number for each token. Only the first two carry a gradient."""
+    """A number for each token, for a loss. The new log-probs and entropy have gradients."""
 
     logprobs: Tensor
     entropy: Tensor
@@ -27,7 +27,9 @@ class Tokens:
     sequence_log_ratio: Tensor | None = None
     """The mean of `logprobs - old_logprobs` over the token's `loss.sequence`."""
     engine_log_ratio: Tensor | None = None
-    """The trainer's old log-prob minus the engine's, both at temperature 1."""
+    """The trainer's old log-prob minus the engine's, both after temperature and truncation."""
+    whole_logprobs: Tensor | None = None
+    """With nothing truncated, as `reference_logprobs` are."""
 
     @property
     def ratio(self) -> Tensor:
@@ -87,7 +89,8 @@ class PolicyLoss:
             metrics["engine_weight"] = weight.clamp(max=config.engine_high)
             values = values * metrics["engine_weight"]
         if tokens.reference_logprobs is not None:
-            metrics["kl"] = divergence(tokens.logprobs - tokens.reference_logprobs, config.kl_form)
+            whole = tokens.logprobs if tokens.whole_logprobs is None else tokens.whole_logprobs
+            metrics["kl"] = divergence(whole - tokens.reference_logprobs, config.kl_form)
             values = values + config.kl * metrics["kl"]
         if config.entropy:
             values = values - config.entropy * tokens.entropy
@@ -127,7 +130,7 @@ def _users(config: LossConfig) -> Callable[[Tokens], Loss]:
     sequence = zeros if config.sequence else None
     with torch.enable_grad():
         logprobs, entropy = torch.zeros(2, 3, requires_grad=True)
-        checked(Tokens(logprobs, entropy, zeros, zeros, reference, sequence, zeros))
+        checked(Tokens(logprobs, entropy, zeros, zeros, reference, sequence, zeros, logprobs))
     return checked
 
 

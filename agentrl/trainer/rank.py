@@ -16,6 +16,7 @@ from torch._C._distributed_c10d import HashStore, Store
 from agentrl.config.cluster import DeviceKind
 from agentrl.config.loss import LossConfig
 from agentrl.config.training import ModelConfig, TrainerConfig
+from agentrl.engines.protocol import PLAIN, Sampling
 from agentrl.engines.vllm.standalone.agentrl_sync import Manifest
 from agentrl.episode import Group
 from agentrl.model.building import Build
@@ -50,7 +51,7 @@ class RankSetup:
     """None for SFT."""
     max_context: int
     device: DeviceKind = "cpu"
-    temperature: float = 1.0
+    sampling: Sampling = PLAIN
     seed: int = 0
     has_critic: bool = False
     max_gap: float = np.inf
@@ -107,9 +108,7 @@ class Rank:
             self._put_reference_away()
         self.model = Decoder(files, build)
         reference = self._starting_model if loss is not None and loss.kl else None
-        self.trainer = Trainer(
-            self.model, config, loss, setup.temperature, reference, setup.max_gap
-        )
+        self.trainer = Trainer(self.model, config, loss, setup.sampling, reference, setup.max_gap)
         models, self._critic = [self.model], None
         if setup.has_critic:
             models.append(Decoder(files, replace(build, value_head=True)))

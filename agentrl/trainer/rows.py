@@ -33,6 +33,7 @@ class Row(Targets):
     """The number of the token's `loss.sequence` in its mini-batch."""
     versions: Ints
     engine_logprobs: Floats | None = None
+    engine_drawn_logprobs: Floats | None = None
     old_logprobs: Floats | None = None
     engine_log_ratio: Floats | None = None
     reference_logprobs: Floats | None = None
@@ -78,6 +79,7 @@ def row_of(
     """The row that trains `turns`, all of which are within `ids`."""
     lengths = [len(turn.sampled_ids) for turn in turns]
     logprobs = [logprob for turn in turns for logprob in turn.logprobs]
+    drawn = [logprob for turn in turns for logprob in turn.drawn_logprobs or ()]
     spans = np.array([span for turn in turns for span in turn.versions], np.int64).reshape(-1, 2)
     return Row(
         ids=ids.continued(turns[-1].context_length + lengths[-1]),
@@ -87,6 +89,7 @@ def row_of(
         sequences=np.repeat(sequences or [0] * len(turns), lengths),
         versions=np.repeat(spans[:, 1], spans[:, 0]),
         engine_logprobs=np.array(logprobs, dtype=np.float32) if logprobs else None,
+        engine_drawn_logprobs=np.array(drawn, dtype=np.float32) if drawn else None,
     )
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from agentrl.config.loss import LossConfig
 from agentrl.config.training import TrainerConfig
+from agentrl.engines.protocol import PLAIN, Sampling
 from agentrl.episode import Group
 from agentrl.model.decoder import Decoder
 from agentrl.trainer.balancing import Deal, deal
@@ -21,6 +22,7 @@ from agentrl.trainer.optimizer import Optimizer
 from agentrl.trainer.packing import MicroBatch, by_row
 from agentrl.trainer.report import Tally, UpdateReport
 from agentrl.trainer.rows import Row, mini_batch, played, row_of, turns_by_row
+from agentrl.trainer.truncation import KeptTokens
 
 Reference = Callable[[], AbstractContextManager[Decoder]]
 """Within it, the starting model is at hand."""
@@ -32,7 +34,7 @@ class Trainer:
         model: Decoder,
         config: TrainerConfig,
         loss: LossConfig | None,
-        temperature: float = 1.0,
+        sampling: Sampling = PLAIN,
         reference: Reference | None = None,
         max_gap: float = np.inf,
     ) -> None:
@@ -40,12 +42,13 @@ class Trainer:
         self.optimizer = Optimizer(model, config)
         self._model, self._config, self._loss = model, config, loss
         self._objective = likelihood_loss if loss is None else PolicyLoss(loss)
-        self._temperature, self._reference, self._max_gap = temperature, reference, max_gap
+        self._sampling, self._reference, self._max_gap = sampling, reference, max_gap
         self._version = 0
+        self._kept: dict[Row, KeptTokens] = {}  # by a micro-batch's first row
 
     def update(self, groups: Sequence[Group], lr: float, version: int = 0) -> UpdateReport:
         """An optimizer step for each mini-batch of each pass. The weights are `version` now."""
-        self._version, report = version, UpdateReport()
+        self._version, self._kept, report = version, {}, UpdateReport()
         size = self._config.mini_batch_tasks or max(len(groups), 1)
         batches = [
             mini_batch(groups[start : start + size], self._loss)
@@ -87,7 +90,7 @@ class Trainer:
         dealt, sums = self._deal(rows), np.zeros(count)
         self._score_reference([dealt], Tally())
         for batch in dealt:
-            logprobs = score(self._model, batch, self._temperature).logprobs.cpu()
+            logprobs = score(self._model, batch, self._sampling.temperature).logprobs.cpu()
             for row, own in by_row(batch, logprobs):
                 assert row.reference_logprobs is not None
                 terms = divergence(torch.tensor(own - row.reference_logprobs), self._loss.kl_form)
@@ -100,7 +103,7 @@ class Trainer:
         spread = by_sequence and weights_moved and _sequences_span_batches(rows)
         log_ratios = self._sequence_log_ratios(rows, tally) if spread else None
         for batch in rows:
-            scores = score(self._model, batch, self._temperature, _needs_entropy_gradient(loss))
+            scores = self._score_policy(batch, _needs_entropy_gradient(loss))
             if not batch.rows:  # a filler, so that this rank meets the others in every layer
                 scores.logprobs.sum().backward()
                 continue
@@ -114,6 +117,8 @@ class Trainer:
             result = self._objective(self._tokens(batch, scores, sequence_log_ratio))
             weighted = (result.values * self._joined([row.weights for row in batch.rows])).sum()
             weighted.backward()
+            if self._config.passes == 1:
+                self._kept.pop(batch.rows[0], None)
 
             tally.loss += weighted.item()
             for name, values in {"entropy": scores.entropy, **result.metrics}.items():
@@ -139,6 +144,7 @@ class Trainer:
             reference_logprobs=optional([row.reference_logprobs for row in batch.rows]),
             sequence_log_ratio=by_sequence,
             engine_log_ratio=optional([row.engine_log_ratio for row in batch.rows]),
+            whole_logprobs=scores.whole_logprobs,
         )
 
     @torch.no_grad()
@@ -151,7 +157,7 @@ class Trainer:
             first = islice((row for group in groups for ep in group for row in turns_by_row(ep)), 1)
             unscored = [self._deal([row_of(ids, turns[:1]) for ids, turns in first])]
         for batch in (batch for rows in unscored for batch in rows):
-            self._record_old_logprobs(batch, self._score(self._model, batch, tally), tally)
+            self._record_old_logprobs(batch, self._score_policy(_counted(batch, tally)), tally)
         if self._reference is not None and self._loss.kl_in == "loss":
             self._score_reference(deals, tally)
         return Tally.sum_of(self._model.mesh.from_data_ranks(tally))
@@ -160,38 +166,51 @@ class Trainer:
         assert self._reference is not None
         with self._reference() as reference:
             for batch in (batch for rows in deals for batch in rows):
-                for row, logprobs in by_row(batch, self._score(reference, batch, tally).logprobs):
+                scores = score(reference, _counted(batch, tally), self._sampling.temperature)
+                for row, logprobs in by_row(batch, scores.logprobs):
                     row.reference_logprobs = logprobs
 
     @torch.no_grad()
     def _sequence_log_ratios(self, rows: Deal[Row], tally: Tally) -> NDArray[np.float64]:
         count = _sequence_count([branch.row for tree in rows.trees for branch in tree])
-        sums = sum(_sequence_sums(b, self._score(self._model, b, tally), count) for b in rows)
+        sums = sum(_sequence_sums(b, self._score_policy(_counted(b, tally)), count) for b in rows)
         return _means(self._model.mesh.from_data_ranks(np.asarray(sums)))
 
-    def _score(self, model: Decoder, batch: MicroBatch[Row], tally: Tally) -> Scores:
-        tally.counters.scored_tokens += len(batch.tokens) if batch.rows else 0
-        return score(model, batch, self._temperature)
+    def _score_policy(self, batch: MicroBatch[Row], entropy_gradient: bool = False) -> Scores:
+        sampling, kept = self._sampling, None
+        if sampling.truncates and batch.rows:
+            kept = self._kept.setdefault(batch.rows[0], KeptTokens(sampling))
+        is_compared = any(row.engine_drawn_logprobs is not None for row in batch.rows)
+        drawn_as = sampling if is_compared else None
+        return score(self._model, batch, sampling.temperature, entropy_gradient, kept, drawn_as)
 
     def _record_old_logprobs(self, batch: MicroBatch[Row], scores: Scores, tally: Tally) -> None:
         """A row's first scores are always those of the step's starting weights."""
-        pairs = by_row(batch, scores.logprobs), by_row(batch, scores.plain_logprobs)
-        for (row, old), (_, comparable) in zip(*pairs, strict=True):
+        columns = scores.logprobs, scores.plain_logprobs, scores.drawn_logprobs
+        by_rows = (by_row(batch, column) for column in columns)
+        for (row, old), (_, plain), (_, drawn) in zip(*by_rows, strict=True):
             if row.old_logprobs is not None:
                 continue
             row.old_logprobs = old
             if row.engine_logprobs is not None:
-                row.engine_log_ratio = comparable - row.engine_logprobs
+                row.engine_log_ratio = plain - row.engine_logprobs
                 gaps = np.abs(row.engine_log_ratio[row.versions == self._version])
                 tally.gap_tokens += len(gaps)
                 tally.gap_sum += float(gaps.sum())
                 tally.gap_max = max(tally.gap_max, float(gaps.max(initial=0)))
+            if row.engine_drawn_logprobs is not None:
+                row.engine_log_ratio = drawn - row.engine_drawn_logprobs
 
     def _deal(self, rows: Sequence[Row]) -> Deal[Row]:
         return deal(rows, self._model, self._config)
 
     def _joined(self, arrays: Sequence[Any]) -> Tensor:
         return torch.tensor(np.concatenate(arrays), dtype=torch.float32, device=self._model.device)
+
+
+def _counted(batch: MicroBatch[Row], tally: Tally) -> MicroBatch[Row]:
+    tally.counters.scored_tokens += len(batch.tokens) if batch.rows else 0
+    return batch
 
 
 def _needs_entropy_gradient(loss: LossConfig | None) -> bool:

@@ -65,14 +65,19 @@ class Gaia2:
             results.append({"role": "tool", "content": text, "tool_call_id": call.id})
         if results and self._turns_left:
             return results, charge, False, False, {"success": False, "rewards": {"answer": charge}}
-        right = not results and bool(action.strip()) and self._simulation.is_right(str(action))
-        parts = {
-            "answer": charge + (_RIGHT - _WRONG) * right,
-            "tool_use": fmean(self._call_scores or [-1]),
-            "calls": 0.0 - _COST_OF_A_CALL * len(self._call_scores),
-        }
+        has_answered = not results and bool(action.strip()) and not action.cut_off
+        right = has_answered and self._simulation.is_right(str(action))
+        parts = {"answer": charge + (_RIGHT - _WRONG) * right} | self._for_calls()
         info = {"success": right, "rewards": parts}
         return results or ("Right." if right else "Wrong."), sum(parts.values()), True, False, info
 
+    def on_cut(self, ending: str) -> tuple[float, dict[str, Any]]:
+        parts = self._for_calls()
+        return sum(parts.values()), {"rewards": parts}
+
     def close(self) -> None:
         self._judge.close()
+
+    def _for_calls(self) -> dict[str, float]:
+        scores = self._call_scores
+        return {"tool_use": fmean(scores or [-1]), "calls": 0.0 - _COST_OF_A_CALL * len(scores)}

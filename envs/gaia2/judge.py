@@ -24,6 +24,9 @@ class JudgeModel:
         except Exception as error:
             self.failure = f"{type(error).__name__}: {error}"
             return None, None
+        if completion.choices[0].finish_reason == "length":
+            self.failure = f"it was cut off at {reply[-200:]!r}"
+            return None, None
         if not _VERDICT.search(messages[0]["content"]):  # this prompt asks for no verdict
             return reply, None
         if not (verdicts := _VERDICT.findall(reply)):

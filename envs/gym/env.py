@@ -19,6 +19,8 @@ _Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 class Gym(Env):
     """Any Gymnasium game with discrete actions and a text rendering, such as FrozenLake or Taxi."""
 
+    task_files = "none"
+
     @validate_call
     def __init__(
         self,
@@ -43,7 +45,7 @@ class Gym(Env):
         longest_first = sorted(self._numbers, key=len, reverse=True)
         self._named = re.compile(rf"(?<!\w)({'|'.join(map(re.escape, longest_first))})(?!\w)")
         self._prompt = Prompt(prompt, ["rules", "actions", "board"])
-        self._penalty = about.penalty if penalty is None else penalty
+        self._penalty = 1 + _cost_of_the_worst_move(self._game) if penalty is None else penalty
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -64,7 +66,8 @@ class Gym(Env):
             cost = 0.0 - self._penalty
             return hint, cost, False, out_of_turns, self._info({"penalty": cost}, won=False)
         self._state, reward, terminated, truncated, own = self._game.step(self._numbers[named[-1]])
-        info = self._info({"game": float(reward)}, won=terminated and float(reward) > 0)
+        won = terminated and self._known is not None and self._known.has_won(self._game.unwrapped)
+        info = self._info({"game": float(reward)}, won)
         if "is_success" in own:
             info["success"] = bool(own["is_success"])
         return self._board(), float(reward), terminated, truncated or out_of_turns, info
@@ -77,6 +80,14 @@ class Gym(Env):
 
     def _board(self) -> str:
         return spell_colours(str(self._game.render()))
+
+
+def _cost_of_the_worst_move(game: gymnasium.Env[Any, Any]) -> float:
+    """From the transition table that Gymnasium's text games have: [state][action] to outcomes."""
+    table = getattr(game.unwrapped, "P", None)
+    moves = table.values() if isinstance(table, dict) else ()
+    rewards = (outcome[2] for move in moves for outcomes in move.values() for outcome in outcomes)
+    return -float(min(0, min(rewards, default=0)))
 
 
 def _make(id: str, options: dict[str, Any]) -> gymnasium.Env[Any, Any]:

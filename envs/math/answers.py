@@ -3,17 +3,20 @@
 import re
 
 _BOX = "\\boxed{"
+_OTHER_BOX = re.compile(r"\\(?:fbox|boxed)\s*\{")
+_TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 _BETWEEN_BOXES = re.compile(r"(?:[\s$,;]|\\[()\[\]]|\\quad|\\text\{|\}|\band\b|\bor\b){0,40}")
 _LABEL = re.compile(r"\banswer[ *]{0,4}:", re.IGNORECASE)
 _PHRASE = re.compile(r"\banswer is\b:?", re.IGNORECASE)
 # Anywhere else, these are a Markdown heading and a list item.
 _LAST_LINE_LABEL = re.compile(r"(?:####|A:)(.*)")
-_PROSE = re.compile(r"[A-Za-z]{2,}[.,!]?")
+_PROSE = re.compile(r"(?!hundred|thousand|[mb]illion|trillion)[A-Za-z]{2,}[.,!]?")
 _MAX_BOXES = 32
 
 
 def marked_answer(reply: str) -> str | None:
     """The last box or labelled line, or else what follows "answer is". None if there is neither."""
+    reply = _TAGGED.sub(_boxed, _OTHER_BOX.sub(lambda _: _BOX, reply))
     box_at, labels = reply.rfind(_BOX), [*_LABEL.finditer(reply)]
     if (last := _LAST_LINE_LABEL.match(reply.rstrip().rpartition("\n")[2])) and _BOX not in last[1]:
         return _without_prose(last[1])
@@ -24,6 +27,12 @@ def marked_answer(reply: str) -> str | None:
     if phrases := [*_PHRASE.finditer(reply)]:
         return _without_prose(_next_sentence(reply[phrases[-1].end() :]))
     return None
+
+
+def _boxed(tagged: re.Match[str]) -> str:
+    if not (content := tagged[1].strip()):
+        return ""
+    return f"{_BOX}{marked_answer(content) or _without_prose(content)}}}"
 
 
 def _next_sentence(text: str) -> str:

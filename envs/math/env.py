@@ -13,15 +13,18 @@ from agentrl import Action, Env, InputError, Prompt, Toolbox, ToolCall, read_tex
 from .answers import marked_answer
 from .calculator import calculator
 from .grading import easyr1_scores, gold_text, grade_async
+from .numerals import is_plain_number, is_worked_out
 from .problems import Problem, generate
+from .questions import whole_question
 
 _PROMPT = "{{ problem }}\nPut your final answer in \\boxed{}."
-_ARITHMETIC = re.compile(r"[\d)}]\s*[-+*/^\u00d7]|\\(times|cdot|d?frac|div)")
 
 
 @register("math")
 class Math(Env):
     """Solve a problem from a task file, or generated arithmetic."""
+
+    task_files = "both"
 
     @validate_call
     def __init__(
@@ -59,8 +62,8 @@ class Math(Env):
         if not task.get("prompt") or "answer" not in task:
             raise ValueError(f"a task needs a `prompt` and an `answer`; this has {', '.join(task)}")
         self._gold, self._tried, self._calculated = gold_text(task["answer"]), 0, False
-        prompt = task["prompt"]  # messages bring their own instructions
-        opening = self._prompt.render(problem=prompt) if isinstance(prompt, str) else prompt
+        if isinstance(opening := task["prompt"], str):  # messages bring their own instructions
+            opening = self._prompt.render(problem=whole_question(task))
         return opening, {"tools": self._toolbox.schemas}
 
     async def step(  # type: ignore[override]
@@ -80,12 +83,14 @@ class Math(Env):
         reward, verdict = parts.pop("overall"), "Right." if right else "Wrong."
         return verdict, reward, True, False, {"success": right, "rewards": parts}
 
-    def _commits_to_an_answer(self, reply: str) -> bool:
+    def _commits_to_an_answer(self, reply: Action) -> bool:
         """Or a reply that only repeats "14 + 30" would be paid, since that does equal 44."""
-        answer = marked_answer(reply)
-        if answer is None:
+        if reply.cut_off or (answer := marked_answer(reply)) is None:
             return False
-        return self._problem is None or not _ARITHMETIC.search(answer.rpartition("=")[2])
+        if not is_plain_number(self._gold):
+            return True
+        # A generated problem's answer is whole, so there a fraction only repeats the question.
+        return is_worked_out(answer, allow_fraction=self._problem is None)
 
     def demonstrate(self, skill: float, rng: np.random.Generator) -> Action:
         """Uses the calculator if there is one, then answers rightly with probability `skill`."""

@@ -7,7 +7,7 @@ from decimal import Decimal
 from functools import cache
 from pathlib import Path
 
-from agentrl import Action, WorkerPool
+from agentrl import Action, WorkerError, WorkerPool
 
 _SECONDS = 20
 _IN_WORKER = Path(__file__).with_name("in_worker.py")
@@ -20,6 +20,8 @@ def _pool(function: str) -> WorkerPool:
 
 
 def gold_text(gold: object) -> str:
+    if isinstance(gold, list) and len(gold) == 1:
+        gold = gold[0]
     if isinstance(gold, float) and math.isfinite(gold):
         return format(Decimal(str(gold)), "f")  # math-verify takes the e of 1e-05 for Euler's
     if not isinstance(gold, str | int):
@@ -36,7 +38,12 @@ def grade(response: str, gold: str | float) -> bool:
 
 
 async def grade_async(response: str, gold: str) -> bool:
-    return bool(await _pool("is_right").call(response, gold))
+    """An answer that breaks the grader is wrong. As a failure, it would escape training."""
+    try:
+        return bool(await _pool("is_right").call(response, gold))
+    except (TimeoutError, WorkerError):
+        await _pool("is_right").call(gold, gold)  # it raises if the gold is to blame
+        return False
 
 
 async def easyr1_scores(target: str, action: Action, gold: str) -> dict[str, float]:

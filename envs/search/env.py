@@ -23,6 +23,8 @@ _RIGHT, _WRONG, _COST_OF_A_CALL = 4.0, -2.0, 0.01
 class Search(Env):
     """Answer a question by searching a generated person's apps. It offers tools."""
 
+    task_files = "none"
+
     @validate_call
     def __init__(
         self,
@@ -71,7 +73,8 @@ class Search(Env):
         self._call_scores += [-1 if result.failed else 1 for result in results]
         known, needed = self._found, self._question.needed
         self._found = needed.intersection(self._apps.shown_ids())
-        right = not results and _normalized(action) == _normalized(self._question.answer)
+        has_answered = not results and not getattr(action, "cut_off", False)
+        right = has_answered and _normalized(action) == _normalized(self._question.answer)
         over = not results or self._turn == self._turns
 
         # Wrong until answered, so that running into a rollout limit is no way out.
@@ -80,13 +83,16 @@ class Search(Env):
             parts["found"] = len(self._found - known) / len(needed)
             parts["calls"] = 0.0 - _COST_OF_A_CALL * len(results)
         elif over:
-            parts["tool_use"] = fmean(self._call_scores or [-1])
-            parts["calls"] = 0.0 - _COST_OF_A_CALL * len(self._call_scores)
+            parts |= self._for_calls()
         group = "held_out_kinds" if self._question.kind.held_out else "trained_kinds"
         metrics = {f"success/{name}": float(right) for name in (self._kind, group)}
         info = {"success": right, "state": self._state_key(), "rewards": parts, "metrics": metrics}
         observation = results or ("Right." if right else f"Wrong: it is {self._question.answer}.")
         return observation, sum(parts.values()), over, False, info
+
+    def on_cut(self, ending: str) -> tuple[float, dict[str, Any]]:
+        parts = {} if self._stepwise else self._for_calls()
+        return sum(parts.values()), {"rewards": parts}
 
     def demonstrate(self, skill: float, rng: np.random.Generator) -> Action:
         """With probability `skill` the right next move, otherwise a guess at the answer."""
@@ -102,6 +108,10 @@ class Search(Env):
                 for app, query, page in unread.searches
             )
             return Action("", [ToolCall("", "search", each) for each in arguments])
+
+    def _for_calls(self) -> dict[str, float]:
+        scores = self._call_scores
+        return {"tool_use": fmean(scores or [-1]), "calls": 0.0 - _COST_OF_A_CALL * len(scores)}
 
     def _state_key(self) -> str:
         """Equal whenever the same needed records have come to light."""

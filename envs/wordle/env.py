@@ -56,7 +56,7 @@ class Wordle(Env):
         if not isinstance(secret, str) or not is_word(secret):
             raise ValueError(f"a task's `answer` must be a five-letter word, got {secret!r}")
         self._game = Game(secret.lower(), self._dictionary)
-        self._possible = list(self._words)
+        self._possible = list(dict.fromkeys([*self._words, self._game.secret]))
         self._paid = self._game.score(self._penalty)
         return self._opening, {"state": self._state_key()}
 
@@ -78,6 +78,13 @@ class Wordle(Env):
         }
         observation = f"{feedback}\n{closing if over else text.spell_guesses_left(left)}"
         return observation, math.fsum(parts.values()), over, False, info
+
+    def on_cut(self, ending: str) -> tuple[float, dict[str, Any]]:
+        """Each guess that is left counts as a foul, so that a limit is no way around penalties."""
+        while self._game.turns < self._guesses:
+            self._game.play(None, well_formed=False)
+        parts = self._pay()
+        return math.fsum(parts.values()), {"rewards": parts}
 
     def demonstrate(self, skill: float, rng: np.random.Generator) -> str:
         """With probability `skill` a word that fits all feedback, otherwise any untried word."""

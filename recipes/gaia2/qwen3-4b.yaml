@@ -15,7 +15,7 @@ env:
 agent: {id: tool_calling}
 tasks: {train: ./data/gaia2/search.jsonl}
 rollout: {tasks_per_step: 8, group_size: 8, max_turns: 40, max_turn_tokens: 2048, max_context: 40960,
-          temperature: 0.8, top_k: 40, top_p: 0.9, min_p: 0}
+          temperature: 0.8}
 engine:
   kind: vllm
   python: ${oc.env:VLLM_PYTHON,.venv-vllm/bin/python}
@@ -30,5 +30,5 @@ trainer:
   offload: {reference: true}
 cluster:
   placement: {"trainer,engine": all}
-eval: {tasks: 16}
+eval: {tasks: 16, top_k: 40, top_p: 0.9}
 run: {steps: 160}

@@ -16,6 +16,7 @@ loss: {clip_low: 0.2, clip_high: 0.28}
 trainer:
   lr: 1.0e-6
   weight_decay: 0.1
+  mini_batch_tasks: 8  # with one optimizer step, no ratio would reach a clip
   precision: bf16
   activation_checkpointing: true
   parallel: {fsdp: 32}

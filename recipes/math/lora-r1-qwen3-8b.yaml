@@ -4,7 +4,7 @@ model:
 env: {id: math}
 tasks: {train: ./data/math-train.parquet}
 rollout: {tasks_per_step: 16, group_size: 4, max_turns: 1, max_turn_tokens: 3072, max_context: 8192,
-          temperature: 0.6, top_p: 0.9}
+          temperature: 0.6}
 engine:
   kind: vllm
   python: ${oc.env:VLLM_PYTHON,.venv-vllm/bin/python}
@@ -18,4 +18,5 @@ trainer:
   parallel: {fsdp: 2}
 cluster:
   placement: {"trainer,engine": all}
+eval: {top_p: 0.9}
 run: {steps: 200, keep_checkpoints: 3}

@@ -16,6 +16,7 @@ from ranks import gloo_ranks, micro_batches_with_free_memory, train, train_and_s
 from support import episode_of
 
 from agentrl.config.loss import LossConfig
+from agentrl.engines.protocol import Sampling
 from agentrl.trainer.balancing import in_rounds
 from agentrl.trainer.packing import plan_trees
 from agentrl.trainer.rows import mini_batch
@@ -177,3 +178,9 @@ def test_the_rank_with_the_least_free_memory_sizes_the_micro_batches(two, folder
         for free in ([1e12, 1e12], [1e12, 0], [0, 0])
     )
     assert ample == [2, 2] and uneven == tight and min(tight) >= 40 * 200 / 1024
+
+
+@pytest.mark.parametrize("parallel", ["fsdp", "context", "tensor"])
+def test_truncated_sampling_gives_one_processes_gradients(two, folders, parallel):
+    trainer, setup = {"parallel": {parallel: 2}}, {"sampling": Sampling(0.8, top_k=50, top_p=0.9)}
+    assert_like_one_process(two, folders["tied"], trainer, LOSSES["token"], make_groups(), setup)

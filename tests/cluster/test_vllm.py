@@ -93,6 +93,7 @@ def test_the_gap_is_small_and_the_first_ratio_is_1(url, wordle, tmp_path, temper
     agentrl.train(wordle, engine={"kind": "vllm", "urls": [url]}, rollout=rollout, run={"steps": 1})
     (line,) = read_metrics(tmp_path / "run")
     assert line["logprob_gap_max"] < 1e-3 and line["ratio"] == 1 and line["failed"] == 0
+    assert line["engine_weight"] == pytest.approx(1, abs=1e-3)
 
 
 def test_every_sampling_field_is_ours(attached, tmp_path):

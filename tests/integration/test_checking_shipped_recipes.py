@@ -4,6 +4,7 @@ import pytest
 from support import PLUGINS, SMOLLM
 
 import agentrl
+from agentrl.config.loading import shipped_recipes
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -35,3 +36,14 @@ def test_an_environment_in_a_process_is_checked_there():
     agentrl.check_env(f"{PLUGINS}:Vowels", env={"runs_in": "process"})
     with pytest.raises(AssertionError, match="the simulator is down"):
         agentrl.check_env(f"{PLUGINS}:Broken", env={"runs_in": "process"})
+
+
+@pytest.mark.parametrize("name", [n for n in shipped_recipes() if not n.startswith("gaia2")])
+def test_no_shipped_recipe_pays_for_misbehaviour(name):
+    agentrl.check_env(name, tasks=None)
+
+
+@pytest.mark.parametrize("game", ["FrozenLake-v1", "CliffWalking-v1"])
+@pytest.mark.filterwarnings("ignore:.*endings")
+def test_nor_does_a_gymnasium_game(game):
+    agentrl.check_env("gym", env={"options": {"id": game}})

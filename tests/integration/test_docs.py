@@ -59,8 +59,9 @@ class Reader:
                 case ["agentrl", "train", *arguments] if "engine.kind=vllm" in arguments:
                     assert "vLLM server on" in command("train", *arguments, "--dry-run")
                 case ["agentrl", "train" | "sft" | "eval" as name, recipe, *overrides]:
-                    shown = command(name, recipe, f"model.path={self.model}", *overrides, *BRIEF)
-                    assert "failed" not in shown
+                    brief = [] if "--dry-run" in overrides else BRIEF
+                    shown = command(name, recipe, f"model.path={self.model}", *overrides, *brief)
+                    assert not re.search(r"\bfailed", shown)
                 case ["agentrl", *arguments]:
                     command(*arguments, typed="4\n")
                 case ["make", target, *settings]:  # CI runs them

@@ -28,7 +28,8 @@ OWN_MOUNTS = ["unshare", "--map-root-user", "--mount"]
 def epochs(recipe, tmp_path):
     """Two epochs of KILLS steps each, with all that a checkpoint has to restore."""
     tasks = write_lines(tmp_path / "t.jsonl", [{"n": n} for n in range(2 * KILLS)])
-    recipe |= {"tasks": {"train": tasks}, "loss": {"kl": 0.1}}
+    held_out = write_lines(tmp_path / "e.jsonl", [{"n": -n} for n in range(1, 5)])
+    recipe |= {"tasks": {"train": tasks, "eval": held_out}, "loss": {"kl": 0.1}}
     recipe["eval"]["every"] = 3
     recipe["trainer"] |= {"warmup": 0.3, "final_lr_ratio": 0.1}
     recipe["run"] |= {"steps": None, "epochs": 2, "save_every": 2, "keep_checkpoints": 1}

@@ -5,6 +5,7 @@ import pytest
 from tracing import peak_bytes
 
 from agentrl.config.loading import load_recipe, shipped_recipes
+from agentrl.engines.protocol import Sampling
 from agentrl.run.memory_estimate import TrainerEstimate
 from agentrl.run.workbench import max_context
 from agentrl.trainer.rank import RankSetup
@@ -27,8 +28,8 @@ def estimate_over_trace(name, kind, layers, **changes):
     config = config_of(recipe.model.path, num_hidden_layers=layers)
     estimate = TrainerEstimate.of(recipe, config, kind, context, False, CAPACITY)
     groups = full_micro_batches(2 * recipe.trainer.parallel.fsdp, tokens, context, 1000)
-    temperature = recipe.rollout.temperature
-    setup = RankSetup(recipe.model, recipe.trainer, recipe.loss, context, temperature=temperature)
+    sampling = Sampling.of(recipe.rollout)
+    setup = RankSetup(recipe.model, recipe.trainer, recipe.loss, context, sampling=sampling)
     return sum(estimate.parts.values()) / peak_bytes(setup, config, kind, groups)
 
 

@@ -1,13 +1,16 @@
 """One vLLM server's HTTP routes: token ids in, token ids out."""
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import aiohttp
+import torch
 
-from agentrl.engines.protocol import Request, Sampling
+from agentrl.engines.protocol import TOP_LOGPROBS, Request, Sampling
+from agentrl.engines.sampling import estimate_drawn
 from agentrl.errors import RunError, describe
 
 _HEALTH_SECONDS = 60
@@ -26,6 +29,7 @@ class Stretch:
     finish_reason: str
     """`stop`, `length`, or `abort` after a pause."""
     cached_tokens: int
+    drawn_logprobs: list[float]
 
 
 class Client:
@@ -44,7 +48,8 @@ class Client:
 
     async def sample(self, request: Request, salt: str, seeded: bool) -> Stretch:
         seed = request.seed if seeded else None
-        answer = await self._complete(request, salt, seed=seed, logprobs=0)
+        tops = TOP_LOGPROBS * request.wants_drawn
+        answer = await self._complete(request, salt, seed=seed, logprobs=tops)
         (choice,) = answer["choices"]
         ids = choice.get("token_ids") or []
         logprobs = (choice.get("logprobs") or {}).get("token_logprobs") or []
@@ -57,7 +62,8 @@ class Client:
         cached = ((answer.get("usage") or {}).get("prompt_tokens_details") or {}).get(
             "cached_tokens"
         )
-        return Stretch(ids, logprobs, reason, cached or 0)
+        drawn = _drawn(choice["logprobs"], request.sampling) if tops and ids else []
+        return Stretch(ids, logprobs, reason, cached or 0, drawn)
 
     async def logprobs_of(self, ids: Sequence[int], salt: str) -> list[float]:
         """Of each token but the first."""
@@ -83,6 +89,14 @@ class Client:
                 )
                 raise RunError(f"vLLM at {self.url} did not take the weights: {problem}")
         return [receipt["tensors"] for receipt in receipts]
+
+    async def was_changed(self) -> bool:
+        """Whether training has replaced the weights that it started with."""
+        try:
+            nothing = json.dumps({"config": {}, "buckets": []})
+            return any(await self.call_workers("agentrl_check", nothing, ""))
+        except (RunError, UnavailableError):  # it has no way to take weights
+            return False
 
     async def _complete(self, request: Request, salt: str, **wanted: int | None) -> Any:
         sampling = request.sampling
@@ -130,3 +144,10 @@ class Client:
         if response.status == 404 and not route.startswith("/v1"):
             problem += " Was it started with VLLM_SERVER_DEV_MODE=1?"
         raise RunError(f"vLLM at {self.url}: {problem}")
+
+
+def _drawn(given: dict[str, Any], sampling: Sampling) -> list[float]:
+    tops = [sorted(each.values(), reverse=True)[:TOP_LOGPROBS] for each in given["top_logprobs"]]
+    padded = [top + [-math.inf] * (TOP_LOGPROBS - len(top)) for top in tops]
+    own = torch.tensor(given["token_logprobs"])
+    return estimate_drawn(torch.tensor(padded), own, sampling).tolist()

@@ -61,6 +61,7 @@ class VllmEngine:
     async def generate(self, request: Request) -> Completion:
         ids: list[int] = []
         logprobs: list[float] = []
+        drawn: list[float] = []
         versions: list[int] = []
         reason: FinishReason | None = None
         while reason is None:
@@ -73,6 +74,7 @@ class VllmEngine:
             stretch, version = await self._sample(rest)
             was_interrupted = bool(ids) or stretch.finish_reason == "abort"
             ids, logprobs = ids + stretch.ids, logprobs + stretch.logprobs
+            drawn += stretch.drawn_logprobs
             versions += [version] * len(stretch.ids)
             stop = self._first_stop(ids, request) if was_interrupted else None
             if stop is not None or stretch.finish_reason == "stop":
@@ -81,7 +83,7 @@ class VllmEngine:
             elif stretch.finish_reason == "length" or len(ids) == request.max_tokens:
                 reason = "length"
         spans = [VersionSpan(versions.count(each), each) for each in dict.fromkeys(versions)]
-        return Completion(ids, logprobs, reason, spans)
+        return Completion(ids, logprobs, reason, spans, drawn[: len(ids)] or None)
 
     async def release(self) -> None:
         await asyncio.shield(self._started)
@@ -176,6 +178,11 @@ class VllmEngine:
             await self.sync.deliver(replicas, version)
         else:
             for replica in replicas:
+                if self._config.urls and await replica.client.was_changed():
+                    raise InputError(
+                        f"Training has replaced the weights of vLLM at {replica.client.url}. "
+                        "Start it again with the model that is to be evaluated."
+                    )
                 replica.serving = version, uuid.uuid4().hex
 
     async def _keep(self, replica: Replica) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
-from agentrl.config.playing import RolloutConfig
+from agentrl.config.playing import EvalConfig, RolloutConfig
 from agentrl.episode import Action, Ending, Episode, EpisodeError, Message
 from agentrl.errors import InputError, describe
 from agentrl.rollout.conversations import ContextFullError, Move
@@ -23,7 +23,10 @@ _log = logging.getLogger(__name__)
 
 
 class Calls:
-    def __init__(self, episode: Episode, chats: Chats, limits: RolloutConfig) -> None:
+    def __init__(
+        self, episode: Episode, chats: Chats, limits: RolloutConfig, evaluation: EvalConfig
+    ) -> None:
+        self._evaluation = evaluation
         self.refusals: dict[str, Ending] = {}
         """The limits that have refused a call, by what the client was told."""
         self.overlapped = False
@@ -81,12 +84,17 @@ class Calls:
 
     async def _answer(self, request: ChatRequest, number: int) -> Answer:
         chat = self._chats.chat_for(request)
-        if self._episode.split == "train":
-            for name in ("temperature", "top_p"):
+        asked = {}
+        for name in ("temperature", "top_p"):
+            if self._episode.split == "train":
                 _warn_if_overruled(name, getattr(request, name), getattr(self._limits, name))
+            elif getattr(request, name) is not None and getattr(self._evaluation, name) is None:
+                asked[name] = getattr(request, name)
         most = request.max_completion_tokens or request.max_tokens
         sampling = asyncio.create_task(
-            chat.conversation.next_move(turn_seed(self._episode, number), most, request.stop)
+            chat.conversation.next_move(
+                turn_seed(self._episode, number), most, request.stop, **asked
+            )
         )
         self._sampling.add(sampling)
         try:
@@ -125,7 +133,7 @@ def _as_returned(move: Move, request: ChatRequest, number: int) -> Action:
         _before_stop_string(parsed, request.stop),
         (replace(call, id=f"call_{number}_{place}") for place, call in enumerate(calls)),
     )
-    action.reply, action.reply_tokens = move.reply.text, len(move.completion.ids)
+    vars(action).update(vars(move.action), tool_calls=action.tool_calls)
     return action
 
 

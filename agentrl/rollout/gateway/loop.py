@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from agentrl.config.playing import EnvConfig, RolloutConfig
+from agentrl.config.playing import EnvConfig, EvalConfig, RolloutConfig
 from agentrl.env.loop_thread import LoopThread
 from agentrl.env.outcomes import ContractError, finite_rewards, step_outcome
 from agentrl.env.registry import AgentFunction
@@ -45,12 +45,13 @@ class GatewayLoop(Loop):
     limits: RolloutConfig
     judge: Judge | None = None
     on_episode: Callable[[], None] = lambda: None
+    evaluation: EvalConfig = field(default_factory=EvalConfig)
     server: Server = field(default_factory=Server)
 
     async def play(self, task: Task, index: int, step: int) -> Episode:
         episode = new_episode(self.env_config, task, index, step)
         chats = Chats(episode, self.make_agent, self.open_conversation)
-        calls = Calls(episode, chats, self.limits)
+        calls = Calls(episode, chats, self.limits, self.evaluation)
         try:
             async with self.server.serving(calls.complete) as base_url:
                 try:
@@ -105,7 +106,8 @@ class GatewayLoop(Loop):
             limit = _limit_behind(result.error, calls.refusals)
             if limit is None or not episode.turns:
                 raise EpisodeError(Ending.AGENT_ERROR, f"{name} {result.message}")
-            return limit  # the refusal stopped it, before it had earned anything
+            episode.unsettled = True  # the refusal stopped it, before it had earned anything
+            return limit
         if not episode.turns:
             problem = f"{name} made no call to its base URL that could be answered"
             raise EpisodeError(Ending.AGENT_ERROR, problem)

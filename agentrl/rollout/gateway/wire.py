@@ -101,8 +101,8 @@ class ChatRequest(_Wire):
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     # The recipe decides how to sample, since the loss depends on it.
-    temperature: float | None = None
-    top_p: float | None = None
+    temperature: float | None = Field(None, ge=0, allow_inf_nan=False)
+    top_p: float | None = Field(None, gt=0, le=1)
     seed: int | None = None
     # These change no reply.
     user: str | None = None

@@ -74,12 +74,15 @@ class WeightSync:
     device: torch.device
     model_runner: Any
     model_config: Any
+    _agentrl_was_changed = False
 
     def agentrl_check(self, manifest: str, folder: str) -> dict[str, Any]:
         """Changes nothing. `folder` is empty before a broadcast."""
 
         def check() -> int:
             wanted: Manifest = json.loads(manifest)
+            if not wanted["buckets"]:  # nothing is to come, so it asks whether anything has
+                return int(self._agentrl_was_changed)
             for field, value in wanted["config"].items():
                 if (own := getattr(self.model_config.hf_config, field, None)) != value:
                     raise ValueError(f"its model's {field} is {own}, and the trainer's {value}")
@@ -93,6 +96,7 @@ class WeightSync:
         return _receipt(check)
 
     def agentrl_load(self, folder: str) -> dict[str, Any]:
+        self._agentrl_was_changed = True
         tensors = ((name, file.get_tensor(name)) for name, file in _stored(folder))
         return _receipt(lambda: _reload(self.model_runner, tensors))
 
@@ -118,6 +122,7 @@ class WeightSync:
                 for (name, shape), part in zip(bucket.items(), flat.split(sizes), strict=True):
                     yield name, part.view(shape)
 
+        self._agentrl_was_changed = True
         tensors = received(json.loads(manifest))
         receipt = _receipt(lambda: _reload(self.model_runner, tensors))
         _receipt(lambda: sum(1 for _ in tensors))  # after a failure, the sender still waits
