@@ -85,6 +85,7 @@ def test_a_sample_spans_the_files_and_copies_are_one_task(recipe, tmp_path):
         ({"tasks.columns": {"prompt": "text"}}, "need a file"),
         ({"loss.clip_high": 0.28}, "clip_high cannot act"),
         ({"loss.clip_low": 0.1, "trainer.mini_batch_tasks": 4}, "clip_low cannot act"),
+        ({"loss.ratio_guard": 2}, "ratio_guard cannot act"),
         ({"rollout.repetition_penalty": 1.1}, "set eval.repetition_penalty"),
         ({"tasks.eval": "d/val.jsonl"}, "tasks.train is not set"),
         ({"tasks.eval": "d/val.jsonl", "env.id": "search"}, "would ignore the files"),

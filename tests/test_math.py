@@ -265,3 +265,10 @@ def test_a_question_is_shown_with_its_parts(parts, shown, caplog):
     opening, _ = Math().reset(options={"task": {"prompt": "Q?", "answer": 42} | parts})
     assert opening.startswith(shown) and "42" not in opening
     assert ("does not see these columns: hint" in caplog.text) == ("hint" in parts)
+
+
+def test_messages_get_the_parts_that_they_lack():
+    task = {"prompt": [{"role": "user", "content": "Ann. Q?"}], "answer": "B", "context": "Ann."}
+    assert Math().reset(options={"task": task})[0] == task["prompt"]
+    (message,) = Math().reset(options={"task": task | {"options": ["4", "7"]}})[0]
+    assert message == {"role": "user", "content": "Ann. Q?\n\nA. 4\nB. 7"}

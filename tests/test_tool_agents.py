@@ -249,9 +249,17 @@ def test_numpy_results_are_json_and_parquets_nulls_are_no_parameters():
     assert as_stored != tools == reset_outcome(("", {"tools": as_stored})).info["tools"]
 
 
-def test_a_template_that_asks_for_calls_in_another_form_is_refused(recipe, tiny_model, tmp_path):
+@pytest.mark.parametrize(
+    "form",
+    [
+        'Reply {"name": ..., "parameters": ...}',
+        "{% for m in messages if m.tool_calls %}<tool_call>"
+        "<key>{{ m.tool_calls[0].function.arguments.key }}</key></tool_call>{% endfor %}",
+    ],
+)
+def test_a_template_with_calls_in_another_form_is_refused(recipe, tiny_model, tmp_path, form):
     template = (tiny_model / "chat_template.jinja").read_text()
-    asking = '{% if tools %}Reply {"name": ..., "parameters": ...} {{ tools }}{% endif %}'
+    asking = "{% if tools %}{{ tools }}" + form + "{% endif %}"
     (tmp_path / "llama.jinja").write_text(asking + template)
     recipe |= {"env": {"id": f"{PLUGINS}:Adder"}, "agent": {"id": "tool_calling"}}
     with pytest.raises(agentrl.InputError, match=r"another form\. Set agent\.id to react"):

@@ -5,12 +5,14 @@ never decoded and encoded again.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from agentrl.episode import Message
+from agentrl.episode import Action, Message
 from agentrl.errors import InputError, describe
+from agentrl.rollout.agent import Reply
 from agentrl.rollout.encoder import REPLY_SLOT, ChatEncoder
 from agentrl.rollout.reasoning import CLOSE, OPEN, strip_reasoning
 
@@ -25,6 +27,7 @@ _A_TOOL = {
     "description": "A tool.",
     "parameters": {"type": "object", "properties": {}},
 }
+_A_VALUE = "a sample value"
 _SOME_TOOLS: Tools = [{"type": "function", "function": _A_TOOL}]
 _REASONING_OPENER = re.compile(rf"(\s|{OPEN}|{CLOSE})*\Z")
 
@@ -115,8 +118,20 @@ class ChatFormat:
                 return ids[: place + 1]
         return [*self._encoder.continuation(spelled.rstrip()), min(self.stop_ids)]
 
-    def asks_for_other_calls(self, tag: str) -> bool:
-        return tag not in str(self._tokenizer.chat_template) and self._presents_tools
+    def asks_for_other_calls(self, tag: str, act: Callable[[Reply], Action]) -> bool:
+        """By a call as the template writes it, or, if it writes none, by its text."""
+        if not self._presents_tools:
+            return False
+        call = {"name": "tool", "arguments": {"key": _A_VALUE}}
+        calls = [{"id": "call00000", "type": "function", "function": call}]
+        reply = {"role": "assistant", "content": "", "tool_calls": calls}
+        with suppress(InputError):
+            chat = self._render([_QUESTION, reply], _SOME_TOOLS, prompt=False)
+            if _A_VALUE in chat:
+                written = chat[max(0, chat.rfind(tag, 0, chat.index(_A_VALUE))) :]
+                parsed = act(Reply(written, written)).tool_calls
+                return all(each.arguments != call["arguments"] for each in parsed)
+        return tag not in str(self._tokenizer.chat_template)
 
     @cached_property
     def _presents_tools(self) -> bool:
@@ -142,7 +157,7 @@ class ChatFormat:
         return pieces
 
     def _render(
-        self, chat: Sequence[Message | dict[str, str]], tools: Tools = (), prompt: bool = True
+        self, chat: Sequence[Message | dict[str, Any]], tools: Tools = (), prompt: bool = True
     ) -> str:
         messages = [m if isinstance(m, dict) else self._for_template(m) for m in chat]
         try:

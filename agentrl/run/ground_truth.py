@@ -164,8 +164,13 @@ async def _value(
     if len(whole) < min(count, 2):
         raise RunError(f"The continuations of a turn failed:\n{failure_causes(played)}")
     if len(whole) < count:
-        display.say(f"Continuations failed, and are left out:\n{failure_causes(played)}", "yellow")
+        display.say(f"Some continuations failed:\n{failure_causes(played)}", "yellow")
+    if count > 1:
+        plan.charge_cuts(played)
+    elif whole[0].unsettled:  # it has no peers here, and had them in the run
+        whole[0].turns[-1].reward += saved.turns[-1].rewards.get("cut", 0)
     if not evaluated:
         member.estimator.shape(whole)
-    totals = [episode.reward for episode in whole]
+    floor = min(0.0, *(episode.reward for episode in whole))
+    totals = [floor if episode.failed else episode.reward for episode in played]
     return _Value(fmean(totals), variance(totals) / len(totals) if count > 1 else 0.0)

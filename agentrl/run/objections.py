@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from agentrl.config.loss import BUILT_IN_CLIPS
+from agentrl.config.loss import BUILT_IN_CLIPS, LossConfig
 from agentrl.config.schema import Recipe
 from agentrl.env.registry import env_creator
 
@@ -29,8 +29,9 @@ def to_training(recipe: Recipe) -> Iterator[str]:
         yield "trainer.offload.reference: there is a reference only with loss.kl and without LoRA."
     tasks = recipe.rollout.tasks_per_step
     if trainer.passes == 1 and (trainer.mini_batch_tasks or tasks) >= tasks:
-        usual = BUILT_IN_CLIPS.get(loss.policy, (None, None))
-        for name, default in zip(("clip_low", "clip_high"), usual, strict=True):
+        low, high = BUILT_IN_CLIPS.get(loss.policy, (None, None))
+        usual = {"clip_low": low, "clip_high": high, "ratio_guard": None}
+        for name, default in (usual | {"dual_clip": LossConfig().dual_clip}).items():
             if getattr(loss, name) not in (None, default):
                 yield (
                     f"loss.{name} cannot act: with one optimizer step, the ratio is always 1. Set "

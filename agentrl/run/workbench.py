@@ -61,9 +61,10 @@ class Workbench:
         self.max_context = max_context(recipe, files.config)
         self._count_long_prompts()
         for member in plan.members.values() if plan.is_new else ():
-            if (tag := member.make_agent().call_tag) and self.chat.asks_for_other_calls(tag):
+            agent = member.make_agent()
+            if (tag := agent.call_tag) and self.chat.asks_for_other_calls(tag, agent.act):
                 raise InputError(
-                    f"agent.id: {member.recipe.agent.id} reads calls in {tag}, and the model's "
+                    f"agent.id: {member.recipe.agent.id} reads JSON in {tag}, and the model's "
                     "chat template asks for another form. Set agent.id to react."
                 )
 

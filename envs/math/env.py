@@ -62,8 +62,8 @@ class Math(Env):
         if not task.get("prompt") or "answer" not in task:
             raise ValueError(f"a task needs a `prompt` and an `answer`; this has {', '.join(task)}")
         self._gold, self._tried, self._calculated = gold_text(task["answer"]), 0, False
-        if isinstance(opening := task["prompt"], str):  # messages bring their own instructions
-            opening = self._prompt.render(problem=whole_question(task))
+        if isinstance(opening := whole_question(task), str):  # messages bring their instructions
+            opening = self._prompt.render(problem=opening)
         return opening, {"tools": self._toolbox.schemas}
 
     async def step(  # type: ignore[override]

@@ -11,17 +11,22 @@ _OWN = {"prompt", "answer", "solution", "data_source"}
 _log = logging.getLogger(__name__)
 
 
-def whole_question(task: Mapping[str, Any]) -> str:
-    question = task["prompt"]
+def whole_question(task: Mapping[str, Any]) -> Any:
+    """Text, or messages whose last one has the parts that none had."""
+    prompt = task["prompt"]
     row = {name.lower(): value for name, value in task.items() if value}
+    unseen = (name for name, value in row.items() if value not in (prompt, task["answer"]))
+    _list_once(frozenset(unseen) - {*_OWN, *_BEFORE, *_AFTER})
+    texts = [prompt] if isinstance(prompt, str) else [str(each["content"]) for each in prompt]
 
     def parts(names: tuple[str, ...]) -> list[str]:
-        texts = (_spelled(row[name]) for name in names if row.get(name, question) != question)
-        return [text for text in texts if text not in question]
+        spelled = (_spelled(row[name]) for name in names if row.get(name, prompt) != prompt)
+        return [part for part in spelled if not any(part in text for text in texts)]
 
-    unseen = (name for name, value in row.items() if value not in (question, task["answer"]))
-    _list_once(frozenset(unseen) - {*_OWN, *_BEFORE, *_AFTER})
-    return "\n\n".join([*parts(_BEFORE), question, *parts(_AFTER)])
+    whole = "\n\n".join([*parts(_BEFORE), texts[-1], *parts(_AFTER)])
+    if isinstance(prompt, str):
+        return whole
+    return prompt if whole == texts[-1] else [*prompt[:-1], {**prompt[-1], "content": whole}]
 
 
 def _spelled(part: Any) -> str:
