@@ -44,6 +44,5 @@ def test_no_shipped_recipe_pays_for_misbehaviour(name):
 
 
 @pytest.mark.parametrize("game", ["FrozenLake-v1", "CliffWalking-v1"])
-@pytest.mark.filterwarnings("ignore:.*endings")
 def test_nor_does_a_gymnasium_game(game):
-    agentrl.check_env("gym", env={"options": {"id": game}})
+    agentrl.check_env("gym", env={"options": {"id": game}}, skip=["endings"])

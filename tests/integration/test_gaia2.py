@@ -282,7 +282,8 @@ def test_a_training_step_runs(gaia2, endpoint, recipe, tmp_path):
     gaia2["options"]["apps"] = ["SystemApp"]
     tasks = write_lines(tmp_path / "search.jsonl", [{"data": scenario("Oslo")}])
     recipe |= {"model": {"path": config.parent}, "env": gaia2, "agent": {"id": "react"}}
-    agentrl.train(recipe, tasks={"train": tasks}, rollout={"group_size": 8}, run={"steps": 1})
+    rollout = {"group_size": 8, "stop": list("aeiou")}  # an answer that is cut off is not judged
+    agentrl.train(recipe, tasks={"train": tasks}, rollout=rollout, run={"steps": 1})
     (metrics,) = read_metrics(tmp_path / "run")
     assert metrics["failed"] == 0 and metrics["grad_norm"] > 0 and metrics["logprob_gap"] < 1e-4
 
@@ -298,6 +299,7 @@ def test_the_shipped_recipe_runs_a_step(endpoint, real_data, tiny_model, tmp_pat
         "env": {"python": ARE_PYTHON, "workers": 1},
         "env.options": {"judge_url": endpoint.url, "apps": ["SystemApp"]},
         "tasks.train": write_lines(tmp_path / "search.jsonl", [{"data": scenario("Oslo")}]),
+        "tasks.eval": write_lines(tmp_path / "held.jsonl", [{"data": scenario("Bergen")}]),
         "rollout.tasks_per_step": 1,
         "rollout.max_turn_tokens": 4,
     }
