@@ -51,6 +51,19 @@ def attached(url, player):
     return [Attached(url)]
 
 
+def test_evaluation_and_doctor_through_a_server(url, wordle, capsys):
+    """It comes first, since the other tests replace the server's weights."""
+    wordle |= {"engine": {"kind": "vllm", "urls": [url]}, "eval": {"tasks": 4}}
+    assert agentrl.evaluate(wordle)["failed"] == 0
+    doctor(wordle, {})
+    said = capsys.readouterr().out
+    assert "FAIL" not in said
+    for part in ("torchtitan 0.3.0", "attention in fp32", "gloo on 2 ranks", "sync: probe gap"):
+        assert part in said
+    with pytest.raises(agentrl.InputError, match="Training has replaced the weights"):
+        agentrl.evaluate(wordle)
+
+
 @pytest.mark.parametrize(
     "overrides",
     [
@@ -166,16 +179,6 @@ def test_an_empty_folder_is_refused_and_the_server_lives(attached, tmp_path):
             pass
 
     asyncio.run(run())
-
-
-def test_evaluation_and_doctor_through_a_server(url, wordle, capsys):
-    wordle |= {"engine": {"kind": "vllm", "urls": [url]}, "eval": {"tasks": 4}}
-    assert agentrl.evaluate(wordle)["failed"] == 0
-    doctor(wordle, {})
-    said = capsys.readouterr().out
-    assert "FAIL" not in said
-    for part in ("torchtitan 0.3.0", "attention in fp32", "gloo on 2 ranks", "sync: probe gap"):
-        assert part in said
 
 
 def test_killing_the_server_loses_no_task_and_killing_the_run_leaves_no_process(wordle, tmp_path):
