@@ -14,7 +14,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from agentrl.model import decoder
+from agentrl.model import ascend, decoder
 from agentrl.model.devices import kernels_for
 from agentrl.model.parallel import Mesh, local
 from agentrl.trainer import head, rank
@@ -71,6 +71,7 @@ def peak_bytes(setup, config, kind, groups):
             mesh = Mesh(degrees)  # it reads its own tensors, so they must be real
         for target, name, value in _stand_ins(allocations, config, kind, mesh):
             stack.enter_context(patch.object(target, name, value))
+        stack.callback(ascend._compressed_mask.cache_clear)  # or it would keep a fake one
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         stack.enter_context(allocations)
         own = rank.Rank(setup)
