@@ -39,11 +39,13 @@ def reinforce_pp(
 
     def returns(group: Sequence[Trajectory]) -> list[Floats]:
         own = [episode.returns(gamma) for episode in group]
+        if not group_baseline:
+            return own
         # An episode that is over counts with its last return.
         longest = max(map(len, own))
         padded = np.array([np.pad(each, (0, longest - len(each)), "edge") for each in own])
         centred = np.transpose([standardize(turn, normalize=False) for turn in padded.T])
-        return [centred[n, : len(each)] for n, each in enumerate(own)] if group_baseline else own
+        return [centred[n, : len(each)] for n, each in enumerate(own)]
 
     return _whitened(returns, groups, normalize)
 
