@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 from agentrl_recipes.tiny_model import write_tiny_model
 from hypothesis import HealthCheck, settings
+from like_one_process import write_models
+from ranks import gloo_ranks
 
 settings.register_profile(
     "seeded",
@@ -27,6 +29,17 @@ def tiny_model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny") / "model"
     write_tiny_model("wordle", folder)
     return folder
+
+
+@pytest.fixture(scope="module")
+def folders(tiny_model, tmp_path_factory):
+    return write_models(tmp_path_factory.mktemp("models"), tiny_model)
+
+
+@pytest.fixture(scope="module")
+def two(tmp_path_factory):
+    with gloo_ranks(2, tmp_path_factory.mktemp("two")) as on_all:
+        yield on_all
 
 
 @pytest.fixture(scope="session")

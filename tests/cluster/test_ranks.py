@@ -10,7 +10,6 @@ from like_one_process import (
     OFFLOAD,
     assert_like_one_process,
     make_groups,
-    write_models,
 )
 from ranks import gloo_ranks, micro_batches_with_free_memory, train, train_and_save
 from support import episode_of
@@ -20,17 +19,6 @@ from agentrl.engines.protocol import Sampling
 from agentrl.trainer.balancing import in_rounds
 from agentrl.trainer.packing import plan_trees
 from agentrl.trainer.rows import mini_batch
-
-
-@pytest.fixture(scope="module")
-def folders(tiny_model, tmp_path_factory):
-    return write_models(tmp_path_factory.mktemp("models"), tiny_model)
-
-
-@pytest.fixture(scope="module")
-def two(tmp_path_factory):
-    with gloo_ranks(2, tmp_path_factory.mktemp("two")) as on_all:
-        yield on_all
 
 
 @pytest.fixture(scope="module")

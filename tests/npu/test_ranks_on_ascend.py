@@ -9,23 +9,16 @@ from like_one_process import (
     OFFLOAD,
     assert_like_one_process,
     make_groups,
-    write_models,
 )
-from ranks import gloo_ranks, train
+from ranks import train
 
 from agentrl.config.loss import LossConfig
 
 
 @pytest.fixture(scope="module")
-def folders(tiny_model, tmp_path_factory):
-    return write_models(tmp_path_factory.mktemp("models"), tiny_model)
-
-
-@pytest.fixture(scope="module")
-def two(tmp_path_factory):
-    with gloo_ranks(2, tmp_path_factory.mktemp("two")) as on_all:
-        on_all(host_operators.use_in_ranks)
-        yield on_all
+def two(two):
+    two(host_operators.use_in_ranks)
+    return two
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,7 @@ import os
 
 import pytest
 import torch
-from like_one_process import LORA, LOSSES, assert_like_one_process, make_groups, write_models
-from ranks import gloo_ranks
+from like_one_process import LORA, LOSSES, assert_like_one_process, make_groups
 from support import read_metrics
 
 import agentrl
@@ -22,17 +21,6 @@ def test_two_steps_with_a_resume_between_them(recipe, tmp_path, parallel):
     lines = read_metrics(tmp_path / "run")
     assert [line["step"] for line in lines] == [1, 2]
     assert all(line["grad_norm"] > 0 and line["logprob_gap"] < 1e-4 for line in lines)
-
-
-@pytest.fixture(scope="module")
-def folders(tiny_model, tmp_path_factory):
-    return write_models(tmp_path_factory.mktemp("models"), tiny_model)
-
-
-@pytest.fixture(scope="module")
-def two(tmp_path_factory):
-    with gloo_ranks(2, tmp_path_factory.mktemp("two")) as on_all:
-        yield on_all
 
 
 @pytest.mark.parametrize(
