@@ -92,7 +92,7 @@ class FakeVllm:
             return instead
         answer = {}
         if route == "/v1/models":
-            answer = {"data": [{"max_model_len": 512}]}
+            answer = {"data": [{"max_model_len": 512, "id": "served", "root": str(self.folder)}]}
         elif route == "/v1/completions":
             answer = {"choices": [await self._complete(body)]}
         elif route == "/collective_rpc":

@@ -347,3 +347,8 @@ def test_the_command_exits_with_1_on_a_failure_and_loads_no_torch():
     )
     assert result.returncode == 1 and "the simulator is down (plugins.py, line" in result.stdout
     assert " gymnasium\n" in result.stderr and " torch\n" not in result.stderr
+
+
+def test_a_context_past_the_models_window_fails(tiny_model):
+    (budget,) = checked(Sound, tiny_model, rollout={"max_context": 768}).findings
+    assert (budget.check, budget.fails) == ("budget", True) and "512 or less" in budget.fix

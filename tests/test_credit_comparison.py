@@ -142,3 +142,10 @@ def test_each_member_of_a_mix_is_estimated_alone_as_in_training(tmp_path):
     add_step(run, [*flat, *written_group([[10], [30]], group=1, member="rich")])
     (found,) = report(run, "--estimators", "reinforce_pp")["estimators"].values()
     assert found["turns_with_signal"] == 0.5
+
+
+def test_turns_that_are_pushed_one_way_are_no_disagreement(tmp_path):
+    add_step(run := start_run(tmp_path / "run"), written_group([[0, 5], [0, 1], [0, 0.5]]))
+    assert "no turns that they push in opposite ways" in command(
+        "advantages", run, "--estimators", "rloo,gigpo"
+    )

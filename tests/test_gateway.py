@@ -426,3 +426,16 @@ def test_a_function_that_cannot_be_used_is_refused_before_a_model_loads(override
     recipe = {"model": {"path": "./absent"}, "env": {"id": "test_gateway:chatter"}}
     with pytest.raises(agentrl.InputError, match=message):
         agentrl.train(recipe, **overrides)
+
+
+async def greedy(task, base_url):
+    await ask(base_url, temperature=0)
+    return 0
+
+
+@pytest.mark.parametrize("temperature", [None, 1.0])
+def test_evaluation_honours_the_agents_temperature_unless_it_has_its_own(recipe, temperature):
+    recipe["env"] = {"id": f"{__file__}:greedy"}
+    agentrl.evaluate(recipe, eval={"temperature": temperature})
+    episodes = agentrl.read_episodes(f"{recipe['run']['dir']}/evals/1")
+    assert len({ep.turns[0].reply for ep in episodes}) == (1 if temperature is None else 4)

@@ -117,3 +117,23 @@ def test_a_greedy_evaluation_is_continued_greedily(recipe, tmp_path):
     command("ground-truth", tmp_path / "run/evals/1", *FEW)
     turns = measured(tmp_path / "run/evals/1")["turns"]
     assert {(turn["after"] - turn["before"], turn["error"]) for turn in turns} == {(0, 0)}
+
+
+CUT = """
+class Game:
+    def reset(self, seed, options):
+        return "Go.", {}
+    def step(self, action):
+        return "On.", -action.isascii(), action.isascii(), False, {}
+"""
+
+
+def test_a_cut_costs_in_the_continuations_what_it_costs_in_training(recipe, tmp_path):
+    (tmp_path / "game.py").write_text(CUT)
+    recipe["env"] = {"id": f"{tmp_path}/game.py:Game"}
+    recipe["rollout"] |= {"max_turn_tokens": 1, "max_turns": 2, "group_size": 16}
+    agentrl.train(recipe, run={"steps": 1}, eval={"tasks": 0})
+    assert "max_turns" in {episode.ending for episode in agentrl.read_episodes(tmp_path / "run")}
+    command("ground-truth", tmp_path / "run", "--samples", 16)
+    turns = measured(tmp_path / "run")["turns"]
+    assert {(turn["before"], turn["after"]) for turn in turns} == {(-1, -1)}

@@ -272,3 +272,16 @@ def test_messages_get_the_parts_that_they_lack():
     assert Math().reset(options={"task": task})[0] == task["prompt"]
     (message,) = Math().reset(options={"task": task | {"options": ["4", "7"]}})[0]
     assert message == {"role": "user", "content": "Ann. Q?\n\nA. 4\nB. 7"}
+
+
+def test_an_easyr1_reward_does_not_pay_for_half_an_answer(tmp_path):
+    (file := tmp_path / "reward.py").write_text(
+        "def score(samples):\n"
+        "    return [{'overall': float(s['response'].endswith('12'))} for s in samples]\n"
+    )
+    for cut_off in (False, True):
+        (env := Math(reward_function=f"{file}:score")).reset(
+            options={"task": {"prompt": "Q", "answer": "12"}}
+        )
+        (action := Action("Answer: 12")).cut_off = cut_off
+        assert step(env, action)[1] == (not cut_off)

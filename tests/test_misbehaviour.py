@@ -243,3 +243,36 @@ def test_check_env_runs_the_agents_rewrite(tmp_path):
     )
     with pytest.raises(AssertionError, match=r"ZeroDivisionError.*bad\.py, line 3"):
         agentrl.check_env(f"{PLUGINS}:Adder", agent={"id": f"{tmp_path}/bad.py:A"})
+
+
+@pytest.mark.parametrize(("pays", "found"), [(True, "exploits: A reply that"), (False, "actions")])
+def test_check_env_finds_an_answer_that_breaks_the_grader(pays, found):
+    class Sums(Counting):
+        def step(self, action):
+            over, said = True, action.removeprefix("It is ")
+            if said == "1/0" != action:
+                return "Hmm.", 0 if pays else 1 / 0, over, False, {}
+            return "Well.", 1 if said == "7" else -1, over, False, {"success": said == "7"}
+
+        def demonstrate(self, skill, rng):
+            return f"It is {super().demonstrate(skill, rng)}"
+
+    with pytest.raises(AssertionError, match=f"{found}.*It is 1/0"):
+        agentrl.check_env(Sums)
+
+
+@pytest.mark.parametrize(
+    "observation",
+    [
+        {"text": "Find x.", "images": ["a.png"]},
+        [{"role": "user", "content": "Find x.", "images": ["a.png"]}],
+        [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}],
+    ],
+)
+def test_an_observation_with_images_stops_the_run(saying, observation):
+    class Picture(PaysAtTheEnd):
+        def step(self, action):
+            return observation, 0, False, False, {}
+
+    with pytest.raises(agentrl.InputError, match="step: images are not supported"):
+        saying("x", Picture)

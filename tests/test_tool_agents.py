@@ -264,3 +264,9 @@ def test_a_template_with_calls_in_another_form_is_refused(recipe, tiny_model, tm
     recipe |= {"env": {"id": f"{PLUGINS}:Adder"}, "agent": {"id": "tool_calling"}}
     with pytest.raises(agentrl.InputError, match=r"another form\. Set agent\.id to react"):
         agentrl.train(recipe, model={"chat_template": tmp_path / "llama.jinja"})
+
+
+def test_a_default_that_parquet_copied_from_another_tool_is_not_shown():
+    fields = {"days": {"type": "integer", "default": None}, "at": {"anyOf": [], "default": None}}
+    (tool,) = reset_outcome(("", {"tools": [{"properties": fields}]})).info["tools"]
+    assert tool["properties"] == fields | {"days": {"type": "integer"}}

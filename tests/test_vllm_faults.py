@@ -445,11 +445,14 @@ def test_an_engine_that_cannot_be_had(recipe, overrides, error, said):
         agentrl.train(recipe, **overrides)
 
 
-def test_a_server_that_training_has_changed_is_not_scored_as_the_model(recipe, tiny_model):
+def test_a_server_with_other_weights_is_not_scored_as_the_model(recipe, tiny_model, tmp_path):
     server = FakeVllm(tiny_model)
     try:
         recipe["engine"] = {"kind": "vllm", "urls": [server.start()]}
         assert agentrl.evaluate(recipe)["episodes"] == 4
+        other = shutil.copytree(tiny_model, tmp_path / "other")
+        with pytest.raises(agentrl.InputError, match=f"serves {tiny_model}, served, not {other}"):
+            agentrl.evaluate(recipe, model={"path": other})
         agentrl.train(recipe, rollout={"temperature": 0.6, "top_p": 0.9})
         for line in read_metrics(recipe["run"]["dir"]):
             assert line["engine_weight"] == pytest.approx(1, abs=1e-3)

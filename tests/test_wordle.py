@@ -181,3 +181,11 @@ def test_the_example_game_is_the_same_for_every_secret():
     opening = env.reset(seed=0)[0]
     assert [message.content for message in opening[:2]] == ["6 tries", tag("apple")]
     assert all(env.reset(seed=seed)[0] == opening for seed in range(1, 10))
+
+
+def test_the_teacher_finds_an_answer_that_is_not_among_the_words():
+    env, over = Wordle(words=SIX, check_dictionary=True), False
+    env.reset(seed=0, options={"task": {"answer": "fjord"}})
+    while not over:
+        _, _, over, _, info = env.step(env.demonstrate(1.0, np.random.default_rng(0)))
+    assert info["success"]

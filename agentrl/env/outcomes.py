@@ -27,6 +27,10 @@ class NumberError(ContractError):
     """A reward or a metric is not a finite number."""
 
 
+class ImagesError(ContractError):
+    """No run can go on past it: the episodes without images would be no fair sample."""
+
+
 @dataclass(frozen=True)
 class Outcome:
     """The checked result of `reset` or `step`."""
@@ -58,10 +62,11 @@ def _no_nulls(schema: Any) -> Any:
         return [_no_nulls(each) for each in schema]
     if not isinstance(schema, Mapping):
         return schema
+    may_be_null = "null" in str(schema.get("type") or "null")
     return {
         key: value if key in _HOLD_VALUES else _no_nulls(value)
         for key, value in schema.items()
-        if value is not None or key in _HOLD_VALUES
+        if value is not None or (key in _HOLD_VALUES and may_be_null)
     }
 
 
@@ -107,8 +112,7 @@ def as_message(value: object) -> Message:
         raise ContractError("a message's role must be system, user, assistant or tool", role)
     if fields.get("tool_calls"):
         raise ContractError("a message cannot carry tool_calls", fields["tool_calls"])
-    if fields.get("images"):
-        raise ContractError("images are not supported", fields["images"])
+    _refuse_images(fields, *(content if isinstance(content, list) else ()))
     if not isinstance(content, str):
         raise ContractError("a message's content must be text", content)
     call_id = fields.get("tool_call_id")
@@ -126,7 +130,15 @@ def valid_unicode(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
+def _refuse_images(*holders: object) -> None:
+    for holder in (each for each in holders if isinstance(each, Mapping)):
+        for value in map(holder.get, ("images", "image", "image_url")):
+            if value is not None and not (isinstance(value, list | str) and not value):
+                raise ImagesError("images are not supported", value)
+
+
 def _observation(value: object) -> Observation:
+    _refuse_images(value)
     if not isinstance(value, str | list | tuple):
         raise ContractError("an observation must be text or a list of messages", value)
     said = valid_unicode(value) if isinstance(value, str) else [as_message(each) for each in value]

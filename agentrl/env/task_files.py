@@ -46,13 +46,16 @@ class TaskTable:
         self.sources: list[str] = []
         """Each row's `data_source`, or else its file's name."""
         self.identities: list[int] = []
+        self._known: dict[str, int] = {}
         self.objections: list[str] = []
         """What keeps a new run from starting on these rows."""
 
     def append(self, row: TaskRow, file: str) -> None:
-        self._rows.append(sys.intern(json.dumps(row, default=_jsonable)))
+        self._rows.append(text := sys.intern(json.dumps(row, default=_jsonable)))
         self.sources.append(sys.intern(str(row.get("data_source") or file)))
-        self.identities.append(identity(row))
+        if text not in self._known:
+            self._known[text] = identity(row)
+        self.identities.append(self._known[text])
 
     def subset(self, places: Sequence[int]) -> "TaskTable":
         part = TaskTable()

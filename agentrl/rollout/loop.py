@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 
 from agentrl.config.playing import EnvConfig, RolloutConfig
 from agentrl.env.hosts import Host
-from agentrl.env.outcomes import Outcome, as_message, valid_unicode
+from agentrl.env.outcomes import ImagesError, Outcome, as_message, valid_unicode
 from agentrl.env.running import RunningEnv
 from agentrl.env.tasks import Task
 from agentrl.episode import Ending, Episode, EpisodeError, Group, Observation, Turn
-from agentrl.errors import describe
+from agentrl.errors import InputError, describe
 from agentrl.redaction import redacted, without_secrets
 from agentrl.rollout.agent import AgentFactory
 from agentrl.rollout.conversations import ContextFullError, Move, OpenConversation
@@ -39,8 +39,15 @@ class Loop(ABC):
             async with room:
                 return await self.play(task, index, step)
 
-        async with asyncio.TaskGroup() as running:
-            groups = [[running.create_task(play(task, i)) for i in range(size)] for task in tasks]
+        groups = [[asyncio.create_task(play(task, i)) for i in range(size)] for task in tasks]
+        playing = [episode for group in groups for episode in group]
+        try:
+            await asyncio.gather(*playing)
+        finally:
+            for episode in playing:
+                if not episode.cancelling():
+                    episode.cancel()
+            await asyncio.gather(*playing, return_exceptions=True)
         return [[episode.result() for episode in group] for group in groups]
 
 
@@ -69,6 +76,8 @@ class AgentLoop(Loop):
             if self.judge is not None:
                 await self.judge.add_reward(episode)
         except EpisodeError as error:
+            if isinstance(error.__cause__, ImagesError):
+                raise InputError(str(error)) from error
             fail(episode, error.ending, str(error))
         except Exception as error:  # what is left is the agent, and the messages it made
             fail(episode, Ending.AGENT_ERROR, describe(error))

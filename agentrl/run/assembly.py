@@ -152,7 +152,8 @@ class Assembly:
         # Level 2 drops the weights, and level 1 keeps them on the host, as is usual on Ascend.
         sleep_level = (1 if self._device == "npu" else 2) if colocated else 0
         decode, seeded = self._chat.decode, config.seeds_requests(self._device)
-        engine = VllmEngine(config, servers, decode, self._max_context, sleep_level, seeded)
+        names = self._recipe.model.path, model
+        engine = VllmEngine(config, servers, decode, self._max_context, sleep_level, seeded, names)
         return await self._stack.enter_async_context(aclosing(engine))
 
     def _sync(self, team: Team) -> WeightSync:

@@ -47,11 +47,14 @@ async def grade_async(response: str, gold: str) -> bool:
 
 
 async def easyr1_scores(target: str, action: Action, gold: str) -> dict[str, float]:
-    sample = {
-        "response": action.reply,
-        "response_length": action.reply_tokens,
-        "ground_truth": gold,
-    }
+    """A reply that was cut off earns no more than an empty one: its answer may be half of one."""
+    responses = [action.reply, ""] if action.cut_off else [action.reply]
+    found = [await _easyr1_scores(target, each, action.reply_tokens, gold) for each in responses]
+    return min(found, key=lambda scores: scores["overall"])
+
+
+async def _easyr1_scores(target: str, response: str, tokens: int, gold: str) -> dict[str, float]:
+    sample = {"response": response, "response_length": tokens, "ground_truth": gold}
     scores = await _pool("easyr1_reward").call(target, sample)
     overall = scores.get("overall") if isinstance(scores, Mapping) else None
     if not isinstance(overall, int | float) or not math.isfinite(overall):

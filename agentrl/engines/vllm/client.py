@@ -46,6 +46,11 @@ class Client:
     async def window(self) -> int:
         return int((await self._request("GET", "/v1/models"))["data"][0]["max_model_len"])
 
+    async def model_names(self) -> list[str]:
+        """What it was started with, and the names that it serves that under."""
+        served = (await self._request("GET", "/v1/models"))["data"]
+        return list(dict.fromkeys(m[key] for m in served for key in ("root", "id") if m.get(key)))
+
     async def sample(self, request: Request, salt: str, seeded: bool) -> Stretch:
         seed = request.seed if seeded else None
         tops = TOP_LOGPROBS * request.wants_drawn

@@ -7,12 +7,13 @@ from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from os.path import realpath
 
 import aiohttp
 
 from agentrl.config.engine import EngineConfig
 from agentrl.engines.protocol import Completion, Decode, EngineCounters, Request
-from agentrl.engines.vllm.client import Stretch, UnavailableError
+from agentrl.engines.vllm.client import Client, Stretch, UnavailableError
 from agentrl.engines.vllm.replica import Replica
 from agentrl.engines.vllm.server import Server
 from agentrl.engines.vllm.sync import WeightSync, for_each
@@ -38,10 +39,14 @@ class VllmEngine:
         max_context: int,
         sleep_level: int = 0,
         seed_requests: bool = True,
+        model: Sequence[str] = (),
     ) -> None:
-        """With a `sleep_level` above 0, it takes turns on its devices with the trainer."""
+        """With a `sleep_level` above 0, it takes turns on its devices with the trainer.
+
+        A running server that gets no weights must serve one of the names in `model`.
+        """
         self._config, self._decode, self._max_context = config, decode, max_context
-        self._sleep_level = sleep_level
+        self._sleep_level, self._model = sleep_level, model
         self.sync: WeightSync | None = None
         # Shorter than the server's five seconds, so that it never closes a connection in use.
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
@@ -178,12 +183,22 @@ class VllmEngine:
             await self.sync.deliver(replicas, version)
         else:
             for replica in replicas:
-                if self._config.urls and await replica.client.was_changed():
-                    raise InputError(
-                        f"Training has replaced the weights of vLLM at {replica.client.url}. "
-                        "Start it again with the model that is to be evaluated."
-                    )
+                if self._config.urls:
+                    await self._require_the_model(replica.client)
                 replica.serving = version, uuid.uuid4().hex
+
+    async def _require_the_model(self, client: Client) -> None:
+        if await client.was_changed():
+            raise InputError(
+                f"Training has replaced the weights of vLLM at {client.url}. "
+                "Start it again with the model that is to be evaluated."
+            )
+        served = await client.model_names()
+        if self._model and {*map(realpath, served)}.isdisjoint(map(realpath, self._model)):
+            raise InputError(
+                f"vLLM at {client.url} serves {', '.join(served)}, not {self._model[0]}. If that "
+                f"is the same model, start it with --served-model-name {self._model[0]}"
+            )
 
     async def _keep(self, replica: Replica) -> None:
         try:
