@@ -67,7 +67,9 @@ class PaysAtTheEnd(agentrl.Env):
         return "On.", self.last if action == "end" else self.each, action == "end", False, {}
 
 
-@pytest.mark.parametrize(("each", "last", "cut"), [(0, -1, -1), (0, 1, 0), (1, -1, 2), (-3, 0, -6)])
+@pytest.mark.parametrize(
+    ("each", "last", "cut"), [(0, -1, -1), (0, 1, 0), (1, -1, 2), (-3, 0, -6), (-0.25, -1, -1)]
+)
 def test_without_the_hook_only_an_unpaid_cut_takes_the_lowest_total(saying, each, last, cut):
     group = [saying(text, partial(PaysAtTheEnd, each, last), max_turns=2) for text in ("end", "on")]
     for _ in range(2):

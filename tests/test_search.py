@@ -111,9 +111,17 @@ def test_the_outcome_reward_follows_the_formula():
     right = play(teacher, kinds=["city"])[0][-1]
     calls = Action("", [search("mail"), search("rides"), search("nowhere")])
     _, steps = play(lambda env, turn: [calls, f" **{right.upper()}.**"][turn], kinds=["city"])
-    assert [step[1] for step in steps] == [-2, pytest.approx(2 + 4 + 1 / 3 - 0.03)]
+    assert [step[1] for step in steps] == [-2, pytest.approx(2 + 4 + 0 - 0.03)]
     assert total(play(lambda env, turn: f"{right} or Bergen", kinds=["city"])[1]) == -2 - 1
-    assert total(play(lambda env, turn: calls, turns=3)[1]) == pytest.approx(-2 + 1 / 3 - 0.09)
+    assert total(play(lambda env, turn: calls, turns=3)[1]) == pytest.approx(-2 - 2 / 4 - 0.09)
+
+
+def test_more_good_calls_do_not_hide_an_error():
+    def earned(count):
+        calls = Action("", [search("nowhere"), *(search("mail", page=n + 1) for n in range(count))])
+        return total(play(lambda env, turn: [calls, "Nobody"][turn])[1])
+
+    assert earned(1) > earned(2) > earned(9)
 
 
 def test_a_needed_record_pays_once_and_changes_the_state():
@@ -122,7 +130,9 @@ def test_a_needed_record_pays_once_and_changes_the_state():
     _, steps = play(lambda env, turn: moves[turn], kinds=["sender_city"], reward="stepwise")
     assert [step[1] for step in steps] == pytest.approx([-2 + 0.49, -0.01, -0.01, 0.49, 2 + 4])
     states = [step[4]["state"] for step in steps]
-    assert states[0] == states[1] == states[2] != states[3]
+    moves[1:3] = moves[2], second
+    others = [step[4]["state"] for step in play(lambda e, t: moves[t], kinds=["sender_city"])[1]]
+    assert states[0] != states[1] == others[1] and states[2] != others[2]
 
 
 def test_pages_cover_an_app_once():

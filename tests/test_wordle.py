@@ -104,12 +104,12 @@ def test_each_foul_costs_a_turn_and_the_penalty():
     assert "X X X X X" in free[3][0]
 
 
-def test_the_state_key_is_the_set_of_possible_words():
+def test_the_state_key_is_the_possible_words_and_the_guesses_left():
     def key(*guesses):
         return game([tag(guess) for guess in guesses], "apple", words=SIX)[-1][4]["state"]
 
-    assert key("zzzzz") == key("qqqqq") != key("music")
-    assert key("music", "zzzzz") == key("music") != key("house")
+    assert key("zzzzz") == key("qqqqq") != key("music") != key("house")
+    assert key("music", "zzzzz") == key("zzzzz", "music") != key("music")
 
 
 def test_a_large_list_holds_words_out_and_a_short_one_does_not():

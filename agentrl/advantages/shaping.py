@@ -33,8 +33,8 @@ class CutPenalty:
         return cls(min([0.0, *finished]), min([0.0, *turn_rewards]))
 
     def owed(self, rewards: Sequence[float], total: float, forfeited_turns: int) -> float:
-        """`rewards` are the environment's. Where it has paid any, as for survival, they stand."""
-        unpaid = 0.0 if any(rewards) else self.lowest_finished - total
+        """`rewards` are the environment's. Where it has paid, as for survival, they stand."""
+        unpaid = 0.0 if max(rewards, default=0) > 0 else self.lowest_finished - total
         return min(0.0, unpaid, self.worst_turn * forfeited_turns)
 
 

@@ -80,4 +80,5 @@ class Gaia2:
 
     def _for_calls(self) -> dict[str, float]:
         scores = self._call_scores
-        return {"tool_use": fmean(scores or [-1]), "calls": 0.0 - _COST_OF_A_CALL * len(scores)}
+        counted = [1] * (1 in scores) + [-1] * scores.count(-1)  # or padding would hide errors
+        return {"tool_use": fmean(counted or [-1]), "calls": 0.0 - _COST_OF_A_CALL * len(scores)}

@@ -111,11 +111,12 @@ class Search(Env):
 
     def _for_calls(self) -> dict[str, float]:
         scores = self._call_scores
-        return {"tool_use": fmean(scores or [-1]), "calls": 0.0 - _COST_OF_A_CALL * len(scores)}
+        counted = [1] * (1 in scores) + [-1] * scores.count(-1)  # or padding would hide errors
+        return {"tool_use": fmean(counted or [-1]), "calls": 0.0 - _COST_OF_A_CALL * len(scores)}
 
     def _state_key(self) -> str:
-        """Equal whenever the same needed records have come to light."""
-        return " ".join(sorted(self._found))
+        """Equal whenever the same needed records have come to light in as many turns."""
+        return " ".join([f"turn {self._turn}", *sorted(self._found)])
 
 
 def _normalized(answer: str) -> str:

@@ -122,9 +122,9 @@ class Wordle(Env):
         return {name: value - paid[name] for name, value in self._paid.items()}
 
     def _state_key(self) -> str:
-        """Equal whenever the same words are still possible."""
+        """Equal whenever the same words are still possible, with as many guesses left."""
         digest = blake2b(" ".join(self._possible).encode(), digest_size=8).hexdigest()
-        return f"{len(self._possible)} words {digest}"
+        return f"{len(self._possible)} words {digest}, {self._guesses - self._game.turns} left"
 
     def _draw(self, words: tuple[str, ...]) -> str:
         return words[self.np_random.integers(len(words))]
