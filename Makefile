@@ -41,7 +41,7 @@ test-torches: $(TORCHES:%=test-torch-%) test-device-benchmark
 # That torch comes before .venv's own on the path.
 test-torch-%: .venv/installed .venv-torch-%/installed
 	PYTHONPATH=$$(echo $$PWD/.venv-torch-$*/lib/*/site-packages) TESTED_TORCH=$* \
-		$(BIN)/python scripts/loopback_only.py $(BIN)/pytest tests/torches tests/test_kernels.py
+		$(BIN)/python scripts/loopback_only.py $(BIN)/pytest tests/torches tests/model/test_kernels.py
 
 # Offline, in a Python that has only what it names.
 test-device-benchmark: BARE := .venv-torch-$(firstword $(TORCHES))

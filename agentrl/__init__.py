@@ -4,7 +4,7 @@ The names below and those in `agentrl.advantages.__all__` are public. All other 
 """
 
 from agentrl import advantages
-from agentrl.authoring.checking import check_env
+from agentrl.authoring.api import check_env
 from agentrl.engines.endpoint import Endpoint, EndpointError
 from agentrl.env.contract import Env
 from agentrl.env.mcp_tools import McpServer
@@ -17,8 +17,8 @@ from agentrl.errors import InputError, RunError
 from agentrl.rollout.agent import Agent, Reply
 from agentrl.rollout.prompts import Prompt
 from agentrl.rollout.reasoning import strip_reasoning
-from agentrl.run.commands import evaluate, sft, train
-from agentrl.run.episode_files import read_episodes
+from agentrl.run.api import evaluate, sft, train
+from agentrl.store.episode_files import read_episodes
 from agentrl.textfiles import read_text
 
 __all__ = [

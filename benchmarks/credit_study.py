@@ -14,12 +14,12 @@ from agentrl_recipes.tiny_model import write_tiny_model
 
 import agentrl
 from agentrl.config.loading import parse_overrides
-from agentrl.run.credit_comparison import compare, named_estimators
-from agentrl.run.credit_report import ranking_report
-from agentrl.run.ground_truth import measure_ground_truth
-from agentrl.run.ground_truth_file import read_ground_truth
-from agentrl.run.saved_run import SavedRun
-from agentrl.run.sweeps import sweep
+from agentrl.experiments.credit_comparison import compare, named_estimators
+from agentrl.experiments.credit_report import ranking_report
+from agentrl.experiments.ground_truth import measure_ground_truth
+from agentrl.experiments.ground_truth_file import read_ground_truth
+from agentrl.experiments.sweeps import sweep
+from agentrl.store.saved_run import SavedRun
 
 REWARDS = ("outcome", "stepwise")
 # Dividing by a group's spread lowers a correlation by itself, so these are also ranked without.

@@ -16,9 +16,9 @@ from agentrl.episode import Group, VersionSpan
 from agentrl.model.files import open_model
 from agentrl.rollout.chat_format import ChatFormat
 from agentrl.rollout.conversations import TokenConversation, TokenSetup
-from agentrl.rollout.players import Cue
-from agentrl.run.plan import make_plan
-from agentrl.run.scheduler import Scheduler
+from agentrl.rollout.policies import TurnRequest
+from agentrl.rollout.scheduler import Scheduler
+from agentrl.run.setup import make_setup
 from agentrl.trainer.balancing import in_rounds
 from agentrl.trainer.packing import expand, plan_trees
 from agentrl.trainer.rows import mini_batch
@@ -42,13 +42,13 @@ class Endless(Env):
         )
 
 
-class InstantPlayer:
+class InstantPolicy:
     """Answers on the event loop's next pass, so that all episodes are in play together."""
 
     def __init__(self, ids: list[int]) -> None:
         self._ids = ids
 
-    async def reply(self, cue: Cue) -> Completion:
+    async def reply(self, turn: TurnRequest) -> Completion:
         await asyncio.sleep(0)
         count = len(self._ids)
         return Completion(list(self._ids), [-1.0] * count, "stop", [VersionSpan(count, 0)])
@@ -57,11 +57,11 @@ class InstantPlayer:
 async def seconds_per_turn(chat: ChatFormat, episodes: int, turns: int) -> float:
     env = {"id": "benchmarks.overheads:Endless"}
     recipe = load_recipe({"model": {"path": MODEL}, "env": env, "rollout": {"max_turns": turns}})
-    player = InstantPlayer(chat.written_reply("I will try this one: <guess>[crane]</guess>"))
-    conversations = partial(TokenConversation, TokenSetup(chat, player, recipe.rollout, 10**6))
-    with closing(await make_plan("train", recipe, "overheads")) as plan:
-        loop = plan.agent_loop(lambda _: conversations, lambda: None)
-        scheduler = Scheduler(loop.play, plan.tasks, episodes // GROUP, GROUP, episodes)
+    policy = InstantPolicy(chat.written_reply("I will try this one: <guess>[crane]</guess>"))
+    conversations = partial(TokenConversation, TokenSetup(chat, policy, recipe.rollout, 10**6))
+    with closing(await make_setup("train", recipe, "overheads")) as setup:
+        loop = setup.agent_loop(lambda _: conversations, lambda: None)
+        scheduler = Scheduler(loop.play, setup.tasks, episodes // GROUP, GROUP, episodes)
         started = time.perf_counter()
         groups = await scheduler.take(episodes // GROUP, step=1, steps_ahead=0)
         seconds = time.perf_counter() - started

@@ -13,7 +13,7 @@ import numpy as np
 
 from agentrl.env.tasks import Task, TaskStream
 from agentrl.episode import Episode
-from agentrl.run.scheduler import Scheduler, steps_ahead
+from agentrl.rollout.scheduler import Scheduler, steps_ahead
 
 TASKS, GROUP, TURNS, SLOTS, STEPS, SEEDS = 8, 8, 6, 64, 100, 5
 

@@ -18,8 +18,8 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from agentrl.run.episode_files import episode_file, read_table
-from agentrl.run.saved_run import SavedRun
+from agentrl.store.episode_files import episode_file, read_table
+from agentrl.store.saved_run import SavedRun
 from agentrl.viewer.site import CurvesQuery, EpisodeQuery, EpisodesQuery, GroupQuery, Site
 
 EPISODES = 100_000

@@ -4,8 +4,8 @@ import json
 
 from agentrl.config.loading import load_recipe
 from agentrl.episode import Action, Episode, Turn
-from agentrl.run.episode_files import episode_file, write_episodes
-from agentrl.run.folder import RunFolder
+from agentrl.store.episode_files import episode_file, write_episodes
+from agentrl.store.folder import RunFolder
 
 
 def written_episode(rewards, states=None, reply="ok", observation="Go.", **fields):

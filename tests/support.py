@@ -18,7 +18,7 @@ from agentrl.cli import app
 from agentrl.config.playing import EnvConfig, RolloutConfig
 from agentrl.config.training import KernelsConfig, ModelConfig
 from agentrl.engines.protocol import Completion, Sampling
-from agentrl.env.hosts import make_host
+from agentrl.env.pools import make_pool
 from agentrl.env.tasks import Task
 from agentrl.episode import Action, Episode, Turn, VersionSpan
 from agentrl.model.building import Build
@@ -28,7 +28,7 @@ from agentrl.model.files import open_model
 from agentrl.rollout.chat_format import ChatFormat
 from agentrl.rollout.conversations import TokenConversation, TokenSetup
 from agentrl.rollout.loop import AgentLoop
-from agentrl.rollout.players import ModelPlayer
+from agentrl.rollout.policies import ModelPolicy
 from agentrl.trainer.packing import expand, plan_trees
 from agentrl.trainer.rows import mini_batch
 
@@ -134,11 +134,11 @@ def chat_format(tokenizer, more_eos=(), **options):
 
 
 def agent_loop(chat, engine, make_env, make_agent=ChatAgent, context=4096, timeout=60, **limits):
-    player = ModelPlayer(engine, Sampling(stop_ids=chat.stop_ids))
+    policy = ModelPolicy(engine, Sampling(stop_ids=chat.stop_ids))
     env = EnvConfig(id="test-env", timeout=timeout)
     rollout = RolloutConfig(**limits)
-    conversations = partial(TokenConversation, TokenSetup(chat, player, rollout, context))
-    return AgentLoop(env, make_host(env, make_env), make_agent, conversations, rollout)
+    conversations = partial(TokenConversation, TokenSetup(chat, policy, rollout, context))
+    return AgentLoop(env, make_pool(env, make_env), make_agent, conversations, rollout)
 
 
 def play(loop, size=1, row=None):

@@ -7,36 +7,36 @@ from contextlib import closing
 from typing import Any
 
 from agentrl.advantages.shaping import charge_cuts
-from agentrl.authoring.trial import make_trials
+from agentrl.authoring.env_setup import make_env_setups
 from agentrl.engines.protocol import Completion
 from agentrl.env.running import RunningEnv
 from agentrl.episode import Ending, Episode, EpisodeError, Message
 from agentrl.errors import InputError, RunError
+from agentrl.metrics.terminal import Display
 from agentrl.rollout.agent import Agent, Reply
 from agentrl.rollout.conversations import Move, action_for
 from agentrl.rollout.judge import Judge
 from agentrl.rollout.loop import AgentLoop
 from agentrl.rollout.reasoning import strip_reasoning
 from agentrl.rollout.transcript import Context
-from agentrl.run.display import Display
 
 _STOPPED = "stopped"
 
 
 async def play_by_hand(name: str, overrides: Mapping[str, Any]) -> None:
-    trial, *others = await make_trials(name, overrides)
+    setup, *others = await make_env_setups(name, overrides)
     if others:
-        raise InputError(f"{name} mixes several environments. Name one, as in {trial.env.id}.")
-    (task,), recipe, display = trial.tasks.peek(1), trial.recipe, Display()
+        raise InputError(f"{name} mixes several environments. Name one, as in {setup.env.id}.")
+    (task,), recipe, display = setup.tasks.peek(1), setup.recipe, Display()
     judge = None if recipe.judge is None else Judge(recipe.judge)
-    with closing(trial):
+    with closing(setup):
         try:
-            async with trial.instance() as env:
-                make_agent = trial.suited_to(await env.reset(task)).make_agent
+            async with setup.instance() as env:
+                make_agent = setup.suited_to(await env.reset(task)).make_agent
         except EpisodeError as error:
             raise RunError(str(error)) from error
         display.say("End a line with \\ to add another. Ctrl-D stops.\n", "dim")
-        loop = AgentLoop(trial.env, trial.host, make_agent, _AtTheTerminal, recipe.rollout, judge)
+        loop = AgentLoop(setup.env, setup.pool, make_agent, _AtTheTerminal, recipe.rollout, judge)
         episode = await loop.play(task, index=0, step=0)
     if episode.error not in (None, _STOPPED):
         raise RunError(str(episode.error))

@@ -10,7 +10,7 @@ from jinja2 import StrictUndefined, Template
 
 from agentrl.authoring.listing import installed_environments
 from agentrl.errors import InputError
-from agentrl.run import atomic
+from agentrl.store import atomic
 
 _TEMPLATES = Path(__file__).with_name("template")
 _FILES = {

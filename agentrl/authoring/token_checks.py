@@ -1,4 +1,4 @@
-"""The checks that need a tokenizer. They put a playthrough through the real AgentLoop."""
+"""The checks that need a tokenizer. They put a play through the real AgentLoop."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -9,9 +9,9 @@ from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer
 
+from agentrl.authoring.env_setup import EnvSetup
 from agentrl.authoring.findings import Check, Finding
-from agentrl.authoring.playthroughs import Playthrough
-from agentrl.authoring.trial import Trial
+from agentrl.authoring.plays import Play
 from agentrl.config.playing import DEFAULT_CONTEXT
 from agentrl.config.schema import Recipe
 from agentrl.engines.protocol import Completion
@@ -21,7 +21,7 @@ from agentrl.model.files import window
 from agentrl.rollout.chat_format import ChatFormat
 from agentrl.rollout.conversations import TokenConversation, TokenSetup
 from agentrl.rollout.loop import AgentLoop
-from agentrl.rollout.players import Cue
+from agentrl.rollout.policies import TurnRequest
 from agentrl.textfiles import read_text
 
 _SHORTEN = "Shorten the observations and tool schemas, or raise rollout.max_context."
@@ -29,19 +29,19 @@ _SHORTEN = "Shorten the observations and tool schemas, or raise rollout.max_cont
 
 @dataclass
 class _Script:
-    """A player that says a playthrough's actions."""
+    """A policy that repeats the actions of a play."""
 
     chat: ChatFormat
     actions: Sequence[Action]
     lengths: list[int] = field(default_factory=list)
     """Of the replies, before they were cut."""
 
-    async def reply(self, cue: Cue) -> Completion:
+    async def reply(self, turn: TurnRequest) -> Completion:
         action = self.actions[min(len(self.lengths), len(self.actions) - 1)]
-        ids = self.chat.written_reply(cue.agent.spell(action))
+        ids = self.chat.written_reply(turn.agent.spell(action))
         self.lengths.append(len(ids))
-        cut = len(ids) > cue.max_tokens
-        return Completion(ids[: cue.max_tokens], [], "length" if cut else "stop", [])
+        cut = len(ids) > turn.max_tokens
+        return Completion(ids[: turn.max_tokens], [], "length" if cut else "stop", [])
 
 
 class TokenChecks:
@@ -66,14 +66,18 @@ class TokenChecks:
         self._window = recipe.rollout.max_context or usual
         self._limits = recipe.rollout
 
-    async def findings(self, trial: Trial, play: Playthrough) -> list[Finding]:
+    async def findings(self, setup: EnvSetup, play: Play) -> list[Finding]:
         if self._model_window is not None and self._window > self._model_window:
             problem = f"rollout.max_context ({self._window}) is past the model's window."
             return [Finding(Check.BUDGET, problem, f"Set it to {self._model_window} or less.")]
         script = _Script(self._chat, play.actions)
-        setup = TokenSetup(self._chat, script, self._limits, self._window)
+        tokens = TokenSetup(self._chat, script, self._limits, self._window)
         loop = AgentLoop(
-            trial.env, trial.host, trial.make_agent, partial(TokenConversation, setup), self._limits
+            setup.env,
+            setup.pool,
+            setup.make_agent,
+            partial(TokenConversation, tokens),
+            self._limits,
         )
         episode = await loop.play(play.task, index=0, step=0)
         if episode.ending is Ending.PROMPT_TOO_LONG:

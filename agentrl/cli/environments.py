@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from agentrl.authoring.checking import run_checks
+from agentrl.authoring.api import run_checks
 from agentrl.authoring.listing import describe_environments
 from agentrl.authoring.play import play_by_hand
 from agentrl.authoring.scaffold import write_package

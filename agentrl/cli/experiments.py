@@ -9,12 +9,12 @@ import typer
 
 from agentrl.cli.arguments import Overrides, RecipeName
 from agentrl.config.loading import parse_overrides
-from agentrl.run import sweeps
-from agentrl.run.credit_comparison import compare, named_estimators
-from agentrl.run.credit_report import comparison_report, ranking_report
-from agentrl.run.ground_truth import measure_ground_truth
-from agentrl.run.listing import parse_steps
-from agentrl.run.saved_run import SavedRun
+from agentrl.experiments import sweeps
+from agentrl.experiments.argument_lists import parse_steps
+from agentrl.experiments.credit_comparison import compare, named_estimators
+from agentrl.experiments.credit_report import comparison_report, ranking_report
+from agentrl.experiments.ground_truth import measure_ground_truth
+from agentrl.store.saved_run import SavedRun
 
 app = typer.Typer()
 

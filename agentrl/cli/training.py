@@ -7,7 +7,8 @@ import typer
 
 from agentrl.cli.arguments import Overrides, RecipeName
 from agentrl.config.loading import parse_overrides
-from agentrl.run import commands, inspecting
+from agentrl.preflight import api as preflight
+from agentrl.run import api
 
 app = typer.Typer()
 
@@ -23,21 +24,21 @@ def train(
 ) -> None:
     """Train by reinforcement learning. The same command resumes."""
     if dry_run:
-        inspecting.dry_run(recipe, parse_overrides(overrides or []))
+        preflight.dry_run(recipe, parse_overrides(overrides or []))
     else:
-        commands.train(recipe, **parse_overrides(overrides or []))
+        api.train(recipe, **parse_overrides(overrides or []))
 
 
 @app.command()
 def sft(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Train on the environment's teacher, or on a file of chats. The same command resumes."""
-    commands.sft(recipe, **parse_overrides(overrides or []))
+    api.sft(recipe, **parse_overrides(overrides or []))
 
 
 @app.command("eval")
 def evaluate(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Play the evaluation tasks. For a trained model, add model.path=RUN/model."""
-    commands.evaluate(recipe, **parse_overrides(overrides or []))
+    api.evaluate(recipe, **parse_overrides(overrides or []))
 
 
 @app.command()
@@ -49,7 +50,7 @@ def tasks(
     ] = None,
 ) -> None:
     """Print the training tasks as read, a JSON line each."""
-    inspecting.show_tasks(recipe, parse_overrides(overrides or []), parquet)
+    preflight.show_tasks(recipe, parse_overrides(overrides or []), parquet)
 
 
 @app.command()
@@ -75,4 +76,4 @@ def doctor(
     overrides: Overrides = None,
 ) -> None:
     """Check this machine's versions, kernels and collectives. For those it starts a local Ray."""
-    inspecting.doctor(recipe, parse_overrides(overrides or []))
+    preflight.doctor(recipe, parse_overrides(overrides or []))

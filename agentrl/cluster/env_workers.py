@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from agentrl.cluster.connection import connected
 from agentrl.config.schema import Recipe
-from agentrl.env.hosts import ProcessHost
+from agentrl.env.pools import ProcessPool
 from agentrl.env.workers import Worker, WorkerError
 from agentrl.errors import RunError
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from agentrl.cluster.actors import Actor
 
 
-class RayHost(ProcessHost):
+class RayPool(ProcessPool):
     """It connects when the first worker starts, so checking a recipe needs no Ray."""
 
     def __init__(self, recipe: Recipe) -> None:
@@ -42,8 +42,8 @@ class RayHost(ProcessHost):
 class _RayWorker:
     """The actor keeps the deadline, and its child runs the environment and may be killed."""
 
-    def __init__(self, host: RayHost, target: str, python: str | None) -> None:
-        self._host, self._arguments = host, (target, python)
+    def __init__(self, pool: RayPool, target: str, python: str | None) -> None:
+        self._pool, self._arguments = pool, (target, python)
         self._actor: Actor | None = None
         self._retired = False
 
@@ -54,7 +54,7 @@ class _RayWorker:
     def start(self) -> None:
         if self._actor is None and not self._retired:
             try:
-                self._actor = self._host.new_actor()
+                self._actor = self._pool.new_actor()
             except RunError as error:
                 raise WorkerError(str(error)) from error
             self._actor.hold(Worker, *self._arguments)

@@ -25,7 +25,7 @@ T = TypeVar("T")
 _CAUSE_SECONDS = 3
 
 
-class _Member:
+class _RankActor:
     def __init__(self, kind: DeviceKind, neighbours: int, users: Mapping[str, str]) -> None:
         # A cluster that was running already has not seen the shell that started this run.
         os.environ.update({**users, **os.environ})
@@ -55,7 +55,7 @@ class _Member:
         return explaining_memory(lambda: method(self._rank, *args, **kwargs))
 
 
-class RayTeam:
+class RayTrainerGroup:
     def __init__(self, reservation: Reservation, devices: Sequence[int]) -> None:
         places = [reservation.devices[device] for device in devices]
         self._actors = [
@@ -66,26 +66,26 @@ class RayTeam:
         addresses = [place.address for place in places]
         pairs = zip(self._actors, addresses, strict=True)
         kind, users = reservation.kind, users_variables()
-        self._gather([a.hold(_Member, kind, addresses.count(at), users) for a, at in pairs])
-        meeting = addresses[0], self._actors[0].call(_Member.host_meeting, addresses[0])
+        self._gather([a.hold(_RankActor, kind, addresses.count(at), users) for a, at in pairs])
+        meeting = addresses[0], self._actors[0].call(_RankActor.host_meeting, addresses[0])
         self._gather(
             [
-                actor.handle.call.remote(_Member.join, (*meeting, rank, len(devices)), {})
+                actor.handle.call.remote(_RankActor.join, (*meeting, rank, len(devices)), {})
                 for rank, actor in enumerate(self._actors)
             ]
         )
 
     def build(self, setup: RankSetup) -> None:
-        self._on_all(_Member.build, setup)
+        self._on_all(_RankActor.build, setup)
 
     def run(
         self, method: Callable[Concatenate[Rank, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        result: T = self._on_all(_Member.run, method, *args, **kwargs)
+        result: T = self._on_all(_RankActor.run, method, *args, **kwargs)
         return result
 
     def check_collectives(self) -> None:
-        self._on_all(_Member.check_collectives)
+        self._on_all(_RankActor.check_collectives)
 
     def check(self) -> None:
         pings = [actor.handle.__ray_ready__.remote() for actor in self._actors]

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from agentrl.engines.lanes import Lanes, worth_lanes
+from agentrl.engines.contiguous_kv import ContiguousKV, worth_copying
 from agentrl.engines.protocol import Decode, EngineCounters, Request, Sampling
 from agentrl.engines.sampling import distribution, draw
 from agentrl.engines.token_trie import Node, TokenTrie
@@ -61,7 +61,7 @@ class Batcher:
         self.waiting: deque[Generation] = deque()
         self.running: list[Generation] = []
         self._decoded_last: list[Generation] = []
-        self._lanes: Lanes | None = None
+        self._contiguous: ContiguousKV | None = None
 
     def clear(self) -> None:
         """Forget all sequences and everything cached."""
@@ -69,7 +69,7 @@ class Batcher:
         self._trie = TokenTrie(self._trie.capacity)
         self.waiting.clear()
         self.running.clear()
-        self._decoded_last, self._lanes = [], None
+        self._decoded_last, self._contiguous = [], None
 
     def take_counters(self) -> EngineCounters:
         counters, self._counters = self._counters, EngineCounters()
@@ -90,7 +90,7 @@ class Batcher:
         for generation in over:
             self._trie.release(generation.path)
             self.running.remove(generation)
-            self._lanes = None  # the trainer may need their memory next
+            self._contiguous = None  # the trainer may need their memory next
         return over
 
     def _schedule(self) -> list[tuple[Generation, int]]:
@@ -130,28 +130,28 @@ class Batcher:
         tokens = np.array([node.token for g, count in work for node in g.path[-count:]])
         new_slots = np.concatenate([path[-count:] for count, path in segments])
         slots = torch.as_tensor(new_slots, device=self._model.device)
-        lanes = self._lanes_for(work)
+        contiguous = self._contiguous_for(work)
 
         def store(layer: int, k_TNH: Tensor, v_TNH: Tensor) -> tuple[Tensor, Tensor]:
             keys = self._keys[layer].index_copy_(0, slots, k_TNH)
             values = self._values[layer].index_copy_(0, slots, v_TNH)
-            return lanes.store(layer, k_TNH, v_TNH) if lanes else (keys, values)
+            return contiguous.store(layer, k_TNH, v_TNH) if contiguous else (keys, values)
 
-        attend = lanes.attend if lanes else None
+        attend = contiguous.attend if contiguous else None
         self._hidden[slots] = self._model.hidden(tokens, Layout.of(segments), store, attend).float()
 
-    def _lanes_for(self, work: list[tuple[Generation, int]]) -> Lanes | None:
+    def _contiguous_for(self, work: list[tuple[Generation, int]]) -> ContiguousKV | None:
         """Only from the second step of a batch on, since one that keeps changing gains nothing."""
         decoding = [g for g, count in work if count == 1 and g.logprobs]
         is_steady = len(decoding) == len(work) and decoding == self._decoded_last
         self._decoded_last = decoding
-        if not (is_steady and self._lanes and self._lanes.steps_left):
-            self._lanes, paths = None, [g.slots[: len(g.path) - 1] for g in decoding]
-            if is_steady and self._keys.is_cpu and worth_lanes(paths, self._trie.capacity):
-                self._lanes = Lanes(paths, self._keys, self._values)
-        if self._lanes:
-            self._lanes.begin_step()
-        return self._lanes
+        if not (is_steady and self._contiguous and self._contiguous.steps_left):
+            self._contiguous, paths = None, [g.slots[: len(g.path) - 1] for g in decoding]
+            if is_steady and self._keys.is_cpu and worth_copying(paths, self._trie.capacity):
+                self._contiguous = ContiguousKV(paths, self._keys, self._values)
+        if self._contiguous:
+            self._contiguous.begin_step()
+        return self._contiguous
 
     def _sample(self, generations: list[Generation], sampling: Sampling) -> None:
         slots_B = [g.path[-1].slot for g in generations]

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from agentrl.config.playing import EnvConfig
-from agentrl.env.hosts import Seat
 from agentrl.env.outcomes import (
     ContractError,
     Outcome,
@@ -15,6 +14,7 @@ from agentrl.env.outcomes import (
     reset_outcome,
     step_outcome,
 )
+from agentrl.env.pools import EnvHandle
 from agentrl.env.registry import env_spec
 from agentrl.env.tasks import Task
 from agentrl.env.workers import WorkerError
@@ -24,9 +24,9 @@ T = TypeVar("T")
 
 
 class RunningEnv:
-    def __init__(self, config: EnvConfig, seat: Seat) -> None:
+    def __init__(self, config: EnvConfig, handle: EnvHandle) -> None:
         self._config = config
-        self._seat = seat
+        self._handle = handle
         self._built = False
         self._steps = 0
         self.is_out_of_steps = False
@@ -62,7 +62,7 @@ class RunningEnv:
     async def _call(self, method: str, argument: Any, check: Callable[[Any], T]) -> T:
         where = f"{self._config.id}.{method}"
         try:
-            return check(await self._seat.call(method, argument))
+            return check(await self._handle.call(method, argument))
         except ContractError as error:
             raise EpisodeError(Ending.ENV_ERROR, f"{where}: {error}") from error
         except WorkerError as error:

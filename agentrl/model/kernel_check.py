@@ -16,7 +16,7 @@ _TOLERANCES = {torch.float32: 2e-3, torch.bfloat16: 5e-2}  # an NPU's fp32 matmu
 _Function = Callable[..., Tensor]
 
 
-class Finding(NamedTuple):
+class Deviation(NamedTuple):
     kernel: str
     """Its key under `trainer.kernels`."""
     is_right: bool
@@ -40,7 +40,7 @@ def check_kernels(
     dtype: torch.dtype,
     heads: tuple[int, int, int],
     shares: bool = True,
-) -> Iterator[Finding]:
+) -> Iterator[Deviation]:
     """`heads` is the count of query heads, that of key heads, and their size.
 
     Unless the trainer `shares` prefixes, each row has as many queries as keys.
@@ -48,16 +48,18 @@ def check_kernels(
     query_heads, key_heads, size = heads
     generator = torch.Generator().manual_seed(0)
 
-    def compare(name: str, kernel: _Function, plain: _Function, *shapes: Sequence[int]) -> Finding:
+    def compare(
+        name: str, kernel: _Function, plain: _Function, *shapes: Sequence[int]
+    ) -> Deviation:
         inputs = [torch.randn(*shape, generator=generator).to(dtype) for shape in shapes]
         expected = _with_gradients(plain, [each.double() for each in inputs])
         try:
             found = _with_gradients(kernel, [each.to(device) for each in inputs])
         except Exception as error:
-            return Finding(name, False, f"it raised {describe(error)}")
+            return Deviation(name, False, f"it raised {describe(error)}")
         errors = [_relative_error(*pair) for pair in zip(found, expected, strict=True)]
         detail = f"relative error {errors[0]:.0e} forward, {np.max(errors[1:]):.0e} backward"
-        return Finding(name, bool(np.max(errors) <= _TOLERANCES[dtype]), detail)
+        return Deviation(name, bool(np.max(errors) <= _TOLERANCES[dtype]), detail)
 
     # A long row; fewer queries than keys, before and past position 512; and a lone token.
     trunk = np.arange(600)

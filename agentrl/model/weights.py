@@ -118,7 +118,7 @@ def _pieces(name: str, weight: Tensor, stored: Mapping[str, Any]) -> Iterator[_P
             yield _Piece(_expert_name(name, number), shape[1:], region[1:], target)
 
 
-def fingerprint(folder: Path) -> int:
+def weights_checksum(folder: Path) -> int:
     """Of each tensor's first row. Training changes those, and reading all would take minutes."""
     total = 0
     with _opened(folder) as stored:

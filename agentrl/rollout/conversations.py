@@ -15,7 +15,7 @@ from agentrl.env.running import RunningEnv
 from agentrl.episode import Action, Ending, Episode, EpisodeError, Message, ToolCall
 from agentrl.rollout.agent import Agent, Reply
 from agentrl.rollout.chat_format import ChatFormat
-from agentrl.rollout.players import Cue, Player
+from agentrl.rollout.policies import Policy, TurnRequest
 from agentrl.rollout.reasoning import strip_reasoning, with_reasoning
 from agentrl.rollout.transcript import Context, Transcript, through_stop_string
 
@@ -51,7 +51,7 @@ Model = Callable[[RolloutConfig], OpenConversation]
 @dataclass(frozen=True)
 class TokenSetup:
     chat: ChatFormat
-    player: Player
+    policy: Policy
     limits: RolloutConfig
     max_context: int
 
@@ -68,7 +68,7 @@ class TokenConversation(Transcript):
     async def next_move(
         self, seed: int, max_tokens: int | None = None, stop: Sequence[str] = (), **asked: float
     ) -> Move:
-        """`max_tokens` and `stop` narrow the recipe's limits, and `asked` is as in a Cue."""
+        """`max_tokens` and `stop` narrow the recipe's limits. For `asked`, see TurnRequest."""
         context, limits = self.context(), self.setup.limits
         if (room := self.room(context)) < 1:
             raise ContextFullError(
@@ -76,8 +76,10 @@ class TokenConversation(Transcript):
             )
         self._stop_strings = stop = (*limits.stop, *self._agent.stop, *stop)
         most = min(room, max_tokens or room)
-        cue = Cue(context.ids, most, seed, stop, self._env, self._agent, self._group, asked)
-        return self.move(context, await self.setup.player.reply(cue))
+        turn = TurnRequest(
+            context.ids, most, seed, stop, self._env, self._agent, self._group, asked
+        )
+        return self.move(context, await self.setup.policy.reply(turn))
 
     def move(self, context: Context, completion: Completion) -> Move:
         """Add a reply to the chat."""

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from agentrl.config.playing import EnvConfig, RolloutConfig
-from agentrl.env.hosts import Host
 from agentrl.env.outcomes import ImagesError, Outcome, as_message, valid_unicode
+from agentrl.env.pools import EnvPool
 from agentrl.env.running import RunningEnv
 from agentrl.env.tasks import Task
 from agentrl.episode import Ending, Episode, EpisodeError, Group, Observation, Turn
@@ -54,7 +54,7 @@ class Loop(ABC):
 @dataclass(frozen=True)
 class AgentLoop(Loop):
     env_config: EnvConfig
-    host: Host
+    pool: EnvPool
     make_agent: AgentFactory
     open_conversation: OpenConversation
     limits: RolloutConfig
@@ -63,8 +63,8 @@ class AgentLoop(Loop):
 
     async def play(self, task: Task, index: int, step: int) -> Episode:
         episode = new_episode(self.env_config, task, index, step)
-        async with self.host.seat() as seat:
-            await self._play_in(RunningEnv(self.env_config, seat), episode, task)
+        async with self.pool.acquire() as handle:
+            await self._play_in(RunningEnv(self.env_config, handle), episode, task)
         self.on_episode()
         return episode
 

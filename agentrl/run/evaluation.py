@@ -5,32 +5,34 @@ from functools import partial
 from agentrl.engines.endpoint import Endpoint
 from agentrl.episode import Episode
 from agentrl.errors import RunError
+from agentrl.metrics.statistics import failure_causes
+from agentrl.metrics.terminal import Display
 from agentrl.rollout.conversations import EndpointConversation, Model
-from agentrl.run.display import Display
-from agentrl.run.plan import Plan
-from agentrl.run.statistics import failure_causes
+from agentrl.run.setup import RunSetup
 
 
-async def play_evaluation(plan: Plan, model: Model, display: Display, step: int) -> list[Episode]:
-    samples = plan.recipe.eval.samples
-    display.phase("Evaluating", len(plan.eval_tasks) * samples)
-    loop = plan.agent_loop(lambda own: model(plan.recipe.eval.applied_to(own)), display.advance)
-    groups = await loop.play_groups(plan.eval_tasks, samples, step)
+async def play_evaluation(
+    setup: RunSetup, model: Model, display: Display, step: int
+) -> list[Episode]:
+    samples = setup.recipe.eval.samples
+    display.phase("Evaluating", len(setup.eval_tasks) * samples)
+    loop = setup.agent_loop(lambda own: model(setup.recipe.eval.applied_to(own)), display.advance)
+    groups = await loop.play_groups(setup.eval_tasks, samples, step)
     episodes = [episode for group in groups for episode in group]
-    for member in plan.members:
+    for member in setup.members:
         own = [episode for episode in episodes if episode.member == member]
         if not own:  # its file is too small to spare any
             continue
         if all(episode.failed for episode in own):
             of = "" if member is None else f" of mix.{member}"
             raise RunError(f"Every evaluation episode{of} failed:\n{failure_causes(own)}")
-        plan.charge_cuts(own)  # a task may have one episode, so all are its peers
+        setup.charge_cuts(own)  # a task may have one episode, so all are its peers
     if causes := failure_causes(episodes):
         display.say(f"Some evaluation episodes failed:\n{causes}", "yellow")
     return episodes
 
 
-def endpoint_model(plan: Plan, url: str) -> Model:
-    recipe = plan.recipe
+def endpoint_model(setup: RunSetup, url: str) -> Model:
+    recipe = setup.recipe
     endpoint = Endpoint(url, recipe.model.path, recipe.eval.api_key)
     return lambda limits: partial(EndpointConversation, endpoint, limits)

@@ -9,26 +9,28 @@ from agentrl.model.building import Build
 from agentrl.model.decoder import Decoder
 from agentrl.model.files import ModelFiles, open_model
 from agentrl.model.lora import write_adapter as write_peft
-from agentrl.model.weights import fingerprint, write_description, write_weights
-from agentrl.run import atomic
-from agentrl.run.folder import RunFolder
-from agentrl.trainer.rank import Rank, Team
+from agentrl.model.weights import weights_checksum, write_description, write_weights
+from agentrl.store import atomic
+from agentrl.store.folder import RunFolder
+from agentrl.trainer.rank import Rank, TrainerGroup
 from agentrl.trainer.state_files import load_state
 
 _FILE_BYTES = 2**31
 
 
-def write_model(team: Team, source: ModelFiles, target: Path, dtype: torch.dtype) -> None:
+def write_model(
+    trainers: TrainerGroup, source: ModelFiles, target: Path, dtype: torch.dtype
+) -> None:
     with atomic.replacing(target) as partial:
         partial.mkdir()
-        team.run(Rank.write_weights, partial.resolve(), dtype, _FILE_BYTES)
+        trainers.run(Rank.write_weights, partial.resolve(), dtype, _FILE_BYTES)
         write_description(source, partial, dtype)
 
 
-def write_adapter(team: Team, base_model: str, target: Path) -> None:
+def write_adapter(trainers: TrainerGroup, base_model: str, target: Path) -> None:
     with atomic.replacing(target) as partial:
         partial.mkdir()
-        team.run(Rank.write_adapter, partial.resolve(), base_model)
+        trainers.run(Rank.write_adapter, partial.resolve(), base_model)
 
 
 def export_checkpoint(
@@ -48,7 +50,7 @@ def export_checkpoint(
     if target.exists():
         raise InputError(f"{target} exists already. Name another folder with --to.")
     files = open_model(recipe.model)
-    if trainer.lora is not None and fingerprint(files.folder) != progress.reference_checksum:
+    if trainer.lora is not None and weights_checksum(files.folder) != progress.reference_checksum:
         raise InputError(f"The weights in {recipe.model.path}, this run's base, have changed.")
     model = Decoder(files, Build(2, lora=trainer.lora))
     dtype = torch.bfloat16 if bf16 else torch.float32

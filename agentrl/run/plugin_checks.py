@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 from gymnasium.spaces import Discrete
 from pydantic import ValidationError
 
-from agentrl.cluster.env_workers import RayHost
+from agentrl.cluster.env_workers import RayPool
 from agentrl.config.playing import EnvConfig
 from agentrl.config.problems import explain
 from agentrl.config.schema import Recipe
 from agentrl.env.contract import has_teacher
-from agentrl.env.hosts import Host, make_host
+from agentrl.env.pools import EnvPool, make_pool
 from agentrl.env.registry import AgentFunction, EnvFactory, env_creator, env_factory
 from agentrl.env.workers import WorkerError
 from agentrl.errors import AbsentError, InputError, describe
@@ -54,11 +54,11 @@ def agent_function(recipe: Recipe, needs_teacher: bool) -> AgentFunction | None:
     return function
 
 
-async def checked_host(recipe: Recipe, needs_teacher: bool) -> Host:
+async def checked_pool(recipe: Recipe, needs_teacher: bool) -> EnvPool:
     assert recipe.env is not None
     if recipe.env.python is not None:  # only that Python can import it
         await _check_in_its_own_python(recipe.env, recipe.env.python)
-        return _host(recipe, None)
+        return _pool(recipe, None)
     make_env = env_factory(recipe.env)
     env: Any = construct("env", make_env)
     with suppress(Exception):  # it may well expect a reset first
@@ -75,23 +75,23 @@ async def checked_host(recipe: Recipe, needs_teacher: bool) -> Host:
         raise InputError(
             f"{recipe.env.id} has no teacher. Give it a `demonstrate` method, or set sft.chats."
         )
-    return _host(recipe, make_env)
+    return _pool(recipe, make_env)
 
 
-def _host(recipe: Recipe, make_env: EnvFactory | None) -> Host:
+def _pool(recipe: Recipe, make_env: EnvFactory | None) -> EnvPool:
     assert recipe.env is not None
-    return RayHost(recipe) if recipe.env.runs_in == "ray" else make_host(recipe.env, make_env)
+    return RayPool(recipe) if recipe.env.runs_in == "ray" else make_pool(recipe.env, make_env)
 
 
 async def _check_in_its_own_python(config: EnvConfig, python: str) -> None:
     if shutil.which(Path(python).expanduser()) is None:
         raise AbsentError(f"env.python: there is no program {python}.")
-    with closing(make_host(config, None)) as host:
+    with closing(make_pool(config, None)) as pool:
         try:
-            async with host.seat() as seat:
-                if (known := await seat.call("options", None)) is not None:
+            async with pool.acquire() as handle:
+                if (known := await handle.call("options", None)) is not None:
                     check_names("env.options", config.id, known, config.options)
-                await seat.call("__init__", None)
+                await handle.call("__init__", None)
         except (WorkerError, TimeoutError) as error:
             raise InputError(f"env: in {python}, {config.id} {error}") from error
 

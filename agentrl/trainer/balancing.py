@@ -17,7 +17,7 @@ _KEYS_PER_TOKEN_AND_WIDTH = 6
 
 
 @dataclass(frozen=True)
-class Deal(Generic[R]):
+class RankBatches(Generic[R]):
     trees: list[Tree[R]]
     """Those of all ranks."""
     own: list[Tree[R]]
@@ -26,7 +26,7 @@ class Deal(Generic[R]):
         return map(expand, self.own)
 
 
-def deal(rows: Sequence[R], model: Decoder, config: TrainerConfig) -> Deal[R]:
+def deal(rows: Sequence[R], model: Decoder, config: TrainerConfig) -> RankBatches[R]:
     longest = max((len(row.ids) for row in rows), default=0)
     mesh, free = model.mesh, free_bytes(model.device)
     kind = cast(DeviceKind, model.device.type)
@@ -35,7 +35,7 @@ def deal(rows: Sequence[R], model: Decoder, config: TrainerConfig) -> Deal[R]:
     trees = plan_trees(rows, tokens, config.share_prefixes)
     if mesh.data_ranks > 1:
         trees = in_rounds(trees, mesh.data_ranks, model.config.hidden_size)
-    return Deal(trees, trees[mesh.data_rank :: mesh.data_ranks])
+    return RankBatches(trees, trees[mesh.data_rank :: mesh.data_ranks])
 
 
 def in_rounds(trees: Sequence[Tree[R]], ranks: int, width: int) -> list[Tree[R]]:

@@ -13,7 +13,7 @@ from agentrl.episode import Ending, Episode, Group
 from agentrl.model.attention import Ints
 from agentrl.model.decoder import Decoder
 from agentrl.trainer import head
-from agentrl.trainer.balancing import Deal, deal
+from agentrl.trainer.balancing import RankBatches, deal
 from agentrl.trainer.optimizer import Optimizer
 from agentrl.trainer.packing import by_row
 from agentrl.trainer.report import mean
@@ -74,7 +74,7 @@ class Critic:
             norms.append(self.optimizer.step(lr))
         return {"loss": mean(losses), "grad_norm": mean(norms)}
 
-    def _deal(self, episodes: Sequence[Episode]) -> Deal[_Row]:
+    def _deal(self, episodes: Sequence[Episode]) -> RankBatches[_Row]:
         rows = []
         firsts = accumulate((len(episode.turns) + 1 for episode in episodes), initial=0)
         for episode, place in zip(episodes, firsts, strict=False):

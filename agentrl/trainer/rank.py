@@ -216,7 +216,7 @@ class Rank:
         return self.trainer.optimizer.state() | {f"critic.{k}": v for k, v in critic.items()}
 
 
-class Team(Protocol):
+class TrainerGroup(Protocol):
     """The ranks, wherever they are. Use it on the compute thread."""
 
     def run(
@@ -229,7 +229,7 @@ class Team(Protocol):
 
 
 @dataclass(frozen=True)
-class LocalTeam:
+class LocalTrainerGroup:
     rank: Rank
 
     def run(

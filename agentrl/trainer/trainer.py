@@ -15,7 +15,7 @@ from agentrl.config.training import TrainerConfig
 from agentrl.engines.protocol import PLAIN, Sampling
 from agentrl.episode import Group
 from agentrl.model.decoder import Decoder
-from agentrl.trainer.balancing import Deal, deal
+from agentrl.trainer.balancing import RankBatches, deal
 from agentrl.trainer.head import Scores, score
 from agentrl.trainer.losses import PolicyLoss, Tokens, divergence, likelihood_loss
 from agentrl.trainer.optimizer import Optimizer
@@ -97,7 +97,7 @@ class Trainer:
                 np.add.at(sums, row.sequences, terms.numpy())
         return list(np.sum(self._model.mesh.from_data_ranks(sums), axis=0).tolist())
 
-    def _accumulate_gradient(self, rows: Deal[Row], weights_moved: bool) -> Tally:
+    def _accumulate_gradient(self, rows: RankBatches[Row], weights_moved: bool) -> Tally:
         tally, loss = Tally(), self._loss
         by_sequence = loss is not None and loss.sequence_unit is not None
         spread = by_sequence and weights_moved and _sequences_span_batches(rows)
@@ -148,7 +148,9 @@ class Trainer:
         )
 
     @torch.no_grad()
-    def _score_before_updating(self, deals: list[Deal[Row]], groups: Sequence[Group]) -> Tally:
+    def _score_before_updating(
+        self, deals: list[RankBatches[Row]], groups: Sequence[Group]
+    ) -> Tally:
         """The passes without gradients, each only where something needs it."""
         assert self._loss is not None
         # The first mini-batch is trained on the old weights, so it scores itself.
@@ -162,7 +164,7 @@ class Trainer:
             self._score_reference(deals, tally)
         return Tally.sum_of(self._model.mesh.from_data_ranks(tally))
 
-    def _score_reference(self, deals: list[Deal[Row]], tally: Tally) -> None:
+    def _score_reference(self, deals: list[RankBatches[Row]], tally: Tally) -> None:
         assert self._reference is not None
         with self._reference() as reference:
             for batch in (batch for rows in deals for batch in rows):
@@ -171,7 +173,7 @@ class Trainer:
                     row.reference_logprobs = logprobs
 
     @torch.no_grad()
-    def _sequence_log_ratios(self, rows: Deal[Row], tally: Tally) -> NDArray[np.float64]:
+    def _sequence_log_ratios(self, rows: RankBatches[Row], tally: Tally) -> NDArray[np.float64]:
         count = _sequence_count([branch.row for tree in rows.trees for branch in tree])
         sums = sum(_sequence_sums(b, self._score_policy(_counted(b, tally)), count) for b in rows)
         return _means(self._model.mesh.from_data_ranks(np.asarray(sums)))
@@ -201,7 +203,7 @@ class Trainer:
             if row.engine_drawn_logprobs is not None:
                 row.engine_log_ratio = drawn - row.engine_drawn_logprobs
 
-    def _deal(self, rows: Sequence[Row]) -> Deal[Row]:
+    def _deal(self, rows: Sequence[Row]) -> RankBatches[Row]:
         return deal(rows, self._model, self._config)
 
     def _joined(self, arrays: Sequence[Any]) -> Tensor:
@@ -221,7 +223,7 @@ def _sequence_count(rows: Sequence[Row]) -> int:
     return 1 + max(int(row.sequences.max()) for row in rows)
 
 
-def _sequences_span_batches(rows: Deal[Row]) -> bool:
+def _sequences_span_batches(rows: RankBatches[Row]) -> bool:
     held = [{n for row, _ in tree for n in np.unique(row.sequences)} for tree in rows.trees]
     return sum(map(len, held)) > len(set().union(*held))
 

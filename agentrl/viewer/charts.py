@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.ticker import MaxNLocator
 
 from agentrl.advantages.trajectory import Floats
-from agentrl.run.saved_run import Curve, smoothed
+from agentrl.store.saved_run import Curve, smoothed
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 50, 408, 10, 178
 _MAX_POINTS = 360  # about one for each pixel

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, FiniteFloat
 
 from agentrl.episode import Ending, Split
 from agentrl.errors import InputError
-from agentrl.run.episode_files import episode_files, read_table
+from agentrl.store.episode_files import episode_files, read_table
 
 PAGE_SIZE = 100
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from agentrl.advantages.credit import Estimator, recomputed
 from agentrl.episode import Episode, Split
 from agentrl.errors import InputError
-from agentrl.run.episode_files import episode_file, read_episodes
-from agentrl.run.ground_truth_file import MeasuredTurn, fingerprint, read_ground_truth
-from agentrl.run.saved_run import SavedRun, played_groups
+from agentrl.experiments.ground_truth_file import MeasuredTurn, fingerprint, read_ground_truth
+from agentrl.store.episode_files import episode_file, read_episodes
+from agentrl.store.saved_run import SavedRun, played_groups
 from agentrl.viewer.episode_index import Stamp, stamp
 
 AS_TRAINED = "as trained"

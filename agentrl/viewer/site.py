@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field
 from agentrl.advantages.credit import has_signal
 from agentrl.episode import Ending, Split
 from agentrl.errors import InputError, suggest
-from agentrl.run.credit_comparison import named_estimators
+from agentrl.experiments.credit_comparison import named_estimators
 from agentrl.seeds import derive_seed
 from agentrl.viewer.charts import Series, chart
 from agentrl.viewer.episode_index import PAGE_SIZE, Filter

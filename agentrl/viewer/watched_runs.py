@@ -6,9 +6,9 @@ from pathlib import Path
 
 from agentrl.config.schema import Recipe
 from agentrl.errors import InputError, suggest
-from agentrl.run.folder import RunFolder
-from agentrl.run.saved_run import Curve, SavedRun, runs_under
-from agentrl.run.warning_signs import WarningSigns
+from agentrl.metrics.warning_signs import WarningSigns
+from agentrl.store.folder import RunFolder
+from agentrl.store.saved_run import Curve, SavedRun, runs_under
 from agentrl.viewer.episode_index import EpisodeIndex, Stamp, stamp
 
 

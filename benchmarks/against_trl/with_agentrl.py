@@ -9,8 +9,8 @@ from unittest.mock import patch
 
 import agentrl
 from agentrl.engines.protocol import Engine, Sampling
-from agentrl.rollout.players import ModelPlayer
-from agentrl.run.display import Display
+from agentrl.metrics.terminal import Display
+from agentrl.rollout.policies import ModelPolicy
 from benchmarks.against_trl.workloads import LEARNING_RATE, WORKLOADS, Measured
 from benchmarks.machine import peak_bytes
 
@@ -32,8 +32,8 @@ def main(name: str, model: str, steps: int, output: Path) -> None:
             peak_bytes=peak_bytes(),
         ).append_to(output)
 
-    def never_stopping(engine: Engine, sampling: Sampling, wants_drawn: bool) -> ModelPlayer:
-        return ModelPlayer(engine, replace(sampling, stop_ids=frozenset()), wants_drawn)
+    def never_stopping(engine: Engine, sampling: Sampling, wants_drawn: bool) -> ModelPolicy:
+        return ModelPolicy(engine, replace(sampling, stop_ids=frozenset()), wants_drawn)
 
     recipe = {
         "model": {"path": model},
@@ -53,7 +53,7 @@ def main(name: str, model: str, steps: int, output: Path) -> None:
     }
     with (
         patch.object(Display, "step", record),
-        patch("agentrl.run.workbench.ModelPlayer", never_stopping),
+        patch("agentrl.run.runtime.ModelPolicy", never_stopping),
     ):
         agentrl.train(recipe)
 

@@ -3,7 +3,7 @@
 import torch
 
 from agentrl.config.loading import load_recipe
-from agentrl.run.memory_estimate import TrainerEstimate
+from agentrl.preflight.memory_estimate import TrainerEstimate
 from agentrl.trainer.memory import RESERVE
 from agentrl.trainer.rank import Rank, RankSetup
 from benchmarks.device.bench import Bench, Figures

@@ -1,7 +1,7 @@
 from contextlib import closing
 from pathlib import Path
 
-from test_ascend_launch import BOTH, TRAINERS, as_c_sees_them
+from engines.test_ascend_launch import BOTH, TRAINERS, as_c_sees_them
 
 from agentrl.cluster.connection import connected
 from agentrl.config.loading import load_recipe
@@ -16,12 +16,12 @@ def test_a_rank_takes_its_nodes_value_then_the_users_then_ours(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
     monkeypatch.setenv("CPU_AFFINITY_CONF", "0")
     with connected(load_recipe({"model": {"path": "none"}})):
-        from agentrl.cluster.ranks import RayTeam
+        from agentrl.cluster.ranks import RayTrainerGroup
         from agentrl.cluster.reservation import Reservation
 
         # The node is running, and sees these no more.
         monkeypatch.setenv("CPU_AFFINITY_CONF", "2")
         monkeypatch.setenv("TASK_QUEUE_ENABLE", "1")
         with closing(Reservation("cpu", 1)) as reservation:
-            seen = RayTeam(reservation, [0])._on_all(on_an_npu)
+            seen = RayTrainerGroup(reservation, [0])._on_all(on_an_npu)
     assert seen == TRAINERS | BOTH | {"CPU_AFFINITY_CONF": "0", "TASK_QUEUE_ENABLE": "1"}

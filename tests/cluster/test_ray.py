@@ -11,8 +11,8 @@ from pathlib import Path
 
 import psutil
 import pytest
+from recipes.test_shipped_recipes import run_one_step
 from support import PLUGINS, read_metrics
-from test_shipped_recipes import run_one_step
 from watching import VLLM_PYTHON, running
 
 import agentrl

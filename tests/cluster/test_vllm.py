@@ -10,8 +10,8 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+from engines.test_vllm_faults import engine_on
 from support import load_oracle, oracle_logprobs, read_metrics
-from test_vllm_faults import engine_on
 from watching import VLLM_PYTHON, running
 
 import agentrl
@@ -20,7 +20,7 @@ from agentrl.engines.protocol import Request, Sampling
 from agentrl.engines.vllm.client import Client
 from agentrl.engines.vllm.launch import plan_launch
 from agentrl.engines.vllm.server import AttachedServer, LocalServer
-from agentrl.run.inspecting import doctor
+from agentrl.preflight.api import doctor
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,7 @@
+from engines.test_engine import assert_true_logprobs, generate, request, two_letters
 from support import episode_of, load_decoder, load_oracle
-from test_engine import assert_true_logprobs, generate, request, two_letters
-from test_gradients import assert_same_gradients, gradients_of, oracle_gradients
 from torch._dynamo.utils import counters
+from trainer.test_gradients import assert_same_gradients, gradients_of, oracle_gradients
 
 from agentrl.config.loss import LossConfig
 from agentrl.config.training import TrainerConfig

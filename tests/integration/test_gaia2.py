@@ -11,8 +11,8 @@ import jsonschema
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from recipes.test_shipped_recipes import run_one_step
 from support import read_metrics, write_lines, write_model
-from test_shipped_recipes import run_one_step
 from transformers import AutoTokenizer
 
 import agentrl

@@ -11,7 +11,7 @@ import yaml
 from support import PLUGINS, read_metrics
 
 import agentrl
-from agentrl.run import trackers
+from agentrl.metrics import trackers
 
 OFFLINE = {"run.wandb": "offline", "run.swanlab": "offline", "run.project": "credit"}
 SECRET = "sk-not-for-the-logs"

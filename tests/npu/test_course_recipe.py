@@ -10,7 +10,7 @@ from support import command, read_metrics, write_model
 from watching import VLLM_PYTHON
 
 import agentrl
-from agentrl.cluster.ranks import RayTeam
+from agentrl.cluster.ranks import RayTrainerGroup
 from agentrl.config.training import KernelsConfig, ParallelConfig
 from agentrl.trainer.rank import Rank
 
@@ -41,7 +41,7 @@ def train(player, tmp_path, monkeypatch):
     """Gives each optimizer step's gradient: the ranks', and the plain path's in fp32."""
 
     def run_recipe(*overrides):
-        build, run, beside, found = RayTeam.build, RayTeam.run, [], []
+        build, run, beside, found = RayTrainerGroup.build, RayTrainerGroup.run, [], []
 
         def build_all(team, setup):
             team._on_all(prepare)
@@ -55,8 +55,8 @@ def train(player, tmp_path, monkeypatch):
                 found.append(run(team, results))
             return result
 
-        monkeypatch.setattr(RayTeam, "build", build_all)
-        monkeypatch.setattr(RayTeam, "run", run_all)
+        monkeypatch.setattr(RayTrainerGroup, "build", build_all)
+        monkeypatch.setattr(RayTrainerGroup, "run", run_all)
         monkeypatch.setenv("PYTHONPATH", f"{Path(__file__).parent}:{Path(__file__).parents[1]}")
         monkeypatch.setenv("VLLM_PYTHON", VLLM_PYTHON)
         where = [f"model.path={player}", f"run.dir={tmp_path}", "eval.tasks=2"]

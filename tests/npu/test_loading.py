@@ -4,12 +4,12 @@ import os
 import subprocess
 import sys
 
-from test_ascend_launch import BOTH, TRAINERS
-from test_doctor import ENGINE, install
+from engines.test_ascend_launch import BOTH, TRAINERS
+from preflight.test_doctor import ENGINE, install
 
 from agentrl.config.engine import EngineConfig
-from agentrl.run.installation import engines_python, this_python
-from agentrl.run.versions import check_engine, check_trainer
+from agentrl.preflight.installation import engines_python, this_python
+from agentrl.preflight.versions import check_engine, check_trainer
 
 SPY = r"""
 #define _GNU_SOURCE
@@ -27,7 +27,7 @@ def test_no_launch_variable_is_read_before_a_device_is_claimed(tmp_path):
     subprocess.run(
         ["cc", "-shared", "-fPIC", "-xc", "-", "-o", spy], input=SPY.encode(), check=True
     )
-    code = "import agentrl.run.assembly as it; it.device_count('npu')"
+    code = "import agentrl.run.launcher as it; it.device_count('npu')"
     environment = os.environ | {"LD_PRELOAD": str(spy)}
     read = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True).split()
     assert "ASCEND_HOME_PATH" in read and not set(read) & {*TRAINERS, *BOTH}

@@ -6,8 +6,8 @@ from tracing import peak_bytes
 
 from agentrl.config.loading import load_recipe, shipped_recipes
 from agentrl.engines.protocol import Sampling
-from agentrl.run.memory_estimate import TrainerEstimate
-from agentrl.run.workbench import max_context
+from agentrl.preflight.memory_estimate import TrainerEstimate
+from agentrl.run.runtime import max_context
 from agentrl.trainer.rank import RankSetup
 from benchmarks.made_up_episodes import full_micro_batches
 from benchmarks.model_shapes import config_of

@@ -6,7 +6,7 @@ import torch
 import torch_npu
 from host_operators import FORWARD, take_calls
 from support import episode_of, load_decoder, load_oracle, write_model
-from test_gradients import assert_same_gradients, gradients_of, oracle_gradients
+from trainer.test_gradients import assert_same_gradients, gradients_of, oracle_gradients
 
 from agentrl import RunError
 from agentrl.config.loss import LossConfig

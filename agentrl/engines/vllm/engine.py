@@ -16,7 +16,7 @@ from agentrl.engines.protocol import Completion, Decode, EngineCounters, Request
 from agentrl.engines.vllm.client import Client, Stretch, UnavailableError
 from agentrl.engines.vllm.replica import Replica
 from agentrl.engines.vllm.server import Server
-from agentrl.engines.vllm.sync import WeightSync, for_each
+from agentrl.engines.vllm.sync import WeightSender, for_each
 from agentrl.episode import FinishReason, VersionSpan
 from agentrl.errors import InputError, RunError
 from agentrl.seeds import derive_seed
@@ -47,7 +47,7 @@ class VllmEngine:
         """
         self._config, self._decode, self._max_context = config, decode, max_context
         self._sleep_level, self._model = sleep_level, model
-        self.sync: WeightSync | None = None
+        self.sync: WeightSender | None = None
         # Shorter than the server's five seconds, so that it never closes a connection in use.
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
         self._session = aiohttp.ClientSession(connector=connector)

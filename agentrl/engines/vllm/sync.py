@@ -20,7 +20,7 @@ from agentrl.errors import RunError
 _VISIBLE_MOVE = 0.01
 
 
-class WeightSync:
+class WeightSender:
     def __init__(
         self, weights: Weights, config: EngineConfig, folder: Path, probe: list[int], limit: float
     ) -> None:

@@ -1,0 +1,75 @@
+"""`check-env`, as a command and as one call in a test."""
+
+import os
+import warnings
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import closing, contextmanager
+from typing import Any, cast
+
+import gymnasium
+
+from agentrl.authoring.checker import Checker
+from agentrl.authoring.env_setup import EnvSetup, make_env_setups
+from agentrl.authoring.findings import Check, Report
+from agentrl.errors import InputError, suggest
+from agentrl.run.interrupts import run_interruptibly
+
+
+def check_env(
+    env: str | os.PathLike[str] | type,
+    /,
+    *,
+    tokenizer: str | os.PathLike[str] | None = None,
+    skip: Collection[str] = (),
+    **overrides: Any,
+) -> None:
+    """`agentrl check-env` for a test: a failure is an AssertionError, and a warning is warned.
+
+    `env` is a class, an `env.id` or a recipe. Override as in `env={"options": {"guesses": 3}}`.
+    """
+    with _named(env) as name:
+        reports = run_checks(name, overrides, None if tokenizer is None else str(tokenizer), skip)
+    if failed := [str(report) for report in reports if report.failed]:
+        raise AssertionError("\n".join(["", *failed]))
+    for report in reports:
+        for finding in report.findings:
+            warnings.warn(f"{report.name}, {finding}", stacklevel=2)
+
+
+def run_checks(
+    name: str, overrides: Mapping[str, Any], tokenizer: str | None, skip: Collection[str]
+) -> list[Report]:
+    """A report, or for a mix one for each member."""
+    for check in skip:
+        if check not in set(Check):
+            raise InputError(f"--skip: there is no check '{check}'. {suggest(check, Check)}")
+
+    async def examine(setup: EnvSetup) -> Report:
+        with closing(setup):
+            report = await Checker(setup, tokenizer, skip).run()
+        report.skipped |= {Check(check): "as asked" for check in skip}
+        return report
+
+    async def examine_all() -> list[Report]:
+        return [await examine(setup) for setup in await make_env_setups(name, overrides)]
+
+    return run_interruptibly(examine_all())
+
+
+@contextmanager
+def _named(env: str | os.PathLike[str] | type) -> Iterator[str]:
+    if isinstance(env, str | os.PathLike):
+        yield os.fspath(env)
+        return
+    if not isinstance(env, type):
+        raise InputError(
+            f"check_env builds its own instances. Pass the class {type(env).__name__}."
+        )
+    name, creator = env.__name__, cast(Any, env)
+    while name in gymnasium.registry:
+        name += "_"
+    gymnasium.register(name, entry_point=creator)
+    try:
+        yield name
+    finally:
+        del gymnasium.registry[name]

@@ -1,0 +1,162 @@
+"""From what happened in plays to findings."""
+
+import json
+import reprlib
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+
+from agentrl.authoring.env_setup import EnvSetup
+from agentrl.authoring.findings import Check, Finding
+from agentrl.authoring.plays import Play
+from agentrl.authoring.stalls import OverrunError
+from agentrl.env.outcomes import ContractError, NumberError, as_message
+from agentrl.env.registry import env_creator
+from agentrl.env.worker_main import raised
+from agentrl.episode import Action, Ending, Message
+from agentrl.errors import InputError
+from agentrl.rollout.agent import Reply
+from agentrl.rollout.conversations import action_for
+
+_COMPARED = ("observation", "reward", "terminated", "truncated", "success", "state")
+_BRIEFLY = reprlib.Repr()
+_BRIEFLY.maxstring = _BRIEFLY.maxother = 100
+
+
+def timed_out(play: Play) -> bool:
+    if play.error is None:
+        return False
+    overran = isinstance(getattr(play.error.__cause__, "__cause__", None), OverrunError)
+    return overran or play.error.ending is Ending.ENV_TIMEOUT
+
+
+def failure(play: Play) -> Finding | None:
+    if play.error is None:
+        return None
+    cause = play.error.__cause__
+    given = f"Given {spelled(play.actions[-1])}, " if play.failed_in_step else ""
+    if timed_out(play):
+        return Finding(
+            Check.BLOCKING,
+            f"{given}a call did not return within env.timeout.",
+            "Bound its work, whatever the action. If it needs the time, raise env.timeout; "
+            "with env.runs_in=process, a call that overruns can be killed.",
+        )
+    problem = f"{given}{play.error}"
+    if isinstance(cause, NumberError):
+        fix = "Return an int or a float on every path, and guard divisions and logarithms."
+        return Finding(Check.FINITE, problem, fix)
+    if isinstance(cause, ContractError):
+        fix = (
+            "reset returns (observation, info), and step (observation, reward, terminated, "
+            "truncated, info). An observation is text or a list of messages, and info is a dict."
+        )
+        return Finding(Check.CONTRACT, problem, fix)
+    if play.failed_in_step and not play.by_teacher:
+        fix = (
+            "Answer a bad action with an observation and a low reward; in a tool, raise "
+            "agentrl.ToolError. Any other exception discards the episode, and teaches nothing."
+        )
+        return Finding(Check.ACTIONS, problem, fix)
+    fix = (
+        "Mend it there. reset is called as reset(seed=..., options=...), and options['task'] is "
+        "None unless tasks.train names a file."
+    )
+    return Finding(Check.CONTRACT, problem, fix)
+
+
+def difference(first: Play, second: Play) -> str | None:
+    for number, (was, now) in enumerate(zip(first.seen, second.seen, strict=False)):
+        pairs = {name: (getattr(was, name), getattr(now, name)) for name in _COMPARED}
+        pairs["tools"] = was.info.get("tools"), now.info.get("tools")
+        for name, (before, after) in pairs.items():
+            if before != after:
+                when = f"in turn {number}" if number else "from reset"
+                return f"{name} {when} was {_contrasted(before, after)}"
+    return None if second.error is None else str(second.error)
+
+
+def shared_values(setup: EnvSetup) -> dict[str, str]:
+    """The plain data in the environment's classes and their modules, by name."""
+    creator = None if setup.env.python else env_creator(setup.env)
+    owners = [*getattr(creator, "__mro__", ()), sys.modules.get(getattr(creator, "__module__", ""))]
+    return {
+        f"{owner.__name__}.{name}" if isinstance(owner, type) else name: repr(value)
+        for owner in filter(None, owners)
+        for name, value in vars(owner).items()
+        if isinstance(value, list | dict | set | int | float | str) and not name.startswith("__")
+    }
+
+
+def no_ending(plays: Sequence[Play], max_turns: int) -> Finding | None:
+    if any(play.ended for play in plays):
+        return None
+    taught = any(play.by_teacher for play in plays)
+    return Finding(
+        Check.ENDINGS,
+        f"None of {len(plays)} episodes ended within rollout.max_turns ({max_turns})"
+        + (", not even the teacher's." if taught else ", though better play might."),
+        "Return terminated=True when the task is won or lost, or raise rollout.max_turns. "
+        "An episode that is cut off never gets a reward that is paid at the end.",
+        fails=taught,
+    )
+
+
+def no_signal(plays: Sequence[Play]) -> Finding | None:
+    """Estimators compare the episodes of one task, so only those are compared here."""
+    by_task = defaultdict(list)
+    for play in plays:
+        by_task[play.task.number].append(play)
+    for group in by_task.values():
+        if max(play.reward for play in group) - min(play.reward for play in group) > 1e-9:
+            return None
+    # Made-up actions often miss a sparse reward. It is a fault only if good play was among them.
+    played_well = any(play.by_teacher or play.seen[-1].success for play in plays)
+    return Finding(
+        Check.SIGNAL,
+        f"In {len(plays)} episodes, no action changed a task's total reward, such as "
+        f"{plays[0].reward:g}. A model learns only from episodes that earn different totals.",
+        "Pay more for better play."
+        if played_well
+        else "If only good play pays, add a `demonstrate` method, so that the check can see it.",
+        fails=played_well,
+    )
+
+
+def agent_failure(setup: EnvSetup, play: Play) -> Finding | None:
+    opening, *later = play.seen
+    try:
+        agent = setup.make_agent()
+        history = list(agent.start(opening.observation, opening.info, play.task.row))
+        for number, (action, seen) in enumerate(zip(play.actions, later, strict=True), start=1):
+            history = list(map(as_message, history))
+            if (rewritten := agent.rewrite(tuple(history))) is not None:
+                history = list(map(as_message, rewritten))
+            text = agent.spell(action)
+            action_for(agent, Reply(text, text), tokens=0)
+            history.append(Message("assistant", text))
+            if number < len(later):  # in a run, the last observation gets no reply
+                history += agent.observe(seen.observation, seen.info)
+    except Exception as error:
+        problem = str(error) if isinstance(error, InputError) else f"The agent {raised(error)}"
+        return Finding(Check.AGENT, problem, "Choose another agent.id, or mend agent.options.")
+    return None
+
+
+def _contrasted(before: object, after: object) -> str:
+    """Long values are shown from just before the place where they part."""
+    first, second = repr(before), repr(after)
+    same = next((i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), 0)
+    start = max(0, same - 40)
+    return " and then ".join(
+        f"{'...' if start else ''}{text[start : start + 100]}" for text in (first, second)
+    )
+
+
+def spelled(action: Action) -> str:
+    if action.tool_calls:
+        call = action.tool_calls[0]
+        what = "a malformed call" if call.error else f"the call {call.name}"
+        return f"{what} {json.dumps(call.arguments)[:100]}"
+    size = f" ({len(action):,} characters)" if len(action) > _BRIEFLY.maxstring else ""
+    return f"the action {_BRIEFLY.repr(str(action))}{size}"

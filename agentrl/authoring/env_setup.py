@@ -1,0 +1,77 @@
+"""An environment set up for `check-env` or `play`: all of a recipe but the model."""
+
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from agentrl.config.loading import load_recipe, shipped_recipes
+from agentrl.config.playing import AgentConfig, EnvConfig
+from agentrl.config.schema import Recipe
+from agentrl.env.outcomes import Outcome
+from agentrl.env.pools import EnvPool
+from agentrl.env.running import RunningEnv
+from agentrl.env.task_files import read_tasks
+from agentrl.env.tasks import TaskStream
+from agentrl.episode import EpisodeError
+from agentrl.errors import InputError
+from agentrl.rollout.agent import AgentFactory, agent_factory
+from agentrl.run.mixed_env import errors_naming, make_mixed_env
+
+_NO_MODEL = {"path": "none"}
+
+
+@dataclass(frozen=True)
+class EnvSetup:
+    name: str
+    recipe: Recipe
+    env: EnvConfig
+    pool: EnvPool
+    make_agent: AgentFactory
+    tasks: TaskStream
+    may_choose_agent: bool
+
+    @asynccontextmanager
+    async def instance(self) -> AsyncIterator[RunningEnv]:
+        async with self.pool.acquire() as handle:
+            env = RunningEnv(self.env, handle)
+            try:
+                yield env
+            except BaseException:
+                with suppress(EpisodeError):  # the first failure says more
+                    await env.close()
+                raise
+            await env.close()
+
+    def close(self) -> None:
+        self.pool.close()
+
+    def suited_to(self, opening: Outcome) -> "EnvSetup":
+        """The default agent refuses tools, so one that takes them stands in for it."""
+        if self.may_choose_agent and opening.info.get("tools"):
+            return replace(self, make_agent=agent_factory(AgentConfig(id="react")))
+        return self
+
+
+def _is_recipe(name: str) -> bool:
+    return name.endswith((".yaml", ".yml")) or name in shipped_recipes()
+
+
+async def make_env_setups(name: str, overrides: Mapping[str, Any]) -> list[EnvSetup]:
+    """`name` is what `env.id` takes, or a recipe. A mix gives a setup for each member."""
+    source = name if _is_recipe(name) else {"model": _NO_MODEL, "env": {"id": name}}
+    agent_is_open = not _is_recipe(name) and all(k.partition(".")[0] != "agent" for k in overrides)
+    setups = []
+    for member, recipe in load_recipe(source, overrides).members().items():
+        with errors_naming(member):
+            own = await make_mixed_env(recipe, needs_teacher=False)
+            if own.pool is None:
+                raise InputError(
+                    f"{own.env.id} is a function, which needs a model. Try it with `agentrl eval`."
+                )
+            tasks = TaskStream(read_tasks(recipe.tasks, "train"), recipe.run.seed, epochs=None)
+        label = own.env.id if member is None else f"mix.{member}"
+        setups.append(
+            EnvSetup(label, recipe, own.env, own.pool, own.make_agent, tasks, agent_is_open)
+        )
+    return setups

@@ -1,0 +1,1 @@
+"""Comparing runs and estimators: sweeps, ground truth and reports."""

@@ -1,0 +1,177 @@
+"""A saved turn's Monte Carlo advantage: the mean total reward after its reply, less that before."""
+
+import asyncio
+import math
+import random
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from statistics import fmean, variance
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+from agentrl.config.schema import Recipe
+from agentrl.episode import Episode
+from agentrl.errors import InputError, RunError
+from agentrl.experiments.ground_truth_file import (
+    FORMAT,
+    GroundTruth,
+    MeasuredTurn,
+    fingerprint,
+    history_of,
+    read_ground_truth,
+    write_ground_truth,
+)
+from agentrl.metrics.statistics import failure_causes
+from agentrl.metrics.terminal import Display
+from agentrl.rollout.conversations import Model
+from agentrl.rollout.replay import Replay, check_replay, task_of
+from agentrl.run.interrupts import run_interruptibly
+from agentrl.run.setup import RunSetup, make_setup
+from agentrl.store.episode_files import read_episodes
+from agentrl.store.saved_run import SavedRun
+
+
+class _Value(NamedTuple):
+    mean: float
+    variance: float
+    """Of the mean."""
+
+
+def measure_ground_truth(
+    run: SavedRun, steps: range | None, turns: int, samples: int, overrides: Mapping[str, Any]
+) -> GroundTruth:
+    """Measure `turns` turns of `steps`, by default the first, and add them to those of the run."""
+    files = run.played(steps)
+    files = files if steps else {min(files): files[min(files)]}
+    chosen = _choose(files, turns)
+    # An episode holds its own task, so the task files need not be at hand.
+    unneeded = {
+        "tasks.train": None,
+        "tasks.eval": None,
+        "eval.tasks": 1,
+        "eval.url": None,
+        "eval.api_key": None,
+    }
+    by_version = defaultdict(list)
+    for episode, turn in chosen:
+        version = 0 if "model.path" in overrides else episode.turns[turn].policy_version
+        by_version[version or 0].append((episode, turn))
+    if any(by_version) and run.recipe(**unneeded | dict(overrides)).engine.urls:
+        raise InputError("--steps: a server in engine.urls cannot play a checkpoint. Unset it.")
+    at_hand = [0, *run.folder.checkpoints.steps()]
+    if missing := sorted(by_version.keys() - at_hand):
+        raise InputError(
+            f"--steps: the weights of step {missing[0]} played some of these episodes, and have no "
+            f"checkpoint. Choose among steps {', '.join(str(step + 1) for step in at_hand)}, or "
+            "name another model to play on in model.path."
+        )
+
+    async def measure(recipe: Recipe, own: Sequence[tuple[Episode, int]]) -> list[MeasuredTurn]:
+        with closing(await make_setup("eval", recipe, "ground-truth", is_stored=True)) as setup:
+            return await _measure(setup, own, samples)
+
+    earlier = read_ground_truth(run)
+    measured = {} if earlier is None else earlier.by_fingerprint()
+    for version, own in sorted(by_version.items()):
+        with _weights(run, version) as policy:
+            recipe = run.recipe(**unneeded | policy | dict(overrides))
+            measured |= {turn.fingerprint: turn for turn in run_interruptibly(measure(recipe, own))}
+        model = str(run.folder.checkpoints.path(version)) if version else recipe.model.path
+        write_ground_truth(run, GroundTruth(FORMAT, model, samples, list(measured.values())))
+    return GroundTruth(FORMAT, model, samples, list(measured.values()))
+
+
+def _choose(files: Mapping[int, Path], wanted: int) -> list[tuple[Episode, int]]:
+    """The turns of random episodes: one turn's "after" is then the next one's "before"."""
+    rng, kept = random.Random(0), list[tuple[float, Episode]]()
+    for path in files.values():
+        kept += [(rng.random(), episode) for episode in read_episodes(path) if not episode.failed]
+        kept = sorted(kept, key=lambda drawn: drawn[0])[:wanted]
+    chosen = [(episode, turn) for _, episode in kept for turn in range(len(episode.turns))]
+    if not chosen or not all(episode.turns[turn].logprobs for episode, turn in chosen):
+        raise InputError(
+            "These steps have no turns that a model sampled as tokens. "
+            "Ground truth needs a run of `agentrl train`, or an evaluation without eval.url."
+        )
+    return chosen[:wanted]
+
+
+@contextmanager
+def _weights(run: SavedRun, version: int) -> Iterator[dict[str, str]]:
+    """The override with which those weights play."""
+    if not version:
+        yield {}
+        return
+    from agentrl.run.exporting import export_checkpoint  # it imports torch
+
+    with TemporaryDirectory(".partial", ".", run.folder.path) as folder:
+        model = export_checkpoint(run.folder.path, Path(folder, "model"), False, False, version)
+        yield {"model.path": str(model)}
+
+
+async def _measure(
+    setup: RunSetup, chosen: Sequence[tuple[Episode, int]], samples: int
+) -> list[MeasuredTurn]:
+    def point(episode: Episode, turns: int) -> tuple[int, int, str]:
+        return episode.step, episode.group, history_of(episode, turns)
+
+    # A group's episodes begin alike, so they share these points and what is measured there.
+    points = {point(ep, at): (ep, at) for ep, turn in chosen for at in (turn, turn + 1)}
+    display = Display()
+    with display.live():
+        for episode in {id(episode): episode for episode, _ in chosen}.values():
+            member = setup.members[episode.member]
+            await check_replay(member.env, member.pool, episode)
+        from agentrl.run.runtime import open_runtime
+
+        async with open_runtime(setup, display) as runtime:
+            display.say(f"Playing {samples} continuations from each of {len(points)} points")
+            display.phase("Playing", len(points))
+            model, values = runtime.conversations, {}
+            at_once, keys = max(1, setup.recipe.rollout.concurrency // samples), list(points)
+            for start in range(0, len(keys), at_once):
+                batch = keys[start : start + at_once]
+                playing = (_value(setup, model, *points[key], samples, display) for key in batch)
+                results = await asyncio.gather(*playing, return_exceptions=True)
+                for key, result in zip(batch, results, strict=True):
+                    if isinstance(result, BaseException):
+                        raise result
+                    values[key] = result
+    measured = []
+    for episode, turn in chosen:
+        before, after = values[point(episode, turn)], values[point(episode, turn + 1)]
+        place = episode.step, episode.group, episode.index, turn, fingerprint(episode, turn)
+        error = math.sqrt(before.variance + after.variance)
+        measured.append(MeasuredTurn(*place, before.mean, after.mean, error))
+    return measured
+
+
+async def _value(
+    setup: RunSetup, model: Model, saved: Episode, turns: int, samples: int, display: Display
+) -> _Value:
+    """The total reward to expect once the first `turns` turns are as saved."""
+    count = 1 if turns == len(saved.turns) else samples  # after the last turn nothing is open
+    member = setup.members[saved.member]
+    evaluated, limits = saved.split == "eval", member.recipe.rollout
+    sampled_with = setup.recipe.eval.applied_to(limits) if evaluated else limits
+    replay = Replay(saved, turns, model(sampled_with))
+    loop = member.loop(replay, lambda: None)
+    (played,) = await loop.play_groups([task_of(saved)], count, saved.step)
+    replay.check()
+    display.advance()
+    whole = [episode for episode in played if not episode.failed]
+    if len(whole) < min(count, 2):
+        raise RunError(f"The continuations of a turn failed:\n{failure_causes(played)}")
+    if len(whole) < count:
+        display.say(f"Some continuations failed:\n{failure_causes(played)}", "yellow")
+    if count > 1:
+        setup.charge_cuts(played)
+    elif whole[0].unsettled:  # it has no peers here, and had them in the run
+        whole[0].turns[-1].reward += saved.turns[-1].rewards.get("cut", 0)
+    if not evaluated:
+        member.estimator.shape(whole)
+    floor = min(0.0, *(episode.reward for episode in whole))
+    totals = [floor if episode.failed else episode.reward for episode in played]
+    return _Value(fmean(totals), variance(totals) / len(totals) if count > 1 else 0.0)

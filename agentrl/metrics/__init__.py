@@ -1,0 +1,1 @@
+"""A run's numbers: statistics, warnings, the terminal, TensorBoard and trackers."""

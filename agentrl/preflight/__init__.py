@@ -1,0 +1,1 @@
+"""Checks before a run: the dry run, the memory estimate and the doctor."""

@@ -1,0 +1,117 @@
+"""`agentrl doctor`: whether this machine can train, from versions up to a whole step."""
+
+import asyncio
+import json
+import math
+import shutil
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import closing
+from pathlib import Path
+
+from agentrl.cluster.connection import connected
+from agentrl.config.cluster import DeviceKind
+from agentrl.config.loading import load_recipe
+from agentrl.config.schema import Recipe
+from agentrl.config.training import TrainerConfig
+from agentrl.errors import InputError, RunError
+from agentrl.metrics.terminal import Display
+from agentrl.model.devices import BACKENDS, device_count, find_device
+from agentrl.model.files import head_size, open_config
+from agentrl.preflight.child_checks import Answer, Verdict, ask_this_python
+from agentrl.run.runtime import open_runtime
+from agentrl.run.setup import make_setup
+from agentrl.run.stages.rollout import open_source
+from agentrl.trainer.rank import Rank
+from agentrl.trainer.rows import played
+
+_USUAL_HEADS = 16, 8, 128
+
+
+async def check_machine(recipe: Recipe | None, display: Display) -> AsyncIterator[Verdict]:
+    kind = find_device(recipe.cluster.device if recipe else None)
+    yield Verdict(True, f"{device_count(kind)} x {kind}")
+    told, death = await asyncio.to_thread(_kernels, recipe, kind)
+    for each in told:
+        yield Verdict(**each)
+    if death is not None:
+        advice = "trainer.kernels.NAME=false goes without one."
+        yield Verdict(False, f"The next kernel's check did not finish. {advice}\n      {death}")
+        return
+    try:
+        yield await asyncio.to_thread(_collectives, recipe, kind)
+        if recipe is not None:
+            async for check in _one_step(recipe, display):
+                yield check
+    except RunError as error:
+        yield Verdict(False, str(error))
+
+
+def _kernels(recipe: Recipe | None, kind: DeviceKind) -> Answer:
+    trainer, heads = recipe.trainer if recipe else TrainerConfig(), _USUAL_HEADS
+    if recipe is not None:
+        config = open_config(recipe.model)
+        heads = config.num_attention_heads, config.num_key_value_heads, head_size(config)
+    settings = trainer.model_dump(mode="json", include={"precision", "kernels", "share_prefixes"})
+    return ask_this_python(
+        "-m", "agentrl.preflight.kernel_probe", json.dumps([kind, heads, settings])
+    )
+
+
+def _collectives(recipe: Recipe | None, kind: DeviceKind) -> Verdict:
+    """Between this machine's devices, or those of the recipe's cluster, started as a run's are."""
+    is_local = recipe is None or recipe.cluster.address is None
+    with connected(recipe or load_recipe({"model": {"path": "none"}})):
+        from agentrl.cluster.ranks import RayTrainerGroup
+        from agentrl.cluster.reservation import Reservation, cluster_device_kind
+
+        ranks = 2 if kind == "cpu" else device_count(kind)
+        if recipe is not None and not is_local:
+            kind = recipe.cluster.device or cluster_device_kind()
+            ranks = recipe.trainer.parallel.ranks
+        with closing(Reservation(kind, ranks)) as reservation:
+            RayTrainerGroup(reservation, range(ranks)).check_collectives()
+    return Verdict(True, f"{BACKENDS[kind]} on {ranks} ranks under Ray: all-reduce and all-to-all")
+
+
+async def _one_step(recipe: Recipe, display: Display) -> AsyncIterator[Verdict]:
+    # Beside the run's own folder, since every node must see it.
+    parent = Path(recipe.run.dir or "runs/run").expanduser().parent
+    parent.mkdir(parents=True, exist_ok=True)
+    folder = tempfile.mkdtemp(prefix="doctor-", dir=parent)
+    small = {
+        "rollout": {"tasks_per_step": 1, "group_size": 2, "max_refills": 0},
+        "advantage": {"drop_flat_groups": False},
+        "run": {"dir": folder, "steps": 1, "epochs": None},
+    }
+    update = {name: getattr(recipe, name).model_copy(update=keys) for name, keys in small.items()}
+    try:
+        setup = await make_setup("train", recipe.model_copy(update=update), "doctor")
+    except InputError:
+        shutil.rmtree(folder)
+        raise
+    with closing(setup):
+        async with open_runtime(setup, display) as runtime:
+            trainers, engine = runtime.trainers, runtime.engine
+            assert trainers is not None and engine is not None
+            await engine.publish(0)
+            async with open_source(runtime) as next_batch:
+                groups = (await next_batch(1, 0)).groups
+            turns = [turn for episode in played(groups) for turn in episode.turns]
+            yield Verdict(True, f"rollout: {sum(len(turn.sampled_ids) for turn in turns)} tokens")
+            for turn in turns:  # so that the weights move even if the rewards were equal
+                turn.advantage = 1.0
+            targets = [[0.0] * len(episode.turns) for episode in played(groups)]
+            await engine.release()
+            report = await runtime.compute.run(
+                lambda: trainers.run(Rank.update, groups, 1, 0, targets)
+            )
+            norm, gap = report.metrics()["grad_norm"] or 0, report.total.gap or 0
+            yield Verdict(
+                not report.gap_too_wide, f"log-prob gap {gap:.0e}, limit {runtime.gap_limit}"
+            )
+            yield Verdict(0 < norm < math.inf, f"update: gradient norm {norm:.3g}")
+            await engine.publish(1)
+            probe = engine.take_counters().probe_gap
+            yield Verdict(True, "sync" + ("" if probe is None else f": probe gap {probe:.0e}"))
+    shutil.rmtree(folder)  # after a failure it stays, for the engine's log

@@ -1,0 +1,146 @@
+"""What a recipe would do, with no weights loaded and no accelerator."""
+
+import shlex
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import yaml
+
+from agentrl.config.cluster import DeviceKind
+from agentrl.config.engine import EngineConfig
+from agentrl.config.placement import Placement, needs_ray, place
+from agentrl.config.playing import DEFAULT_CONTEXT
+from agentrl.config.schema import Recipe
+from agentrl.config.training import TrainerConfig
+from agentrl.engines.vllm.launch import EXTENSION_FOLDER, plan_launch, refuse_sleeping_experts
+from agentrl.errors import AbsentError
+from agentrl.model.building import check_degrees
+from agentrl.model.devices import device_count, find_device
+from agentrl.model.files import expert_count, open_config
+from agentrl.preflight.memory_estimate import TrainerEstimate, engine_bytes
+from agentrl.run.runtime import max_context
+from agentrl.run.setup import needs_critic, refuse_idle_keys
+from agentrl.trainer.losses import PolicyLoss
+from agentrl.trainer.memory import RESERVE
+
+_ASSUMED_CAPACITY = 64 * 2**30
+
+
+def describe_run(recipe: Recipe, steps: int | None, absent: list[str]) -> Iterator[str]:
+    """`absent` has what could not be found on this machine, and was left unchecked."""
+    refuse_idle_keys(recipe)
+    PolicyLoss(recipe.loss)
+    config = None
+    device = recipe.cluster.device or find_device(None)
+    try:
+        config = open_config(recipe.model)
+    except AbsentError as error:
+        absent = [*absent, f"{error} So there is no estimate of memory."]
+    context = recipe.rollout.max_context or DEFAULT_CONTEXT
+    placement = place(recipe, device)
+    if config is not None:
+        refuse_sleeping_experts(device, placement.colocated, expert_count(config))
+        check_degrees(config, recipe.trainer.parallel)
+        context = max_context(recipe, config)
+
+    yield yaml.safe_dump(recipe.storable(), sort_keys=False, allow_unicode=True)
+    yield from _section("Placement", _placement(recipe, placement, device, context))
+    yield from _section("Tokens", _budget(recipe, steps, context))
+    if config is not None:
+        yield from _section("Memory", _memory(recipe, config, device, context))
+    if absent:
+        yield from _section("Not checked", iter(absent))
+
+
+def _section(title: str, lines: Iterator[str]) -> Iterator[str]:
+    yield title
+    yield from (f"  {line}" for line in lines)
+    yield ""
+
+
+def _placement(
+    recipe: Recipe, placed: Placement, device: DeviceKind, context: int
+) -> Iterator[str]:
+    ray = recipe.cluster.address or ("started here" if needs_ray(recipe, True) else "not needed")
+    degrees = ", ".join(f"{name} {n}" for name, n in recipe.trainer.parallel if n > 1)
+    yield f"{placed.devices} x {device}; Ray: {ray}"
+    yield f"trainer on {_ranges(placed.trainer)}: {degrees or 'one rank'}"
+    engine = recipe.engine
+    if engine.kind == "embedded":
+        yield "engine: embedded" + (", on a whole copy of the model" if degrees else "")
+        return
+    yield from (f"vLLM server on {_ranges(devices)}" for devices in placed.servers)
+    yield from (f"vLLM server at {url}" for url in engine.urls)
+    if placed.colocated:
+        yield "colocated: the trainer and the engine take turns"
+    if engine.urls:
+        engine = EngineConfig(kind="vllm", python="python")
+    bf16 = recipe.trainer.uses_bf16(device)
+    launch = plan_launch(engine, recipe.model.path, context, device, bf16, placed.colocated)
+    variables = {"PYTHONPATH": str(EXTENSION_FOLDER)} | launch.variables
+    # A recipe's own variables may be secrets.
+    shown = (
+        f"{k}={'...' if k in engine.variables else shlex.quote(v)}" for k, v in variables.items()
+    )
+    yield f"a server starts as: {' '.join(shown)} {shlex.join(launch.command)}"
+
+
+def _budget(recipe: Recipe, steps: int | None, context: int) -> Iterator[str]:
+    rollout = recipe.rollout
+    episodes = rollout.tasks_per_step * rollout.group_size
+    limits = (member.rollout for member in recipe.members().values())
+    longest = max(limits, key=lambda own: own.max_turns * own.max_turn_tokens)
+    replies = longest.max_turns * longest.max_turn_tokens
+    yield f"{episodes:,} episodes a step" + (f", for {steps:,} steps" if steps else "")
+    yield f"an episode samples up to {replies:,}, in {longest.max_turns} turn(s)"
+    if replies < context:
+        yield f"that leaves {context - replies:,} of {context:,} for the prompt and observations"
+    else:
+        yield f"the context of {context:,} can fill before the last turn"
+    yield f"a step holds up to {episodes * context:,} in one row an episode, before sharing"
+
+
+def _memory(recipe: Recipe, config: Any, device: DeviceKind, context: int) -> Iterator[str]:
+    capacity = None
+    if device != "cpu":
+        capacity, source = _ASSUMED_CAPACITY, "assumed, since this machine has none"
+        if device_count(device):
+            capacity = torch.get_device_module(device).get_device_properties(0).total_memory
+            source = "as on this machine"
+        yield f"a device has {capacity / 2**30:.0f} GiB ({source})"
+        yield f"{RESERVE:.0%} stays in reserve, which leaves {(1 - RESERVE) * capacity / 2**30:.1f}"
+    trainer = TrainerEstimate.of(recipe, config, device, context, needs_critic(recipe), capacity)
+    parameters = trainer.parameters
+    yield f"{parameters.total:,} parameters, {parameters.trained:,} of them trained"
+    yield f"a micro-batch holds up to {trainer.micro_batch_tokens:,} tokens"
+    yield _sizes("each trainer rank", trainer.parts)
+    if capacity is not None and sum(trainer.parts.values()) > (1 - RESERVE) * capacity:
+        yield f"that does not fit: try {', '.join(_ways_to_save(recipe.trainer))}"
+    if device != "cpu" and any(trainer.on_host.values()):
+        yield _sizes("each rank's offload, on the host", trainer.on_host)
+    if recipe.engine.kind == "vllm" and not recipe.engine.urls:
+        parts = engine_bytes(recipe, config, parameters, device, context)
+        yield _sizes("each engine device, at least", parts)
+
+
+def _ways_to_save(trainer: TrainerConfig) -> list[str]:
+    is_open = {
+        "a lower trainer.micro_batch_tokens": trainer.micro_batch_tokens is not None,
+        "trainer.activation_checkpointing": not trainer.activation_checkpointing,
+        "trainer.offload.optimizer": not (trainer.offload.optimizer or trainer.lora),
+        "trainer.offload.parameters": not trainer.offload.parameters,
+        "more ranks": True,
+    }
+    return [way for way in is_open if is_open[way]]
+
+
+def _sizes(title: str, parts: Mapping[str, float]) -> str:
+    listed = ", ".join(f"{name} {size / 2**30:.1f}" for name, size in parts.items() if size)
+    return f"{title}: {sum(parts.values()) / 2**30:.1f} GiB ({listed})"
+
+
+def _ranges(devices: list[int]) -> str:
+    starts = [d for d in devices if d - 1 not in devices]
+    ends = [d for d in devices if d + 1 not in devices]
+    return ",".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(starts, ends, strict=True))

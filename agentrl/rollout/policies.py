@@ -1,0 +1,68 @@
+"""Who writes the replies: the model, or an environment's teacher."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+from agentrl.engines.protocol import Completion, Engine, Request, Sampling
+from agentrl.env.running import RunningEnv
+from agentrl.episode import Ending, EpisodeError
+from agentrl.errors import describe
+from agentrl.rollout.agent import Agent
+from agentrl.rollout.chat_format import ChatFormat
+
+
+@dataclass(frozen=True)
+class TurnRequest:
+    """A turn to be played."""
+
+    context: Sequence[int]
+    max_tokens: int
+    seed: int
+    stop: tuple[str, ...]
+    env: RunningEnv | None
+    """None behind the gateway."""
+    agent: Agent
+    group: Hashable
+    asked: Mapping[str, Any] = field(default_factory=dict)
+    """Fields of `Sampling` that replace the recipe's."""
+
+
+class Policy(Protocol):
+    async def reply(self, turn: TurnRequest) -> Completion: ...
+
+
+@dataclass(frozen=True)
+class ModelPolicy:
+    engine: Engine
+    sampling: Sampling
+    wants_drawn: bool = False
+
+    async def reply(self, turn: TurnRequest) -> Completion:
+        sampling = replace(self.sampling, stop_strings=turn.stop, **turn.asked)
+        try:
+            return await self.engine.generate(
+                Request(
+                    turn.context, turn.max_tokens, turn.seed, sampling, turn.group, self.wants_drawn
+                )
+            )
+        except Exception as error:
+            raise EpisodeError(Ending.ENGINE_ERROR, f"The engine: {describe(error)}") from error
+
+
+@dataclass(frozen=True)
+class TeacherPolicy:
+    chat: ChatFormat
+    skill: float
+
+    async def reply(self, turn: TurnRequest) -> Completion:
+        assert turn.env is not None
+        action = await turn.env.demonstrate(self.skill, turn.seed)
+        ids = self.chat.written_reply(turn.agent.spell(action))
+        if len(ids) > turn.max_tokens:  # a cut reply would teach the model to stop halfway
+            raise EpisodeError(
+                Ending.AGENT_ERROR,
+                f"The teacher's reply has {len(ids)} tokens, but rollout.max_turn_tokens and "
+                f"rollout.max_context leave room for {turn.max_tokens}",
+            )
+        return Completion(ids, [], "stop", [])

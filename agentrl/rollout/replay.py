@@ -1,0 +1,146 @@
+"""Playing a saved episode again up to some turn, and on from there with a model."""
+
+import reprlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from agentrl.config.playing import EnvConfig
+from agentrl.engines.protocol import Completion
+from agentrl.env.outcomes import Outcome
+from agentrl.env.pools import EnvPool
+from agentrl.env.running import RunningEnv
+from agentrl.env.tasks import Task
+from agentrl.episode import Ending, Episode, EpisodeError, Message
+from agentrl.errors import InputError
+from agentrl.rollout.agent import Agent
+from agentrl.rollout.conversations import (
+    Conversation,
+    Move,
+    OpenConversation,
+    TokenConversation,
+)
+from agentrl.seeds import derive_seed
+
+_OUR_PARTS = {"judge", "overlong", "kl"}  # added to the environment's reward
+_BRIEFLY = reprlib.Repr()
+_BRIEFLY.maxstring = _BRIEFLY.maxother = 200
+
+
+def task_of(episode: Episode) -> Task:
+    return Task(
+        episode.split, episode.group, episode.seed, episode.task, episode.source, episode.member
+    )
+
+
+async def check_replay(config: EnvConfig, pool: EnvPool | None, episode: Episode) -> None:
+    """Refuse an environment that answers the saved actions differently. No model is needed."""
+    if pool is None:
+        raise InputError(f"{config.id} is a function, and cannot be replayed to a turn.")
+    async with pool.acquire() as handle:
+        env = RunningEnv(config, handle)
+        try:
+            try:
+                difference = await _first_difference(env, episode)
+            finally:
+                await env.close()
+        except EpisodeError as error:
+            difference = str(error)
+    if difference is not None:
+        raise InputError(
+            f"{episode.env_id} does not replay deterministically, so it has no ground truth. "
+            f"In {_place(episode)}, {difference}\nAll its randomness must come from reset's seed, "
+            "and its code and options must be those that the run had."
+        )
+
+
+async def _first_difference(env: RunningEnv, episode: Episode) -> str | None:
+    seen = await env.reset(task_of(episode))
+    for number, turn in enumerate(episode.turns, start=1):
+        if difference := _differs(
+            f"before turn {number}",
+            observation=(turn.observation, seen.observation),
+            state=(turn.state, seen.state),
+        ):
+            return difference
+        seen = await env.step(turn.action)
+        added = sum(turn.rewards.get(name, 0) - seen.rewards.get(name, 0) for name in _OUR_PARTS)
+        last = number == len(episode.turns)
+        over = last and episode.ending in (Ending.TERMINATED, Ending.TRUNCATED)
+        was_cut = last and (not over or env.is_out_of_steps)  # so it has a settlement in it too
+        reward = seen.reward if was_cut else turn.reward - added
+        if difference := _differs(
+            f"after turn {number}",
+            reward=(reward, reward if abs(reward - seen.reward) < 1e-6 else seen.reward),
+            game=("over" if over else "going on", _progress(seen)),
+        ):
+            return difference
+    return _differs("at the end", observation=(episode.final_observation, seen.observation))
+
+
+def _progress(seen: Outcome) -> str:
+    return "over" if seen.terminated or seen.truncated else "going on"
+
+
+def _differs(when: str, **pairs: tuple[object, object]) -> str | None:
+    for name, (saved, now) in pairs.items():
+        if saved != now:
+            return f"the {name} {when} was {_BRIEFLY.repr(saved)}, and is {_BRIEFLY.repr(now)} now."
+    return None
+
+
+def _place(episode: Episode) -> str:
+    return f"step {episode.step}, group {episode.group}, episode {episode.index}"
+
+
+@dataclass
+class Replay:
+    """Opens conversations that repeat the first `turns` saved replies; then a model plays."""
+
+    saved: Episode
+    turns: int
+    model: OpenConversation
+    strayed_at: list[int] = field(default_factory=list)
+
+    def __call__(self, episode: Episode, agent: Agent, env: RunningEnv | None) -> Conversation:
+        conversation = self.model(episode, agent, env)
+        assert isinstance(conversation, TokenConversation)
+        return _Replayed(self, conversation)
+
+    def check(self) -> None:
+        if self.strayed_at:
+            raise InputError(
+                f"In {_place(self.saved)}, turn {self.strayed_at[0] + 1} does not replay with the "
+                "context that it was sampled in, so it has no ground truth. The environment and "
+                "the agent must be deterministic, and the tokenizer and template the run's."
+            )
+
+
+class _Replayed:
+    def __init__(self, replay: Replay, inner: TokenConversation) -> None:
+        self._replay, self._inner = replay, inner
+        self._number = -1
+
+    @property
+    def messages(self) -> list[Message]:
+        return self._inner.messages
+
+    @messages.setter
+    def messages(self, messages: list[Message]) -> None:
+        self._inner.messages = messages
+
+    def rewrite(self, messages: Sequence[Message]) -> None:
+        self._inner.rewrite(messages)
+
+    async def next_move(self, seed: int) -> Move:
+        self._number += 1
+        saved, number, turns = self._replay.saved, self._number, self._replay.turns
+        if number < min(turns + 1, len(saved.turns)):
+            context, turn = self._inner.context(), saved.turns[number]
+            if context.ids != turn.context_ids:
+                self._replay.strayed_at.append(number)
+                raise EpisodeError(Ending.AGENT_ERROR, "The context is not the saved one.")
+        if number >= turns:
+            # The loop's seeds are the saved group's, and would repeat its very episodes.
+            return await self._inner.next_move(derive_seed(seed, "branch", saved.index, turns))
+        completion = Completion(turn.sampled_ids, turn.logprobs, turn.finish_reason, turn.versions)
+        return self._inner.move(context, completion)

@@ -1,0 +1,208 @@
+"""Starting the trainer and the engine where a recipe places them, and ending them."""
+
+import os
+import shutil
+from contextlib import AsyncExitStack, ExitStack, aclosing
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from agentrl.cluster.connection import connected
+from agentrl.config.cluster import VISIBILITY, DeviceKind
+from agentrl.config.placement import needs_ray, place
+from agentrl.engines.batcher import cache_bytes_per_token
+from agentrl.engines.embedded import EmbeddedEngine
+from agentrl.engines.protocol import PLAIN, Engine, Sampling
+from agentrl.engines.vllm.engine import VllmEngine
+from agentrl.engines.vllm.launch import plan_launch, refuse_sleeping_experts
+from agentrl.engines.vllm.server import AttachedServer, LocalServer, Server
+from agentrl.engines.vllm.sync import WeightSender
+from agentrl.errors import InputError
+from agentrl.model.ascend_setup import require_compiler
+from agentrl.model.building import Build, check_degrees
+from agentrl.model.compute import ComputeThread
+from agentrl.model.decoder import Decoder
+from agentrl.model.devices import claim_device, device_count, find_device, kernels_for
+from agentrl.model.files import ModelFiles, expert_count
+from agentrl.model.weights import load_weights
+from agentrl.rollout.chat_format import ChatFormat
+from agentrl.run.setup import RunSetup
+from agentrl.seeds import derive_seed
+from agentrl.trainer.group_weights import GroupWeights
+from agentrl.trainer.rank import LocalTrainerGroup, Rank, RankSetup, TrainerGroup
+
+if TYPE_CHECKING:
+    from agentrl.cluster.reservation import Reservation
+
+_DEFAULT_CACHE_BYTES = 2**30
+_DEFAULT_CACHE_TOKENS = 2**18
+_PROBE = "Seven ships left the harbour at dawn, and 3 came back: how many are still at sea?"
+
+
+class Launcher:
+    """What it starts ends with `stack`. Ray is only touched off the main thread, since it would
+    take over the signals there."""
+
+    def __init__(
+        self,
+        setup: RunSetup,
+        files: ModelFiles,
+        chat: ChatFormat,
+        max_context: int,
+        compute: ComputeThread,
+        stack: AsyncExitStack,
+    ) -> None:
+        self._setup, self._recipe, self._files, self._chat = setup, setup.recipe, files, chat
+        self._max_context, self._compute, self._stack = max_context, compute, stack
+        self._trains = setup.command != "eval"
+        self._uses_vllm = self._recipe.engine.kind == "vllm" and setup.samples
+        self._held = ExitStack()  # what the compute thread opened, and is to close
+        stack.callback(lambda: compute.submit(self._held.close).result())
+        self._reservation: Reservation | None = None
+
+    async def start(self) -> tuple[TrainerGroup | None, Engine | None]:
+        """Evaluation has no trainer, and SFT without evaluation has no engine."""
+        if self._trains:
+            check_degrees(self._files.config, self._recipe.trainer.parallel)
+        await self._compute.run(self._take_devices)
+        if self._trains:
+            require_compiler(self._device, self._recipe.trainer.compile)
+        vllm = await self._start_vllm() if self._uses_vllm else None
+        if vllm is not None and self._placement.colocated:
+            await vllm.release()  # it measures the free memory as it starts, so it goes first
+        trainers = await self._compute.run(self._start_trainers) if self._trains else None
+        if not self._setup.samples:
+            return trainers, None
+        if vllm is None:
+            return trainers, await self._compute.run(self._embedded, trainers)
+        if trainers is not None:
+            vllm.sync = self._sync(trainers)
+        return trainers, vllm
+
+    @property
+    def bf16(self) -> bool:
+        return self._recipe.trainer.uses_bf16(self._device)
+
+    def _take_devices(self) -> None:
+        recipe, wanted = self._recipe, self._recipe.cluster.device
+        self._device: DeviceKind
+        if needs_ray(recipe, self._trains) and (self._trains or self._uses_vllm):
+            self._held.enter_context(connected(recipe))
+            from agentrl.cluster.reservation import Reservation, cluster_device_kind
+
+            self._device = wanted or cluster_device_kind()
+            self._placement = place(recipe, self._device, self._trains)
+            self._reservation = Reservation(self._device, self._placement.devices)
+            self._held.callback(self._reservation.close)
+            return
+        self._device = find_device(wanted)
+        self._placement = place(recipe, self._device, self._trains)
+        needed, found = self._placement.devices, device_count(self._device)
+        if self._device != "cpu" and needed > found:
+            raise InputError(
+                f"This recipe needs {needed} devices, and this machine shows {found}. "
+                "--dry-run prints the placement."
+            )
+
+    def _start_trainers(self) -> TrainerGroup:
+        recipe, loss = self._recipe, self._recipe.loss
+        if loss.engine_correction is None and self._uses_vllm:
+            loss = loss.model_copy(update={"engine_correction": "cap"})
+        is_rl = self._setup.command == "train"
+        of_rank = RankSetup(
+            recipe.model,
+            recipe.trainer,
+            loss if is_rl else None,
+            self._max_context,
+            self._device,
+            sampling=Sampling.of(recipe.rollout) if is_rl else PLAIN,
+            seed=recipe.run.seed,
+            has_critic=self._setup.has_critic,
+            max_gap=recipe.engine.gap_limit(self.bf16),
+        )
+        if self._reservation is None:
+            rank = Rank(of_rank, self._placement.trainer[0])
+            self._held.callback(rank.close)
+            return LocalTrainerGroup(rank)
+        from agentrl.cluster.ranks import RayTrainerGroup
+
+        trainers = RayTrainerGroup(self._reservation, self._placement.trainer)
+        trainers.build(of_rank)
+        return trainers
+
+    async def _start_vllm(self) -> VllmEngine:
+        config, colocated = self._recipe.engine, self._placement.colocated
+        servers: list[Server] = [AttachedServer(url) for url in config.urls]
+        refuse_sleeping_experts(self._device, colocated, expert_count(self._files.config))
+        model = str(self._files.folder)
+        # Another node has a cache of its own.
+        download = self._recipe.model if self._recipe.cluster.address is not None else None
+        for number, devices in enumerate(self._placement.servers):
+            launch = plan_launch(
+                config, model, self._max_context, self._device, self.bf16, colocated
+            )
+            log = self._setup.directory.resolve() / "engine" / f"server-{number}.log"
+            if self._reservation is None:
+                servers.append(LocalServer(launch, _visible(self._device, devices), log))
+            else:
+                from agentrl.cluster.servers import RayServer
+
+                servers.append(RayServer(self._reservation, launch, devices, log, download))
+        # Level 2 drops the weights, and level 1 keeps them on the host, as is usual on Ascend.
+        sleep_level = (1 if self._device == "npu" else 2) if colocated else 0
+        decode, seeded = self._chat.decode, config.seeds_requests(self._device)
+        names = self._recipe.model.path, model
+        engine = VllmEngine(config, servers, decode, self._max_context, sleep_level, seeded, names)
+        return await self._stack.enter_async_context(aclosing(engine))
+
+    def _sync(self, trainers: TrainerGroup) -> WeightSender:
+        config, probe = self._recipe.engine, self._chat.encode_text(_PROBE)[: self._max_context - 1]
+        limit = config.gap_limit(self.bf16)
+        return WeightSender(self._weights(trainers), config, self._sync_folder(), probe, limit)
+
+    def _embedded(self, trainers: TrainerGroup | None) -> EmbeddedEngine:
+        recipe, folder = self._recipe, self._sync_folder()
+
+        async def refresh() -> None:
+            assert trainers is not None
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                await self._weights(trainers).write(folder)
+                await self._compute.run(load_weights, model.weights(), folder)
+            finally:
+                shutil.rmtree(folder, ignore_errors=True)
+
+        is_own = isinstance(trainers, LocalTrainerGroup) and not recipe.trainer.offload.parameters
+        if isinstance(trainers, LocalTrainerGroup) and is_own:
+            model = trainers.rank.model
+        else:
+            kind = find_device(recipe.cluster.device)
+            kernels = kernels_for(kind, self.bf16, recipe.trainer.kernels)
+            build = Build(self._max_context, self.bf16, device=claim_device(kind), kernels=kernels)
+            model = Decoder(self._files, build)
+        fitting = min(_DEFAULT_CACHE_BYTES // cache_bytes_per_token(model), _DEFAULT_CACHE_TOKENS)
+        return EmbeddedEngine(
+            model,
+            self._chat.decode,
+            self._compute,
+            self._max_context,
+            recipe.engine.cache_tokens or max(self._max_context, fitting),
+            refresh=None if is_own or trainers is None else refresh,
+        )
+
+    def _weights(self, trainers: TrainerGroup) -> GroupWeights:
+        dtype = torch.bfloat16 if self.bf16 else torch.float32
+        return GroupWeights(trainers, self._compute, self._recipe.engine, dtype)
+
+    def _sync_folder(self) -> Path:
+        run, shared = self._setup.directory.resolve(), self._recipe.engine.sync_dir
+        if shared is None:
+            return run / ".weights.partial"
+        return Path(shared).expanduser().resolve() / f"agentrl-{derive_seed(str(run)):x}"
+
+
+def _visible(kind: DeviceKind, devices: list[int]) -> list[str]:
+    """The placement counts the devices that this process sees, which may be only some."""
+    own = os.environ.get(VISIBILITY.get(kind, ""))
+    return [own.split(",")[device] if own else str(device) for device in devices]

@@ -1,0 +1,66 @@
+"""An environment with all that goes with it. A mix has several, and any other recipe one."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from agentrl.advantages.credit import Estimator, recipe_estimator
+from agentrl.config.playing import EnvConfig
+from agentrl.config.schema import Recipe
+from agentrl.env.pools import EnvPool
+from agentrl.env.registry import AgentFunction
+from agentrl.errors import InputError
+from agentrl.rollout.agent import AgentFactory, agent_factory
+from agentrl.rollout.conversations import OpenConversation
+from agentrl.rollout.judge import Judge
+from agentrl.rollout.loop import AgentLoop, Loop
+from agentrl.run.plugin_checks import agent_function, checked_pool, construct
+
+
+@dataclass(frozen=True)
+class MixedEnv:
+    recipe: Recipe
+    """As it would be for this environment alone."""
+    env: EnvConfig
+    pool: EnvPool | None
+    function: AgentFunction | None
+    """In place of a pool, for an agent that plays through the gateway."""
+    make_agent: AgentFactory
+    judge: Judge | None
+    estimator: Estimator
+
+    def loop(self, policy: OpenConversation, on_episode: Callable[[], None]) -> Loop:
+        rest = (self.make_agent, policy, self.recipe.rollout, self.judge, on_episode)
+        if self.function is not None:
+            from agentrl.rollout.gateway.loop import GatewayLoop  # aiohttp is slow to import
+
+            return GatewayLoop(self.env, self.function, *rest, self.recipe.eval)
+        assert self.pool is not None
+        return AgentLoop(self.env, self.pool, *rest)
+
+    def close(self) -> None:
+        """End the environment's processes, if it has any."""
+        if self.pool is not None:
+            self.pool.close()
+
+
+async def make_mixed_env(recipe: Recipe, needs_teacher: bool) -> MixedEnv:
+    """It starts no process until it plays."""
+    if recipe.env is None:
+        raise InputError("env.id: required, but not set.")
+    function = agent_function(recipe, needs_teacher)
+    pool = None if function else await checked_pool(recipe, needs_teacher)
+    make_agent = agent_factory(recipe.agent)
+    construct("agent", make_agent)
+    judge = None if recipe.judge is None else Judge(recipe.judge)
+    return MixedEnv(recipe, recipe.env, pool, function, make_agent, judge, recipe_estimator(recipe))
+
+
+@contextmanager
+def errors_naming(member: str | None) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        if member is None:
+            raise
+        raise type(error)(f"In mix.{member}, {error}") from error

@@ -1,0 +1,107 @@
+"""Evaluation is held out, the same in every run, and counts each task once."""
+
+import asyncio
+import json
+
+import pytest
+from support import PLUGINS, write_lines
+
+import agentrl
+from agentrl.config.loading import load_recipe
+from agentrl.run.setup import make_setup
+
+
+def questions(numbers, **more):
+    return [{"prompt": f"{n}+1?", "answer": n + 1, **more} for n in numbers]
+
+
+@pytest.fixture
+def plan(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def make(command="train", **overrides):
+        recipe = load_recipe({"model": {"path": "m"}, "env": {"id": "math"}}, overrides)
+        return asyncio.run(make_setup(command, recipe, "run"))
+
+    return make
+
+
+def prompts(tasks):
+    return {task.row["prompt"] for task in tasks}
+
+
+def test_without_a_file_for_it_rows_are_held_out(plan, tmp_path, caplog):
+    rows = [row for copy in range(2) for row in questions(range(50), index=copy)]
+    tasks = {"train": write_lines(tmp_path / "t.jsonl", rows)}
+    training = plan(tasks=tasks)
+    held, trained = prompts(training.eval_tasks), prompts(training.tasks.peek(200))
+    assert (len(training.eval_tasks), len(trained)) == (5, 45) and not held & trained
+    assert "5 tasks of tasks.train are kept for evaluation" in caplog.text
+    assert plan("eval", tasks=tasks, run={"seed": 1}).eval_tasks == training.eval_tasks
+    assert len(prompts(plan(tasks=tasks, eval={"tasks": 0}).tasks.peek(200))) == 50
+
+    tasks = {"train": write_lines(tmp_path / "few.jsonl", questions(range(3)))}
+    assert not plan(tasks=tasks).eval_tasks
+    with pytest.raises(agentrl.InputError, match=r"Set tasks\.eval"):
+        plan("eval", tasks=tasks)
+
+
+def test_evaluation_rows_leave_the_training_set(plan, tmp_path, caplog):
+    write_lines(tmp_path / "a.jsonl", questions(range(4), index=0))
+    write_lines(tmp_path / "b.jsonl", questions(range(3, 6), index=1, level=5))
+    training = plan(tasks={"train": "*.jsonl", "eval": "b.jsonl"})
+    assert prompts(training.tasks.peek(9)) == {"0+1?", "1+1?", "2+1?"}
+    assert "4 rows of tasks.train are in tasks.eval" in caplog.text
+    with pytest.raises(agentrl.InputError, match="none is left"):
+        plan(tasks={"train": "b.jsonl", "eval": "b.jsonl"})
+
+
+def test_a_run_that_began_without_holding_out_keeps_its_tasks(plan, tmp_path):
+    (tmp_path / "old/checkpoints/000002").mkdir(parents=True)
+    (tmp_path / "old/run.json").write_text(json.dumps({"format": 1, "command": "train"}))
+    rows = questions(range(20), images=["a.png"]) + questions([0], images=["b.png"])
+    tasks = {"train": write_lines(tmp_path / "t.jsonl", rows), "drop_duplicates": True}
+    old = plan(tasks=tasks, run={"dir": "old", "epochs": 1}, loss={"clip_high": 0.3})
+    assert old.tasks.limit == len(old.eval_tasks) == 20
+
+
+def test_a_sample_spans_the_files_and_copies_are_one_task(recipe, tmp_path):
+    files = []
+    for name, win in (("easy", True), ("hard", False)):
+        (tmp_path / name).mkdir()
+        files.append(write_lines(tmp_path / name / "test.jsonl", [{"win": win}] * 32))
+    recipe |= {"env": {"id": f"{PLUGINS}:AsTold"}, "tasks": {"eval": files}}
+    result = agentrl.evaluate(recipe, eval={"tasks": 4})
+    assert result["success"] == 0.5 and list(result["sources"]) == files
+    assert result["tasks"] == 2 and result["success_interval"][0] < 0.1
+
+
+@pytest.mark.parametrize(
+    ("overrides", "said"),
+    [
+        ({"loss": {"kl": 0.1, "kl_form": "k1"}}, "only adds noise"),
+        ({"trainer.offload.reference": True}, "a reference only with loss.kl"),
+        ({"eval.api_key": "k"}, "needs eval.url"),
+        ({"tasks.columns": {"prompt": "text"}}, "need a file"),
+        ({"loss.clip_high": 0.28}, "clip_high cannot act"),
+        ({"loss.clip_low": 0.1, "trainer.mini_batch_tasks": 4}, "clip_low cannot act"),
+        ({"loss.ratio_guard": 2}, "ratio_guard cannot act"),
+        ({"rollout.repetition_penalty": 1.1}, "set eval.repetition_penalty"),
+        ({"tasks.eval": "d/val.jsonl"}, "tasks.train is not set"),
+        ({"tasks.eval": "d/val.jsonl", "env.id": "search"}, "would ignore the files"),
+        ({"tasks.train": "d"}, "holds training and test files"),
+        ({"tasks.train": "images.jsonl"}, "row 1: images are not supported"),
+        ({"tasks.train": "begun.jsonl"}, "ends with an assistant's message"),
+        ({"tasks.train": "bare.csv"}, "line 1 looks like a task"),
+    ],
+)
+def test_what_would_mislead_is_refused_before_a_new_run(plan, tmp_path, overrides, said):
+    (tmp_path / "d").mkdir()
+    for number, name in enumerate(("train", "val")):
+        write_lines(tmp_path / f"d/{name}.jsonl", questions([number]))
+    write_lines(tmp_path / "images.jsonl", questions([1], images=["a.png"]))
+    begun = [{"role": "user", "content": "2+2?"}, {"role": "assistant", "content": "Let me see:"}]
+    write_lines(tmp_path / "begun.jsonl", [{"prompt": json.dumps(begun), "answer": 4}])
+    (tmp_path / "bare.csv").write_text("What is 2+2?,4\nWhat is 3+3?,6\n")
+    with pytest.raises(agentrl.InputError, match=said):
+        plan(**overrides)
