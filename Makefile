@@ -25,7 +25,7 @@ quickstart: .venv/installed
 	$(BIN)/agentrl train wordle/quickstart
 
 test: .venv/installed
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 test-integration: .venv/installed .venv-are/installed .venv-vllm/installed
 	$(BIN)/pytest tests/integration
@@ -81,6 +81,8 @@ lint: .venv/installed
 	$(PYTHON) -m venv .venv
 	@echo "Installing into .venv. The first time, this takes a few minutes."
 	$(INSTALL) --editable '.[dev]'
+	@# The tests read its copies of real chat templates. Its dependencies conflict with ours.
+	$(INSTALL) --no-deps --upgrade --target .venv/trl $$(grep ^trl== requirements/trl.txt)
 	@touch $@
 
 # .venv's packages and torch-npu, which would make every run in .venv look for an NPU.

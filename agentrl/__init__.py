@@ -9,15 +9,17 @@ from agentrl.engines.endpoint import Endpoint, EndpointError
 from agentrl.env.contract import Env
 from agentrl.env.mcp_tools import McpServer
 from agentrl.env.registry import register
+from agentrl.env.task_tables import read_table
 from agentrl.env.tools import Toolbox, ToolError, tool
 from agentrl.env.worker_pool import WorkerPool
 from agentrl.env.workers import WorkerError
 from agentrl.episode import Action, Ending, Episode, Message, Observation, ToolCall, Turn
 from agentrl.errors import InputError, RunError
-from agentrl.rollout.agent import Agent, Reply
+from agentrl.rollout.agent import Agent
 from agentrl.rollout.prompts import Prompt
-from agentrl.rollout.reasoning import strip_reasoning
+from agentrl.rollout.reply_format import Reply, strip_reasoning
 from agentrl.run.api import evaluate, sft, train
+from agentrl.run.session import Session
 from agentrl.store.episode_files import read_episodes
 from agentrl.textfiles import read_text
 
@@ -36,6 +38,7 @@ __all__ = [
     "Prompt",
     "Reply",
     "RunError",
+    "Session",
     "ToolCall",
     "ToolError",
     "Toolbox",
@@ -46,6 +49,7 @@ __all__ = [
     "check_env",
     "evaluate",
     "read_episodes",
+    "read_table",
     "read_text",
     "register",
     "sft",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -27,6 +28,16 @@ class Message:
     content: str
     tool_call_id: str | None = None
     """The call that a `tool` message answers."""
+    tool_calls: tuple[ToolCall, ...] = field(default=(), kw_only=True)
+    """Of an `assistant` message."""
+
+    @property
+    def text(self) -> str:
+        """For a person or a judge: the content, and a line for each call."""
+        calls = (
+            f"{c.name}({json.dumps(c.arguments, ensure_ascii=False)})" for c in self.tool_calls
+        )
+        return "\n".join(filter(None, [self.content, *calls]))
 
 
 Observation = str | Sequence[Message]
@@ -76,6 +87,29 @@ class VersionSpan(NamedTuple):
     version: int
 
 
+class Parent(NamedTuple):
+    """An episode of the same group, and how many of its turns another one repeats."""
+
+    episode: int
+    turns: int
+
+
+class _TotalReward:
+    """The total that was last set, plus what the parts have changed by since then.
+
+    The parts need not add up to it, so it cannot simply be their sum.
+    """
+
+    def __get__(self, turn: Turn | None, owner: type) -> float:
+        if turn is None:
+            return 0.0
+        total, parts = vars(turn)["_reward"]
+        return float(total + (sum(turn.rewards.values()) - parts))
+
+    def __set__(self, turn: Turn, total: float) -> None:
+        vars(turn)["_reward"] = total, sum(turn.rewards.values())
+
+
 @dataclass(kw_only=True)
 class Turn:
     """One reply, and what the environment made of it.
@@ -98,11 +132,22 @@ class Turn:
     reply: str
     """The sampled text, reasoning included."""
     action: Action
-    reward: float = 0.0
     rewards: dict[str, float] = field(default_factory=dict)
-    """Named parts of the reward."""
+    """Named parts of the reward. Change one, and `reward` follows."""
+    reward: _TotalReward = _TotalReward()
+    env_reward: float | None = field(default=None, repr=False, compare=False)
+    """What `step` returned, if that is known."""
     value: float | None = None
     advantage: float | None = None
+    scores: dict[str, float] = field(default_factory=dict)
+    """Named numbers about the turn, such as `kl`. They are stored."""
+    columns: dict[str, Sequence[float]] = field(default_factory=dict)
+    """Named numbers for each sampled token. They are stored, and a loss sees them.
+
+    `advantage` takes the place of the turn's own, and `weight` multiplies a token's loss.
+    """
+    answer: str = field(default="", repr=False, compare=False)
+    """`reply` outside its reasoning. It is not stored."""
     previous: Turn | None = field(default=None, repr=False, compare=False)
     drawn_logprobs: list[float] | None = field(default=None, repr=False, compare=False)
     """The engine's, after temperature and truncation, where the loss needs them. Not stored."""
@@ -112,13 +157,19 @@ class Turn:
     """The parts of the reward that are for length and KL, and say nothing about the task."""
 
     def add_reward(self, reward: float, parts: Mapping[str, float]) -> None:
-        self.reward += reward
+        total = self.reward + reward
         self.rewards = self.rewards | {n: self.rewards.get(n, 0.0) + parts[n] for n in parts}
+        self.reward = total
 
     def charge(self, name: str, amount: float) -> None:
         """It replaces an earlier charge of that name."""
         change, self.charges[name] = amount - self.charges.get(name, 0.0), amount
         self.add_reward(change, {name: change})
+
+    @property
+    def has_advantage(self) -> bool:
+        """Whether any of its tokens has one other than 0."""
+        return any(self.columns.get("advantage", [self.advantage]))
 
     @property
     def context_length(self) -> int:
@@ -166,6 +217,10 @@ class Episode:
     """Shared by the episodes of one task, and unique among a split's tasks in a step."""
     index: int = 0
     """Its place in the group."""
+    role: str | None = None
+    """Which side it played, in a group whose episodes play each other."""
+    parent: Parent | None = None
+    """What it branched from, in a group whose episodes share their first turns."""
     turns: list[Turn] = field(default_factory=list)
     final_observation: Observation | None = None
     final_value: float | None = None
@@ -187,6 +242,15 @@ class Episode:
 
 
 Group = list[Episode]
+
+
+def played(groups: Iterable[Group]) -> list[Episode]:
+    """The episodes that can be trained on."""
+    return [ep for group in groups for ep in group if ep.turns and not ep.failed]
+
+
+def played_turns(groups: Iterable[Group]) -> list[Turn]:
+    return [turn for episode in played(groups) for turn in episode.turns]
 
 
 class EpisodeError(Exception):

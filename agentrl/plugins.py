@@ -11,11 +11,14 @@ from types import ModuleType
 from typing import Any
 
 from agentrl.errors import InputError, describe, suggest
+from agentrl.objects import is_object_name, object_named
 from agentrl.seeds import derive_seed
 
 
 def load_plugin(key: str, name: str, group: str, also_known: Iterable[str] = ()) -> Any:
     """What recipe key `key` names: an entry point of `group`, `module:Name` or `file.py:Name`."""
+    if is_object_name(name):
+        return object_named(key, name)
     installed = entry_points(group=group)
     if name in installed.names:
         target = installed[name].value

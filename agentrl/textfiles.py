@@ -1,6 +1,5 @@
 """Reading text files as editors and spreadsheets save them."""
 
-import codecs
 import json
 import os
 from collections import Counter
@@ -21,9 +20,8 @@ def read_text(path: str | os.PathLike[str]) -> str:
         data = Path(path).expanduser().read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: not UTF-8 text. Save it as UTF-8.") from error

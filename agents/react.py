@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -32,11 +33,15 @@ class ReactAgent(ToolAgent):
         return with_system_text(messages, _INSTRUCTIONS.render(tools=tools)) if tools else messages
 
     def observe(self, observation: Observation, info: Mapping[str, Any]) -> Sequence[Message]:
-        messages = super().observe(observation, info)
-        if not any(message.role == "tool" for message in messages):
-            return messages
-        lines = (f"{_OBSERVATION} {m.content}" if m.role == "tool" else m.content for m in messages)
-        return [Message("user", "\n".join(lines))]
+        seen, shown = super().observe(observation, info), list[Message]()
+        for stays, run in groupby(seen, lambda message: message.role in ("assistant", "system")):
+            messages = list(run)
+            if stays or not any(message.role == "tool" for message in messages):
+                shown += map(self._with_calls_spelled, messages)
+                continue
+            lines = (f"{_OBSERVATION} " * (m.role == "tool") + m.content for m in messages)
+            shown.append(Message("user", "\n".join(lines)))
+        return shown
 
     def act(self, reply: Reply) -> Action:
         text, *blocks = _ACTION.split(reply.answer.removesuffix(self.stop[0]))
@@ -53,3 +58,8 @@ class ReactAgent(ToolAgent):
             for call in action.tool_calls
         ]
         return "\n".join(filter(None, [action, *calls])) if calls else f"{_FINAL} {action}"
+
+    def _with_calls_spelled(self, message: Message) -> Message:
+        if not message.tool_calls:
+            return message
+        return Message(message.role, self.spell(Action(message.content, message.tool_calls)))

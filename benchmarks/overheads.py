@@ -16,6 +16,7 @@ from agentrl.episode import Group, VersionSpan
 from agentrl.model.files import open_model
 from agentrl.rollout.chat_format import ChatFormat
 from agentrl.rollout.conversations import TokenConversation, TokenSetup
+from agentrl.rollout.groups import independently
 from agentrl.rollout.policies import TurnRequest
 from agentrl.rollout.scheduler import Scheduler
 from agentrl.run.setup import make_setup
@@ -60,10 +61,10 @@ async def seconds_per_turn(chat: ChatFormat, episodes: int, turns: int) -> float
     policy = InstantPolicy(chat.written_reply("I will try this one: <guess>[crane]</guess>"))
     conversations = partial(TokenConversation, TokenSetup(chat, policy, recipe.rollout, 10**6))
     with closing(await make_setup("train", recipe, "overheads")) as setup:
-        loop = setup.agent_loop(lambda _: conversations, lambda: None)
-        scheduler = Scheduler(loop.play, setup.tasks, episodes // GROUP, GROUP, episodes)
+        play = setup.player(lambda _: conversations, lambda: None)
+        scheduler = Scheduler(play, independently(GROUP), episodes)
         started = time.perf_counter()
-        groups = await scheduler.take(episodes // GROUP, step=1, steps_ahead=0)
+        groups = await scheduler.play(setup.tasks.take(episodes // GROUP), step=1)
         seconds = time.perf_counter() - started
     assert all(len(episode.turns) == turns for group in groups for episode in group)
     return seconds / (episodes * turns)

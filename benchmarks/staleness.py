@@ -13,6 +13,7 @@ import numpy as np
 
 from agentrl.env.tasks import Task, TaskStream
 from agentrl.episode import Episode
+from agentrl.rollout.groups import independently
 from agentrl.rollout.scheduler import Scheduler, steps_ahead
 
 TASKS, GROUP, TURNS, SLOTS, STEPS, SEEDS = 8, 8, 6, 64, 100, 5
@@ -58,9 +59,11 @@ def simulate(
                     await asyncio.sleep(seconds)
             return episode
 
-        scheduler = Scheduler(play, TaskStream(None, seed, None), TASKS, GROUP, concurrency=10**6)
+        scheduler = Scheduler(play, independently(GROUP), concurrency=10**6)
+        tasks = TaskStream(None, seed, None)
         for step in range(1, steps + 1):
-            groups = await scheduler.take(TASKS, step, steps_ahead(step, version, staleness, steps))
+            ahead = TASKS * steps_ahead(step, version, staleness, steps)
+            groups = await scheduler.play(tasks.take(TASKS), step, tasks.peek(ahead))
             oldest = min(episode.metrics["oldest"] for group in groups for episode in group)
             worst = max(worst, version - int(oldest))
             await asyncio.sleep(training)

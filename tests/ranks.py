@@ -6,6 +6,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -55,7 +56,7 @@ def make_rank(folder, trainer, loss, **setup):
     return rank
 
 
-def train(folder, trainer, loss, groups, setup=None, value_targets=()):
+def train(folder, trainer, loss, groups, setup=None):
     """Each optimizer step's raw gradients, and the metrics. Steps are SGD, which hides no scale."""
     rank, steps = make_rank(folder, trainer, loss, **setup or {}), []
 
@@ -73,10 +74,12 @@ def train(folder, trainer, loss, groups, setup=None, value_targets=()):
         optimizer.step = step
 
     recording(rank.trainer.optimizer)
-    if value_targets:
+    if rank._critic:
         recording(rank._critic.optimizer)
-    metrics = rank.update(groups, 1.0, value_targets=value_targets).metrics()
-    found = rank.assess(groups)
+    metrics = rank.update(groups, 1.0).metrics()
+    scored = ["policy", "reference"] if loss and loss.kl_in == "reward" else []
+    found = [np.concatenate(rank.logprobs(name, groups)) for name in scored]
+    found += [rank.values(groups)] if rank._critic else []
     rank.close()
     return [{name: g.numpy() for name, g in step.items()} for step in steps], metrics, found
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import shutil
 from functools import partial
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch
 from agentrl_agents.chat import ChatAgent
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from typer.testing import CliRunner
 
 import agentrl
@@ -27,8 +28,10 @@ from agentrl.model.devices import kernels_for
 from agentrl.model.files import open_model
 from agentrl.rollout.chat_format import ChatFormat
 from agentrl.rollout.conversations import TokenConversation, TokenSetup
+from agentrl.rollout.groups import independently
 from agentrl.rollout.loop import AgentLoop
 from agentrl.rollout.policies import ModelPolicy
+from agentrl.rollout.scheduler import Scheduler
 from agentrl.trainer.packing import expand, plan_trees
 from agentrl.trainer.rows import mini_batch
 
@@ -129,6 +132,22 @@ class ScriptedEngine:
         return Completion(ids, [-1.0] * len(ids), reason, [VersionSpan(len(ids), 0)])
 
 
+def real_template(name):
+    return (Path(__file__).parents[1] / f".venv/trl/trl/chat_templates/{name}.jinja").read_text()
+
+
+def qwen_tokenizer(template):
+    """Qwen3's vocabulary if it is at hand, and otherwise SmolLM2's with Qwen3's markup added."""
+    if data := os.environ.get("AGENTRL_TEST_DATA"):
+        tokenizer = AutoTokenizer.from_pretrained(Path(data, "qwen3_tokenizer"))
+    else:
+        tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
+        tags = ("think", "tool_call", "tool_response")
+        tokenizer.add_tokens([f"<{slash}{tag}>" for tag in tags for slash in ("", "/")])
+    tokenizer.chat_template = real_template(template)
+    return tokenizer
+
+
 def chat_format(tokenizer, more_eos=(), **options):
     return ChatFormat(tokenizer, frozenset([tokenizer.eos_token_id, *more_eos]), options)
 
@@ -142,7 +161,8 @@ def agent_loop(chat, engine, make_env, make_agent=ChatAgent, context=4096, timeo
 
 
 def play(loop, size=1, row=None):
-    (group,) = asyncio.run(loop.play_groups([Task("train", 0, 7, row)], size, step=1))
+    scheduler = Scheduler(loop.play, independently(size), loop.limits.concurrency)
+    (group,) = asyncio.run(scheduler.play([Task("train", 0, 7, row)], step=1))
     return group if size > 1 else group[0]
 
 

@@ -22,7 +22,7 @@ from agentrl.advantages.trajectory import (
 from agentrl.config.credit import SHARED_OPTIONS, AdvantageConfig
 from agentrl.config.problems import explain
 from agentrl.config.schema import Recipe
-from agentrl.episode import Episode, Group
+from agentrl.episode import Episode, Group, played, played_turns
 from agentrl.errors import InputError, describe
 from agentrl.plugins import check_option_names, load_plugin
 
@@ -33,6 +33,7 @@ class Estimator:
     function: Callable[..., Any]
     options: Mapping[str, Any]
     overlong: OverlongPenalty | None = None
+    kl_weight: float = 0.0
 
     @property
     def needs_values(self) -> bool:
@@ -42,8 +43,8 @@ class Estimator:
     @property
     def needs_groups(self) -> bool:
         """Whether it is known to give a task's only episode no advantage."""
-        compares = self.name in ("grpo", "rloo", "per_step", "gigpo")
-        return compares or bool(self.options.get("group_baseline"))
+        compares = getattr(self.function, "needs_groups", False)
+        return bool(compares or self.options.get("group_baseline"))
 
     def __call__(self, groups: Groups) -> Advantages:
         """The function is never shown an empty group, or an empty step."""
@@ -58,18 +59,20 @@ class Estimator:
         return [next(checked) if group else [] for group in groups]
 
     def shape(self, episodes: Sequence[Episode]) -> None:
-        """Add the recipe's shaping to the turns' rewards. Doing it again changes nothing."""
-        if self.overlong is not None:
-            for turn in (turn for episode in episodes for turn in episode.turns):
+        """Add the recipe's charges to the turns' rewards. Doing it again replaces them."""
+        for turn in (turn for episode in episodes for turn in episode.turns):
+            if self.overlong is not None:
                 self.overlong.charge(turn)
+            if self.kl_weight and "kl" in turn.scores:
+                turn.charge("kl", -self.kl_weight * turn.scores["kl"])
 
     def finds_flat(self, group: Group) -> bool:
         """Whether its episodes earned alike from the environment and the judge."""
-        played = [trajectory_of(episode).uncharged() for episode in group if not episode.failed]
-        rewards = [episode.rewards for episode in played]
+        own = [trajectory_of(episode).uncharged() for episode in played([group])]
+        rewards = [episode.rewards for episode in own]
         if len(set(map(len, rewards))) == 1 and all(map(is_flat, np.transpose(rewards))):
             return True
-        return not np.abs(flattened(self([played]))).max(initial=0) > EQUAL_WITHIN
+        return not np.abs(flattened(self([own]))).max(initial=0) > EQUAL_WITHIN
 
     def value_targets(self, episode: Episode) -> list[float]:
         """For the critic to regress on: each turn's value plus its GAE, before any whitening."""
@@ -118,6 +121,7 @@ def recipe_estimator(recipe: Recipe) -> Estimator:
     """With the recipe's reward shaping, which `assign_advantages` then applies."""
     config, limit = recipe.advantage, recipe.rollout.max_turn_tokens
     estimator = load_estimator(config.estimator, config.estimator_options())
+    estimator = replace(estimator, kl_weight=recipe.loss.kl * (recipe.loss.kl_in == "reward"))
     if config.overlong_buffer is None:
         return estimator
     if config.overlong_buffer > limit:
@@ -129,25 +133,37 @@ def recipe_estimator(recipe: Recipe) -> Estimator:
     return replace(estimator, overlong=penalty)
 
 
-def assign_advantages(groups: Sequence[Group], estimator: Estimator) -> None:
-    """Set each turn's advantage. Failed episodes get none, and stay out of the baselines."""
-    played = [[episode for episode in group if not episode.failed] for group in groups]
-    turns = [turn for group in played for episode in group for turn in episode.turns]
-    for group in played:
-        estimator.shape(group)
-    advantages = estimator([[trajectory_of(episode) for episode in group] for group in played])
-    for turn, advantage in zip(turns, flattened(advantages).tolist(), strict=True):
+Estimators = Estimator | Mapping[str | None, Estimator]
+"""One for all, or one for each member of a mix."""
+
+
+def assign_advantages(groups: Sequence[Group], estimators: Estimators) -> None:
+    """Shape the rewards, and set each turn's advantage. Failed episodes are left out of both."""
+    whole = [episodes for group in groups if (episodes := played([group]))]
+    for group in whole:
+        _own(estimators, group).shape(group)
+    advantages = flattened(estimated(whole, estimators)).tolist()
+    for turn, advantage in zip(played_turns(whole), advantages, strict=True):
         turn.advantage = advantage
+    for episode in played(whole):
+        if all(turn.value is not None for turn in episode.turns):
+            targets = _own(estimators, [episode]).value_targets(episode)
+            for turn, target in zip(episode.turns, targets, strict=True):
+                turn.scores["value_target"] = target
 
 
-def recomputed(played: Sequence[Group], estimator: Estimator) -> Advantages:
-    """For a saved step's groups. As in training, each member of a mix is estimated alone."""
+def estimated(groups: Sequence[Group], estimators: Estimators) -> Advantages:
+    """Each member of a mix is estimated alone. It changes no episode."""
     found: dict[int, list[Floats]] = {}
-    for member in {group[0].member for group in played}:
-        own = {n: group for n, group in enumerate(played) if group[0].member == member}
+    for member, example in {group[0].member: group for group in groups}.items():
+        own = {n: group for n, group in enumerate(groups) if group[0].member == member}
         trajectories = [[trajectory_of(episode) for episode in group] for group in own.values()]
-        found |= dict(zip(own, estimator(trajectories), strict=True))
-    return [found[number] for number in range(len(played))]
+        found |= dict(zip(own, _own(estimators, example)(trajectories), strict=True))
+    return [found[number] for number in range(len(groups))]
+
+
+def _own(estimators: Estimators, group: Group) -> Estimator:
+    return estimators if isinstance(estimators, Estimator) else estimators[group[0].member]
 
 
 def flattened(advantages: Advantages) -> Floats:
@@ -156,7 +172,7 @@ def flattened(advantages: Advantages) -> Floats:
 
 def has_signal(group: Group) -> bool:
     """Equal totals can still differ turn by turn, so this looks at the advantages."""
-    return any(turn.advantage for episode in group for turn in episode.turns)
+    return any(turn.has_advantage for episode in group for turn in episode.turns)
 
 
 def _defaults(function: Callable[..., object]) -> dict[str, Any]:

@@ -88,6 +88,8 @@ def turn_gae(
 
 
 turn_gae.needs_values = True  # type: ignore[attr-defined]
+for _compares in (grpo, rloo, per_step, gigpo):
+    vars(_compares)["needs_groups"] = True
 
 ESTIMATORS: dict[str, Callable[..., Advantages]] = {
     estimator.__name__: estimator

@@ -103,7 +103,7 @@ def _state_keys(episode: Episode) -> Iterator[str]:
     for turn in episode.turns:
         seen, calls = turn.observation, turn.action.tool_calls
         # Without the call ids, which only count the calls so far.
-        shown = seen if isinstance(seen, str) else [(each.role, each.content) for each in seen]
+        shown = seen if isinstance(seen, str) else [(each.role, each.text) for each in seen]
         history.update(json.dumps(shown).encode())
         yield f"history {history.hexdigest()}" if turn.state is None else turn.state
         done = [turn.action, *((call.name, call.arguments) for call in calls)]

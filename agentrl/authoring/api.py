@@ -2,11 +2,9 @@
 
 import os
 import warnings
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import closing, contextmanager
-from typing import Any, cast
-
-import gymnasium
+from collections.abc import Collection, Mapping
+from contextlib import closing
+from typing import Any
 
 from agentrl.authoring.checker import Checker
 from agentrl.authoring.env_setup import EnvSetup, make_env_setups
@@ -27,8 +25,7 @@ def check_env(
 
     `env` is a class, an `env.id` or a recipe. Override as in `env={"options": {"guesses": 3}}`.
     """
-    with _named(env) as name:
-        reports = run_checks(name, overrides, None if tokenizer is None else str(tokenizer), skip)
+    reports = run_checks(env, overrides, None if tokenizer is None else str(tokenizer), skip)
     if failed := [str(report) for report in reports if report.failed]:
         raise AssertionError("\n".join(["", *failed]))
     for report in reports:
@@ -37,7 +34,7 @@ def check_env(
 
 
 def run_checks(
-    name: str, overrides: Mapping[str, Any], tokenizer: str | None, skip: Collection[str]
+    env: object, overrides: Mapping[str, Any], tokenizer: str | None, skip: Collection[str]
 ) -> list[Report]:
     """A report, or for a mix one for each member."""
     for check in skip:
@@ -51,25 +48,6 @@ def run_checks(
         return report
 
     async def examine_all() -> list[Report]:
-        return [await examine(setup) for setup in await make_env_setups(name, overrides)]
+        return [await examine(setup) for setup in await make_env_setups(env, overrides)]
 
     return run_interruptibly(examine_all())
-
-
-@contextmanager
-def _named(env: str | os.PathLike[str] | type) -> Iterator[str]:
-    if isinstance(env, str | os.PathLike):
-        yield os.fspath(env)
-        return
-    if not isinstance(env, type):
-        raise InputError(
-            f"check_env builds its own instances. Pass the class {type(env).__name__}."
-        )
-    name, creator = env.__name__, cast(Any, env)
-    while name in gymnasium.registry:
-        name += "_"
-    gymnasium.register(name, entry_point=creator)
-    try:
-        yield name
-    finally:
-        del gymnasium.registry[name]

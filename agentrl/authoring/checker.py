@@ -10,6 +10,7 @@ from agentrl.authoring.findings import Check, Finding, Report
 from agentrl.authoring.made_up_actions import odd_actions
 from agentrl.authoring.plays import Play, Player
 from agentrl.authoring.stalls import StallWatch
+from agentrl.episode import Ending
 
 _TASKS, _GUESSERS = 4, 4
 _STALL_SECONDS = 0.1
@@ -102,7 +103,9 @@ class Checker:
         for number, action in enumerate(odd_actions(usual.seen[0])):
             # The first, which is empty, is kept up to the end: it is the worst play there is.
             actions = [action, usual.actions[0], action] if number else [action] * self._max_turns
-            plays.append(self._noted(await self._player.follow(usual.task, actions)))
+            plays.append(
+                self._noted(await self._player.follow(usual.task, actions, judged=not number))
+            )
         self._unchecked -= {Check.CONTRACT, Check.FINITE, Check.ACTIONS}
         return plays
 
@@ -156,7 +159,7 @@ class Checker:
     async def _check_messages(self, plays: list[Play]) -> None:
         setup = self._setup.suited_to(plays[0].seen[0])
         for play in plays:
-            if finding := checks.agent_failure(setup, play):
+            if finding := await checks.agent_failure(setup, play):
                 self._settle(Check.AGENT, finding)
                 raise _GivenUpError
         if self._tokens is not None:
@@ -167,7 +170,8 @@ class Checker:
 
     def _noted(self, play: Play) -> Play:
         self._report.add(checks.failure(play))
-        if checks.timed_out(play):  # each further try could take as long
+        has_no_judge = play.error is not None and play.error.ending is Ending.JUDGE_ERROR
+        if checks.timed_out(play) or has_no_judge:  # each further try could take as long
             raise _GivenUpError
         return play
 

@@ -5,18 +5,18 @@ import reprlib
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 
 from agentrl.authoring.env_setup import EnvSetup
 from agentrl.authoring.findings import Check, Finding
 from agentrl.authoring.plays import Play
 from agentrl.authoring.stalls import OverrunError
-from agentrl.env.outcomes import ContractError, NumberError, as_message
+from agentrl.authoring.text_conversation import TextConversation
+from agentrl.env.outcomes import ContractError, NumberError
 from agentrl.env.registry import env_creator
-from agentrl.env.worker_main import raised
-from agentrl.episode import Action, Ending, Message
-from agentrl.errors import InputError
-from agentrl.rollout.agent import Reply
-from agentrl.rollout.conversations import action_for
+from agentrl.episode import Action, Ending
+from agentrl.rollout.conversations import ContextFullError
+from agentrl.rollout.loop import AgentLoop
 
 _COMPARED = ("observation", "reward", "terminated", "truncated", "success", "state")
 _BRIEFLY = reprlib.Repr()
@@ -43,6 +43,8 @@ def failure(play: Play) -> Finding | None:
             "with env.runs_in=process, a call that overruns can be killed.",
         )
     problem = f"{given}{play.error}"
+    if play.error.ending is Ending.JUDGE_ERROR:
+        return Finding(Check.FINITE, problem, "Start the judge, or leave it out with judge=null.")
     if isinstance(cause, NumberError):
         fix = "Return an int or a float on every path, and guard divisions and logarithms."
         return Finding(Check.FINITE, problem, fix)
@@ -123,24 +125,20 @@ def no_signal(plays: Sequence[Play]) -> Finding | None:
     )
 
 
-def agent_failure(setup: EnvSetup, play: Play) -> Finding | None:
-    opening, *later = play.seen
-    try:
-        agent = setup.make_agent()
-        history = list(agent.start(opening.observation, opening.info, play.task.row))
-        for number, (action, seen) in enumerate(zip(play.actions, later, strict=True), start=1):
-            history = list(map(as_message, history))
-            if (rewritten := agent.rewrite(tuple(history))) is not None:
-                history = list(map(as_message, rewritten))
-            text = agent.spell(action)
-            action_for(agent, Reply(text, text), tokens=0)
-            history.append(Message("assistant", text))
-            if number < len(later):  # in a run, the last observation gets no reply
-                history += agent.observe(seen.observation, seen.info)
-    except Exception as error:
-        problem = str(error) if isinstance(error, InputError) else f"The agent {raised(error)}"
-        return Finding(Check.AGENT, problem, "Choose another agent.id, or mend agent.options.")
-    return None
+async def agent_failure(setup: EnvSetup, play: Play) -> Finding | None:
+    def repeat(chat: TextConversation) -> str:
+        if len(chat.episode.turns) == len(play.actions):
+            raise ContextFullError
+        return chat.agent.spell(play.actions[len(chat.episode.turns)])
+
+    conversations = partial(TextConversation, repeat)
+    loop = AgentLoop(setup.env, setup.pool, setup.make_agent, conversations, setup.recipe.rollout)
+    episode = await loop.play(play.task, index=0, step=0)
+    if episode.ending is not Ending.AGENT_ERROR:
+        return None
+    return Finding(
+        Check.AGENT, str(episode.error), "Choose another agent.id, or mend agent.options."
+    )
 
 
 def _contrasted(before: object, after: object) -> str:

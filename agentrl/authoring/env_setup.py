@@ -1,5 +1,6 @@
 """An environment set up for `check-env` or `play`: all of a recipe but the model."""
 
+import os
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ from agentrl.env.tasks import TaskStream
 from agentrl.episode import EpisodeError
 from agentrl.errors import InputError
 from agentrl.rollout.agent import AgentFactory, agent_factory
+from agentrl.rollout.judge import Judge
 from agentrl.run.mixed_env import errors_naming, make_mixed_env
 
 _NO_MODEL = {"path": "none"}
@@ -28,6 +30,7 @@ class EnvSetup:
     env: EnvConfig
     pool: EnvPool
     make_agent: AgentFactory
+    judge: Judge | None
     tasks: TaskStream
     may_choose_agent: bool
 
@@ -53,14 +56,12 @@ class EnvSetup:
         return self
 
 
-def _is_recipe(name: str) -> bool:
-    return name.endswith((".yaml", ".yml")) or name in shipped_recipes()
-
-
-async def make_env_setups(name: str, overrides: Mapping[str, Any]) -> list[EnvSetup]:
-    """`name` is what `env.id` takes, or a recipe. A mix gives a setup for each member."""
-    source = name if _is_recipe(name) else {"model": _NO_MODEL, "env": {"id": name}}
-    agent_is_open = not _is_recipe(name) and all(k.partition(".")[0] != "agent" for k in overrides)
+async def make_env_setups(env: Any, overrides: Mapping[str, Any]) -> list[EnvSetup]:
+    """`env` is what `env.id` takes, or a recipe. A mix gives a setup for each member."""
+    name = os.fspath(env) if isinstance(env, str | os.PathLike) else ""
+    is_recipe = name.endswith((".yaml", ".yml")) or name in shipped_recipes()
+    source = name if is_recipe else {"model": _NO_MODEL, "env": {"id": env}}
+    agent_is_open = not is_recipe and all(key.partition(".")[0] != "agent" for key in overrides)
     setups = []
     for member, recipe in load_recipe(source, overrides).members().items():
         with errors_naming(member):
@@ -70,8 +71,10 @@ async def make_env_setups(name: str, overrides: Mapping[str, Any]) -> list[EnvSe
                     f"{own.env.id} is a function, which needs a model. Try it with `agentrl eval`."
                 )
             tasks = TaskStream(read_tasks(recipe.tasks, "train"), recipe.run.seed, epochs=None)
-        label = own.env.id if member is None else f"mix.{member}"
+        label = getattr(env, "__name__", own.env.id) if member is None else f"mix.{member}"
         setups.append(
-            EnvSetup(label, recipe, own.env, own.pool, own.make_agent, tasks, agent_is_open)
+            EnvSetup(
+                label, recipe, own.env, own.pool, own.make_agent, own.judge, tasks, agent_is_open
+            )
         )
     return setups

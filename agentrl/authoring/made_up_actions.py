@@ -17,6 +17,7 @@ _ODD_TEXTS = (
     "9" * _HUGE,
     "-1",
     "nan",
+    "Hmm. 1.2.3, or - 4?",
     "\N{SUPERSCRIPT TWO}",  # a digit to `str.isdigit`, but not to `int`
     "\x00\ufffd\u202e \u4f60\u597d \U0001f3b2",
     "{[(<'\"\\ %s {0} <|im_end|>",

@@ -4,21 +4,16 @@ import json
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 from agentrl.advantages.shaping import charge_cuts
 from agentrl.authoring.env_setup import make_env_setups
-from agentrl.engines.protocol import Completion
-from agentrl.env.running import RunningEnv
+from agentrl.authoring.text_conversation import TextConversation
 from agentrl.episode import Ending, Episode, EpisodeError, Message
 from agentrl.errors import InputError, RunError
 from agentrl.metrics.terminal import Display
-from agentrl.rollout.agent import Agent, Reply
-from agentrl.rollout.conversations import Move, action_for
-from agentrl.rollout.judge import Judge
 from agentrl.rollout.loop import AgentLoop
-from agentrl.rollout.reasoning import strip_reasoning
-from agentrl.rollout.transcript import Context
 
 _STOPPED = "stopped"
 
@@ -28,7 +23,6 @@ async def play_by_hand(name: str, overrides: Mapping[str, Any]) -> None:
     if others:
         raise InputError(f"{name} mixes several environments. Name one, as in {setup.env.id}.")
     (task,), recipe, display = setup.tasks.peek(1), setup.recipe, Display()
-    judge = None if recipe.judge is None else Judge(recipe.judge)
     with closing(setup):
         try:
             async with setup.instance() as env:
@@ -36,7 +30,8 @@ async def play_by_hand(name: str, overrides: Mapping[str, Any]) -> None:
         except EpisodeError as error:
             raise RunError(str(error)) from error
         display.say("End a line with \\ to add another. Ctrl-D stops.\n", "dim")
-        loop = AgentLoop(setup.env, setup.pool, make_agent, _AtTheTerminal, recipe.rollout, judge)
+        typed = partial(TextConversation, _typed_reply)
+        loop = AgentLoop(setup.env, setup.pool, make_agent, typed, recipe.rollout, setup.judge)
         episode = await loop.play(task, index=0, step=0)
     if episode.error not in (None, _STOPPED):
         raise RunError(str(episode.error))
@@ -49,31 +44,16 @@ async def play_by_hand(name: str, overrides: Mapping[str, Any]) -> None:
     display.say(f"\nTotal reward {episode.reward:g} ({ending}{verdict})", "bold")
 
 
-class _AtTheTerminal:
-    """A conversation whose replies are typed."""
-
-    def __init__(self, episode: Episode, agent: Agent, env: RunningEnv | None) -> None:
-        self.messages: list[Message] = []
-        self._episode, self._agent = episode, agent
-        self._shown: list[Message] = []
-        _print([Message("tool", json.dumps(tool)) for tool in agent.tools])
-
-    def rewrite(self, messages: Sequence[Message]) -> None:
-        self.messages = list(messages)
-
-    async def next_move(self, seed: int) -> Move:
-        if self.messages[: len(self._shown)] != self._shown:
-            Display().say("The agent has rewritten the history:", "dim")
-            self._shown = []
-        _show(self._episode, self.messages[len(self._shown) :])
-        if (text := _read_reply()) is None:
-            raise EpisodeError(Ending.AGENT_ERROR, _STOPPED)
-        reply = Reply(text, strip_reasoning(text))
-        kept = reply.text if self._agent.keep_reasoning else reply.answer
-        self.messages.append(Message("assistant", kept))
-        self._shown = list(self.messages)
-        action = action_for(self._agent, reply, tokens=0)
-        return Move(Context([], 0), Completion([], [], "stop", []), reply, action)
+def _typed_reply(chat: TextConversation) -> str:
+    if not chat.episode.turns:
+        _print([Message("tool", json.dumps(tool)) for tool in chat.agent.tools])
+    is_rewritten = chat.messages[: len(chat.answered)] != chat.answered
+    if is_rewritten:
+        Display().say("The agent has rewritten the history:", "dim")
+    _show(chat.episode, chat.messages[0 if is_rewritten else len(chat.answered) :])
+    if (text := _read_reply()) is None:
+        raise EpisodeError(Ending.AGENT_ERROR, _STOPPED)
+    return text
 
 
 def _show(episode: Episode, messages: Sequence[Message]) -> None:
@@ -87,7 +67,7 @@ def _show(episode: Episode, messages: Sequence[Message]) -> None:
 def _print(messages: Sequence[Message]) -> None:
     display = Display()
     for message in messages:
-        for number, line in enumerate(message.content.splitlines()):
+        for number, line in enumerate(message.text.splitlines()):
             display.say(f"{'' if number else message.role:>9} | {line}")
 
 

@@ -9,10 +9,12 @@ from random import Random
 from agentrl.authoring.env_setup import EnvSetup
 from agentrl.authoring.made_up_actions import plausible_action
 from agentrl.authoring.stalls import StallWatch
+from agentrl.authoring.text_conversation import written_move
 from agentrl.env.outcomes import Outcome
 from agentrl.env.running import RunningEnv
 from agentrl.env.tasks import Task
 from agentrl.episode import Action, Ending, EpisodeError
+from agentrl.rollout.loop import add_turn, new_episode
 from agentrl.seeds import derive_seed
 
 
@@ -29,6 +31,7 @@ class Play:
     cut: Ending | None = None
     """The limit that ended it. Actions that run out stand for a full context."""
     settlement: Outcome | None = None
+    judges_reward: float = 0.0
 
     @property
     def unsettled(self) -> bool:
@@ -44,7 +47,8 @@ class Play:
 
     @property
     def reward(self) -> float:
-        return math.fsum(outcome.reward for outcome in (*self.seen, self.settlement) if outcome)
+        paid = (outcome.reward for outcome in (*self.seen, self.settlement) if outcome)
+        return math.fsum([*paid, self.judges_reward])
 
     @property
     def failed_in_step(self) -> bool:
@@ -74,8 +78,8 @@ class Player:
 
         return await self._whole(Play(task, by_teacher=True), choose)
 
-    async def follow(self, task: Task, actions: list[Action]) -> Play:
-        return await self._whole(Play(task), _in_order(actions))
+    async def follow(self, task: Task, actions: list[Action], judged: bool = True) -> Play:
+        return await self._whole(Play(task), _in_order(actions), judged)
 
     async def replay_together(self, *originals: Play) -> list[Play]:
         """Call by call in turns, as a run's episodes are played."""
@@ -88,36 +92,49 @@ class Player:
             playing = [calls for calls in playing if await anext(calls, False)]
         return copies
 
-    async def _whole(self, play: Play, choose: Chooser) -> Play:
+    async def _whole(self, play: Play, choose: Chooser, judged: bool = True) -> Play:
         async with aclosing(self._calls(play, choose)) as calls:
             async for _ in calls:
                 pass
-        return play
+        return await self._judged(play) if judged else play
 
     async def _calls(self, play: Play, choose: Chooser) -> AsyncGenerator[bool, None]:
         """Pauses after each call of `reset` or `step`."""
+        max_turns = self.setup.recipe.rollout.max_turns
+
+        async def next_action() -> Action | None:
+            action = await choose(play, env) if len(play.actions) < max_turns else None
+            play.actions += [] if action is None else [action]
+            self.watch.take()
+            return action
+
         try:
             async with self.setup.instance() as env:
-                await self._record(play, env.reset(play.task))
-                yield True
-                while not play.ended and len(play.actions) < self.setup.recipe.rollout.max_turns:
-                    if (action := await choose(play, env)) is None:
-                        break
-                    play.actions.append(action)
-                    await self._record(play, env.step(action))
+                self.watch.take()
+                async for seen in env.outcomes(play.task, next_action):
+                    play.seen.append(seen)
+                    play.stalls.append(self.watch.take())
                     yield True
                 if play.actions and (env.is_out_of_steps or not play.ended):
-                    has_turns = len(play.actions) < self.setup.recipe.rollout.max_turns
-                    is_full = has_turns and not play.ended
+                    is_full = len(play.actions) < max_turns and not play.ended
                     play.cut = Ending.CONTEXT_FULL if is_full else Ending.MAX_TURNS
                     play.settlement = await env.settle(play.cut)
         except EpisodeError as error:
             play.error = error
 
-    async def _record(self, play: Play, call: Awaitable[Outcome]) -> None:
-        self.watch.take()
-        play.seen.append(await call)
-        play.stalls.append(self.watch.take())
+    async def _judged(self, play: Play) -> Play:
+        if self.setup.judge is not None and play.error is None and play.actions:
+            agent = self.setup.suited_to(play.seen[0]).make_agent()
+            episode = new_episode(self.setup.env, play.task, index=0, step=0)
+            for seen, action in zip(play.seen, play.actions, strict=False):
+                add_turn(episode.turns, written_move(agent, agent.spell(action)), seen.observation)
+            episode.final_observation = play.seen[-1].observation
+            try:
+                await self.setup.judge.add_reward(episode)
+            except EpisodeError as error:
+                play.error = error
+            play.judges_reward = episode.reward
+        return play
 
 
 def _in_order(actions: list[Action]) -> Chooser:

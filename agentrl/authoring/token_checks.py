@@ -4,10 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
-from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig
 
 from agentrl.authoring.env_setup import EnvSetup
 from agentrl.authoring.findings import Check, Finding
@@ -16,13 +14,12 @@ from agentrl.config.playing import DEFAULT_CONTEXT
 from agentrl.config.schema import Recipe
 from agentrl.engines.protocol import Completion
 from agentrl.episode import Action, Ending, Episode
-from agentrl.errors import InputError, describe
-from agentrl.model.files import window
+from agentrl.errors import InputError
+from agentrl.model.files import open_tokenizer, tokenizer_folder, window
 from agentrl.rollout.chat_format import ChatFormat
 from agentrl.rollout.conversations import TokenConversation, TokenSetup
 from agentrl.rollout.loop import AgentLoop
 from agentrl.rollout.policies import TurnRequest
-from agentrl.textfiles import read_text
 
 _SHORTEN = "Shorten the observations and tool schemas, or raise rollout.max_context."
 
@@ -46,22 +43,17 @@ class _Script:
 
 class TokenChecks:
     def __init__(self, path: str, recipe: Recipe) -> None:
-        path = str(Path(path).expanduser()) if path.startswith("~") else path
-        if path.startswith(("/", ".")) and not Path(path).is_dir():
-            raise InputError(f"--tokenizer: there is no folder {path}.")
+        model, config = recipe.model.model_copy(update={"path": path}), None
         try:
-            tokenizer: Any = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
-        except Exception as error:
-            raise InputError(f"--tokenizer: cannot read {path}. {describe(error)}") from error
-        if recipe.model.chat_template is not None:
-            tokenizer.chat_template = read_text(recipe.model.chat_template)
-        if not tokenizer.chat_template:
-            raise InputError(f"{path} has no chat template. Name one in model.chat_template.")
-        eos_ids = frozenset({tokenizer.eos_token_id} - {None})
-        self._chat = ChatFormat(tokenizer, eos_ids, recipe.model.template_options)
+            folder = tokenizer_folder(model)
+        except InputError as error:
+            raise InputError(str(error).replace("model.path", "--tokenizer", 1)) from error
         self._model_window: int | None = None
         with suppress(OSError, ValueError, AttributeError):  # a tokenizer may come alone
-            self._model_window = window(AutoConfig.from_pretrained(path, trust_remote_code=False))
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            self._model_window = window(config)
+        tokenizer, eos_ids = open_tokenizer("--tokenizer", folder, model, config)
+        self._chat = ChatFormat(tokenizer, eos_ids, model.template_options)
         usual = min(DEFAULT_CONTEXT, self._model_window or DEFAULT_CONTEXT)
         self._window = recipe.rollout.max_context or usual
         self._limits = recipe.rollout

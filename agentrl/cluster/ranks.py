@@ -7,12 +7,13 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import ray
 import torch
 import torch.distributed as dist
+from ray import cloudpickle
 from torch._C._distributed_c10d import TCPStore
 
 from agentrl.cluster.actors import ActorLostError
 from agentrl.cluster.reservation import Reservation
 from agentrl.config.cluster import DeviceKind
-from agentrl.errors import RunError
+from agentrl.errors import InputError, RunError, describe
 from agentrl.model.ascend_setup import users_variables
 from agentrl.model.compute import explaining_memory
 from agentrl.model.devices import claim_device
@@ -76,6 +77,14 @@ class RayTrainerGroup:
         )
 
     def build(self, setup: RankSetup) -> None:
+        for name, value in setup.objects.items():
+            try:
+                cloudpickle.dumps(value)
+            except Exception as error:
+                raise InputError(
+                    f"loss.policy: {name} cannot be sent to the other ranks. {describe(error)}. "
+                    "Save it in a file, and name it as file.py:function."
+                ) from error
         self._on_all(_RankActor.build, setup)
 
     def run(

@@ -1,5 +1,6 @@
 """From a YAML file, what it extends and the overrides, to a checked `Recipe`."""
 
+import glob
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,6 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
+from agentrl.config.plain_data import CODE_KEYS, ROWS_KEYS, plain
 from agentrl.config.problems import explain
 from agentrl.config.schema import Recipe
 from agentrl.config.section import Section
@@ -29,24 +31,15 @@ _DEFAULTS = {
 }
 _MAX_VALUES, _MAX_NESTING = 100_000, 32
 _OTHER_BASE = re.compile(r"[-+]?(0[0-7_]+|[1-9][0-9_]*(:[0-5]?[0-9])+(\.[0-9]*)?)")
-_KEYS_THAT_NAME_FILES = (
-    "model.path",
-    "model.chat_template",
-    "env.id",
-    "agent.id",
-    "advantage.estimator",
-    "loss.policy",
-    "tasks.train",
-    "tasks.eval",
-    "sft.chats",
-)
+_KEYS_THAT_NAME_FILES = ("model.path", "model.chat_template", *CODE_KEYS, *ROWS_KEYS)
 
 
 def load_recipe(source: RecipeSource, overrides: Mapping[str, Any] | None = None) -> Recipe:
     """`source` is a file, a shipped name or a mapping. An override's key may be dotted."""
+    objects: dict[str, object] = {}
     if isinstance(source, Mapping):
         with _reported_at("The recipe"):
-            tree = _with_parent(OmegaConf.create(_plain(source)), Path(), ())
+            tree = _with_parent(OmegaConf.create(plain(source, "", objects)), Path(), ())
     else:
         tree = _read(_find(os.fspath(source), Path()), ())
     with _reported_at("The recipe"):
@@ -54,7 +47,7 @@ def load_recipe(source: RecipeSource, overrides: Mapping[str, Any] | None = None
         tree = _merged(_DEFAULTS, tree)
     for key, value in (overrides or {}).items():
         with _reported_at(key):
-            OmegaConf.update(tree, key, _plain(value), merge=True)
+            OmegaConf.update(tree, key, plain(value, key, objects), merge=True)
     with _reported_at("The recipe"):
         resolved: Any = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
     without_secrets(resolved)  # so that no message from here on can quote one
@@ -176,7 +169,7 @@ def _look_beside(tree: DictConfig, folder: Path) -> None:
         if isinstance(value, list):
             tree[section][name] = [_beside(each, folder, is_code=False) for each in value]
         elif isinstance(value, str):
-            tree[section][name] = _beside(value, folder, name in ("id", "estimator", "policy"))
+            tree[section][name] = _beside(value, folder, key in CODE_KEYS)
 
 
 def _beside(value: object, folder: Path, is_code: bool) -> object:
@@ -185,16 +178,10 @@ def _beside(value: object, folder: Path, is_code: bool) -> object:
     file = value.rpartition(":")[0] if is_code else value
     beside, here = folder / file, Path(file)
     # A stored recipe's paths were written from the working directory.
-    stays = here.exists() and ((folder / "run.json").exists() or beside.resolve() == here.resolve())
-    return str(folder.resolve() / value) if beside.exists() and not stays else value
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+    is_here = here.exists() or glob.has_magic(file)
+    stays = is_here and ((folder / "run.json").exists() or beside.resolve() == here.resolve())
+    is_beside = beside.exists() or glob.glob(file, root_dir=folder, recursive=True)  # noqa: PTH207
+    return str(folder.resolve() / value) if is_beside and not stays else value
 
 
 @contextmanager

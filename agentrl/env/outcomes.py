@@ -4,13 +4,14 @@ import json
 import math
 import reprlib
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from agentrl.episode import Action, Message, Observation
+from agentrl.episode import Action, Message, Observation, ToolCall
 
 _MAX_OBSERVATION = 2**24
 _HOLD_VALUES = ("default", "const")
@@ -110,13 +111,30 @@ def as_message(value: object) -> Message:
     role, content = fields.get("role"), fields.get("content")
     if role not in ("system", "user", "assistant", "tool"):
         raise ContractError("a message's role must be system, user, assistant or tool", role)
-    if fields.get("tool_calls"):
-        raise ContractError("a message cannot carry tool_calls", fields["tool_calls"])
+    calls = fields.get("tool_calls") or ()
+    if calls and (role != "assistant" or not isinstance(calls, list | tuple)):
+        raise ContractError("tool_calls must be a list, in an assistant's message", calls)
+    content = "" if calls and content is None else content
     _refuse_images(fields, *(content if isinstance(content, list) else ()))
     if not isinstance(content, str):
         raise ContractError("a message's content must be text", content)
     call_id = fields.get("tool_call_id")
-    return Message(role, valid_unicode(content), None if call_id is None else str(call_id))
+    call_id = None if call_id is None else str(call_id)
+    return Message(role, valid_unicode(content), call_id, tool_calls=tuple(map(_tool_call, calls)))
+
+
+def _tool_call(value: Any) -> ToolCall:
+    """A `ToolCall`, its fields, or OpenAI's form."""
+    fields = vars(value) if isinstance(value, ToolCall) else value
+    with suppress(AttributeError, KeyError, TypeError, ValueError, RecursionError):
+        function = fields.get("function", fields)
+        arguments = function.get("arguments", {})
+        text = (
+            arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        )
+        if isinstance(arguments := json.loads(valid_unicode(text)), dict):
+            return ToolCall(str(fields.get("id", "")), valid_unicode(function["name"]), arguments)
+    raise ContractError("a tool call needs a name, and arguments that are a JSON object", value)
 
 
 def as_action(value: object) -> Action:

@@ -12,7 +12,9 @@ from gymnasium.envs.registration import EnvSpec
 
 from agentrl.config.playing import EnvConfig
 from agentrl.errors import InputError, suggest
+from agentrl.objects import is_object_name
 from agentrl.plugins import check_option_names, import_source, load_plugin
+from agentrl.textfiles import read_text
 
 EnvClass = TypeVar("EnvClass", bound=type[gymnasium.Env[Any, Any]])
 EnvFactory = Callable[[], Any]
@@ -69,6 +71,8 @@ def env_factory(config: EnvConfig) -> EnvFactory:
 def env_target(config: EnvConfig) -> tuple[str, dict[str, Any]]:
     """What a worker process must import, as `module:Class` or `file.py:Class`, and its options."""
     spec = env_spec(config)
+    if is_object_name(config.id):
+        return _importable(env_creator(config), config), config.options
     if spec is None and ":" in config.id:
         return config.id, config.options
     if spec is None or config.python:
@@ -82,13 +86,19 @@ def env_target(config: EnvConfig) -> tuple[str, dict[str, Any]]:
         found = importlib.util.find_spec(entry.module) if config.python else None
         return f"{found.origin if found else entry.module}:{entry.attr}", config.options
     creator: Any = spec.entry_point
-    if not isinstance(creator, str):
-        module = sys.modules[creator.__module__]
-        importable = module.__name__ != "__main__" and not module.__name__.startswith("_agentrl")
-        source = module.__name__ if importable else getattr(module, "__file__", None)
-        if source is None or "." in creator.__qualname__:
-            raise InputError(
-                f"env.runs_in: a process needs {config.id} at the top level of a file."
-            )
-        creator = f"{source}:{creator.__qualname__}"
-    return creator, spec.kwargs | config.options
+    target = creator if isinstance(creator, str) else _importable(creator, config)
+    return target, spec.kwargs | config.options
+
+
+def _importable(creator: Any, config: EnvConfig) -> str:
+    module, name = sys.modules.get(creator.__module__), getattr(creator, "__qualname__", "<")
+    has_name = not creator.__module__.startswith(("__main__", "_agentrl"))
+    source = creator.__module__ if has_name else getattr(module, "__file__", None)
+    # Without its guard, a script would start its run again in each process that imports it.
+    runs_again = creator.__module__ == "__main__" and source and "__main__" not in read_text(source)
+    if source is None or runs_again or getattr(module, name, None) is not creator:
+        raise InputError(
+            f"env.runs_in: another process cannot import {config.id}. Define it at the top level "
+            "of a file of its own, or set env.runs_in=thread."
+        )
+    return f"{source}:{name}"

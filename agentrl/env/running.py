@@ -1,7 +1,7 @@
 """One environment instance in play: checked results, and typed failures."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -46,6 +46,14 @@ class RunningEnv:
         is_over = outcome.terminated or outcome.truncated
         self.is_out_of_steps = self._steps == self._max_steps and not is_over
         return replace(outcome, truncated=True) if self._steps == self._max_steps else outcome
+
+    async def outcomes(
+        self, task: Task, choose: Callable[[], Awaitable[Action | None]]
+    ) -> AsyncIterator[Outcome]:
+        """The turn loop without an agent: `reset`, then `step` until the end or until None."""
+        yield (seen := await self.reset(task))
+        while not (seen.terminated or seen.truncated) and (action := await choose()) is not None:
+            yield (seen := await self.step(action))
 
     async def settle(self, ending: Ending) -> Outcome | None:
         """Tell it of a cut. None if it does not say what it owes."""

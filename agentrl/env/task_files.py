@@ -1,11 +1,12 @@
 """A run's task rows: read, given the usual column names, and checked for duplicates."""
 
+import ast
 import json
 import logging
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -16,7 +17,7 @@ import pyarrow.parquet as pq
 from pydantic_core import to_jsonable_python
 
 from agentrl.config.playing import TasksConfig
-from agentrl.env.task_formats import open_tasks
+from agentrl.env.task_formats import open_tasks, unnamed_test_files
 from agentrl.env.task_tables import PROMPT_COLUMNS, plain_name
 from agentrl.episode import Split
 from agentrl.errors import InputError, suggest
@@ -35,6 +36,8 @@ _KNOWN_COLUMNS = {
 }
 _GSM8K_ENDING = re.compile(r"\n#### ([-$]*[\d.]\S*|[A-J])\s*\Z")
 _INDEX = re.compile(r"(\w+_)?(index|idx)|(unique_|u|uu)?id|split|unnamed:_0|")
+_PICTURE = re.compile(r"\.(png|jpe?g|gif|webp|bmp)\Z", re.IGNORECASE)
+_IMAGE_PART = re.compile(r"'type': 'image(_url)?'")
 _ABSENT = object()
 
 
@@ -45,26 +48,23 @@ class TaskTable:
         self._rows: list[str] = []
         self.sources: list[str] = []
         """Each row's `data_source`, or else its file's name."""
-        self.identities: list[int] = []
-        self._known: dict[str, int] = {}
         self.objections: list[str] = []
         """What keeps a new run from starting on these rows."""
 
     def append(self, row: TaskRow, file: str) -> None:
-        self._rows.append(text := sys.intern(json.dumps(row, default=_jsonable)))
+        self._rows.append(sys.intern(json.dumps(row, default=_jsonable)))
         self.sources.append(sys.intern(str(row.get("data_source") or file)))
-        if text not in self._known:
-            self._known[text] = identity(row)
-        self.identities.append(self._known[text])
 
     def subset(self, places: Sequence[int]) -> "TaskTable":
         part = TaskTable()
-        part._rows, part.sources = (
-            [self._rows[n] for n in places],
-            [self.sources[n] for n in places],
-        )
-        part.identities = [self.identities[n] for n in places]
+        part._rows = [self._rows[n] for n in places]
+        part.sources = [self.sources[n] for n in places]
         return part
+
+    def keys(self, key: Callable[[TaskRow], int]) -> list[int]:
+        """Each row's, computed once for equal rows."""
+        known = {text: key(json.loads(text)) for text in set(self._rows)}
+        return [known[text] for text in self._rows]
 
     def distinct(self) -> Iterator[TaskRow]:
         return map(json.loads, dict.fromkeys(self._rows))
@@ -92,22 +92,19 @@ def read_tasks(config: TasksConfig, split: Split, first_order: bool = False) -> 
         for place in ([places] if isinstance(places, str) else places)
         for file in open_tasks(place, part, known, objections.append)
     ]
+    if split == "train" and config.eval is None and len(files) > 1:
+        objections += unnamed_test_files(places, [name for name, _ in files])
     names = Counter(Path(name).name for name in dict(files))
-    firsts: dict[object, int] = {}
     for name, rows in files:
         number, file = 0, Path(name).name if names[Path(name).name] == 1 else name
         for number, stored in rows:
-            if problem := _past_a_limit(stored):
-                raise InputError(f"{name}, row {number}: {problem}.")
-            row = _with_usual_names(stored, config.columns, name, number)
-            if not objections and (problem := _unusable(row)):
-                objections.append(f"{name}, row {number}: {problem}.")
-            table.append(row, file)
-            by_two = first_order and "prompt" in row and "answer" in row
-            key = repr((row["prompt"], row["answer"])) if by_two else table.identities[-1]
-            firsts.setdefault(key, len(table) - 1)
+            place = f"{name}, row {number}"
+            table.append(checked_row(stored, config.columns, place, objections), file)
         if not number:
             raise InputError(f"{name} is empty: it has no tasks.")
+    firsts: dict[int, int] = {}
+    for number, key in enumerate(table.keys(_first_identity if first_order else identity)):
+        firsts.setdefault(key, number)
     if duplicates := len(table) - len(firsts):
         advice = "dropped" if config.drop_duplicates else "tasks.drop_duplicates=true drops them"
         _log.warning("tasks.%s: %d rows repeat an earlier task (%s).", split, duplicates, advice)
@@ -115,6 +112,25 @@ def read_tasks(config: TasksConfig, split: Split, first_order: bool = False) -> 
         table = table.subset(list(firsts.values()))
         table.objections = objections
     return table
+
+
+def checked_row(
+    stored: TaskRow, columns: Mapping[str, str], place: str, objections: list[str] | None = None
+) -> TaskRow:
+    """With the usual column names. Without `objections` to add to, an unusable row is refused."""
+    if problem := _past_a_limit(stored):
+        raise InputError(f"{place}: {problem}.")
+    row = _with_usual_names(stored, columns, place)
+    if not objections and (problem := _unusable(row)):
+        if objections is None:
+            raise InputError(f"{place}: {problem}.")
+        objections.append(f"{place}: {problem}.")
+    return row
+
+
+def _first_identity(row: TaskRow) -> int:
+    is_question = "prompt" in row and "answer" in row
+    return derive_seed(repr((row["prompt"], row["answer"]))) if is_question else identity(row)
 
 
 def identity(row: TaskRow) -> int:
@@ -156,12 +172,12 @@ def _past_a_limit(row: TaskRow) -> str | None:
     return TOO_DEEP
 
 
-def _with_usual_names(row: TaskRow, columns: Mapping[str, str], file: str, number: int) -> TaskRow:
+def _with_usual_names(row: TaskRow, columns: Mapping[str, str], place: str) -> TaskRow:
     """The row's own columns stay, except that GSM8K's worked answer moves to `solution`."""
     added = {}
     for name, column in columns.items():
         if (value := _column(row, column)) is _ABSENT:
-            raise InputError(f"{file}, row {number}: no column '{column}'. {suggest(column, row)}")
+            raise InputError(f"{place}: no column '{column}'. {suggest(column, row)}")
         added[name] = value
     for name, candidates in _KNOWN_COLUMNS.items():
         if name not in added and row.get(name) is None:
@@ -192,7 +208,10 @@ def _column(row: TaskRow, dotted: str) -> Any:
 
 def _unusable(row: TaskRow) -> str | None:
     prompt = row.get("prompt")
-    if row.get("images") or (row.get("image") and "<image>" in str(prompt)):
+    image = row.get("image")  # which may also name a container
+    is_picture = isinstance(image, dict | bytes) or _PICTURE.search(str(image))
+    has_parts = isinstance(prompt, list) and _IMAGE_PART.search(str(prompt))
+    if row.get("images") or is_picture or has_parts or (image and "<image>" in str(prompt)):
         return "images are not supported"
     match prompt:
         case [*_, {"role": "assistant"}]:
@@ -201,11 +220,12 @@ def _unusable(row: TaskRow) -> str | None:
 
 
 def _as_messages(prompt: str) -> list[Any] | None:
-    """A CSV cell, for one, can hold them only as text."""
-    with suppress(ValueError, RecursionError):
-        value = json.loads(prompt) if prompt.lstrip().startswith("[") else None
-        if value and all(isinstance(m, dict) and {"role", "content"} <= m.keys() for m in value):
-            return list(value)
+    """A CSV cell, for one, can hold them only as text: as JSON, or from pandas as Python."""
+    for parse in (json.loads, ast.literal_eval) if re.match(r"\s*\[\s*\{", prompt) else ():
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            value = parse(prompt)
+            if all(isinstance(m, dict) and {"role", "content"} <= m.keys() for m in value):
+                return list(value)
     return None
 
 

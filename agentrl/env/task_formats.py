@@ -5,13 +5,14 @@ import json
 import re
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from agentrl.env.task_tables import read_table
 from agentrl.errors import AbsentError, InputError, describe
+from agentrl.objects import is_object_name, object_named
 from agentrl.textfiles import parse_json, read_json_lines, read_text
 
 Rows = Iterator[tuple[int, dict[str, Any]]]
@@ -19,12 +20,17 @@ Rows = Iterator[tuple[int, dict[str, Any]]]
 
 _DATA_SET = re.compile(r"(?P<name>\w[\w.-]*/[\w.-]+)(:(?P<config>[\w.-]+))?(@(?P<split>[\w.-]+))?")
 _ROWS_PER_BATCH = 4096
+_HELD_OUT = "test|val|valid|validation|dev|eval"
+_COMPRESSED = (".gz", ".zst", ".bz2", ".xz", ".zip")
 
 
 def open_tasks(
     place: str, default_split: str, known_columns: Collection[str], object_to: Callable[[str], None]
 ) -> Iterator[tuple[str, Rows]]:
     """The name and the rows of each file in a file, a folder, a glob or a Hugging Face data set."""
+    if is_object_name(place):
+        yield place, given_rows("tasks.train" if default_split == "train" else "tasks.eval", place)
+        return
     path = Path(place).expanduser()
     if path.is_file():
         files = [path]
@@ -32,10 +38,12 @@ def open_tasks(
         files = [file for file in path.rglob("*") if _is_task_file(file, path)]
         names = " ".join(str(file.relative_to(path)).lower() for file in files)
         if all(
-            re.search(rf"(?<![a-z])({split})(?![a-z])", names)
-            for split in ("train", "test|val|valid|validation|dev|eval")
+            re.search(rf"(?<![a-z])({split})(?![a-z])", names) for split in ("train", _HELD_OUT)
         ):
             object_to(f"{place} holds training and test files. Name the ones you mean.")
+        for file in path.rglob("*"):
+            if _is_task_file(file.with_suffix(""), path) and file.suffix in _COMPRESSED:
+                object_to(f"{file} is compressed, and would be left out. Unpack it, or move it.")
     elif glob.has_magic(place):
         files = [Path(name) for name in glob.glob(str(path), recursive=True)]  # noqa: PTH207
     elif path.suffix.lower() not in _SUFFIXES and (data_set := _DATA_SET.fullmatch(place)):
@@ -50,6 +58,23 @@ def open_tasks(
             raise InputError(f"{file}: a task file ends in one of {', '.join(_SUFFIXES)}.")
         reader = _READERS.get(file.suffix.lower())
         yield str(file), reader(file) if reader else read_table(file, known_columns, object_to)
+
+
+def unnamed_test_files(places: str | list[str], files: list[str]) -> list[str]:
+    """Objections to those that a folder or a glob has brought in among training files."""
+    pattern = rf"(?<![a-z])({_HELD_OUT}|hold_?out|held_?out)(set)?(?![a-z])"
+    tests = [name for name in files if re.search(pattern, Path(name).stem.lower())]
+    named = {str(Path(p).expanduser()) for p in ([places] if isinstance(places, str) else places)}
+    return [
+        f"tasks.train holds training and test files, such as {name}. Name the ones you mean."
+        for name in tests
+        if name not in named and len(tests) < len(files)
+    ]
+
+
+def given_rows(key: str, name: str) -> Rows:
+    """Those that a recipe was given from Python."""
+    return enumerate(cast(list[dict[str, Any]], object_named(key, name, "FILE")), start=1)
 
 
 def _is_task_file(file: Path, folder: Path) -> bool:

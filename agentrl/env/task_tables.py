@@ -3,6 +3,7 @@
 import csv
 import io
 import logging
+import os
 import re
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
@@ -21,11 +22,20 @@ def plain_name(column: str) -> str:
     return "_".join(column.lower().split())
 
 
+def _refuse(problem: str) -> None:
+    raise InputError(problem)
+
+
 def read_table(
-    path: Path, known_columns: Collection[str], object_to: Callable[[str], None]
+    file: str | os.PathLike[str],
+    known_columns: Collection[str] = (),
+    object_to: Callable[[str], None] = _refuse,
 ) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Every cell stays text, so that 007 stays 007. The csv module, unlike Arrow, knows lines."""
-    text, chosen = read_text(path), None
+    """Each row of a CSV or TSV file, with its line. Every cell stays text, so 007 stays 007.
+
+    A title is passed over if the header below it has one of `known_columns`.
+    """
+    path, text, chosen = Path(file), read_text(file), None
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     if hint := re.match(r"sep=(.)\n", text):  # Excel's
         chosen, text = hint[1], text[hint.end() - 1 :]
@@ -58,7 +68,8 @@ def read_table(
             elif len(cells) < len(header) or any(cells[len(header) :]):
                 raise InputError(
                     f"{place}: {len(cells)} cells, but the header has {len(header)} "
-                    f"({', '.join(header)[:80]}). If that is a title, delete it."
+                    f"({', '.join(header)[:80]}). If that is a title, delete it. "
+                    f"Put quotes around a cell that holds {delimiter!r}."
                 )
             else:
                 yield reader.line_num, dict(zip(header, cells, strict=False))

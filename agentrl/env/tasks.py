@@ -1,16 +1,17 @@
 """Which task comes when. The n-th task depends on n and the run's seed alone."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import pairwise
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from agentrl.env.task_files import TaskRow, TaskTable
-from agentrl.episode import Split
+from agentrl.episode import Group, Split
 from agentrl.seeds import derive_seed
 
 
@@ -25,6 +26,30 @@ class Task:
     """Its environment's name in a mix."""
 
 
+class TaskSource(Protocol):
+    """Where training tasks come from. Each has a number of its own, which decides its seeds."""
+
+    limit: int | None
+    """How many it gives in all, if they ever run out."""
+
+    @property
+    def remaining(self) -> int | None: ...
+
+    def take(self, count: int) -> list[Task]: ...
+
+    def peek(self, count: int) -> list[Task]:
+        """What `take` would give. With staleness, these are played ahead."""
+
+    def observe(self, groups: Sequence[Group]) -> None:
+        """Told of all that a step played, before its state is saved."""
+
+    def state(self) -> dict[str, Any]:
+        """As JSON data, for a checkpoint."""
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """An empty state is the start."""
+
+
 class TaskStream:
     """Training tasks: the rows in a new order each epoch, or just seeds."""
 
@@ -36,8 +61,17 @@ class TaskStream:
         self._order: tuple[int, NDArray[np.int64]] | None = None  # of one epoch
 
     @property
-    def exhausted(self) -> bool:
-        return self.limit is not None and self.taken >= self.limit
+    def remaining(self) -> int | None:
+        return None if self.limit is None else self.limit - self.taken
+
+    def observe(self, groups: Sequence[Group]) -> None:
+        pass
+
+    def state(self) -> dict[str, Any]:
+        return {"taken": self.taken}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.taken = state.get("taken", 0)
 
     def take(self, count: int) -> list[Task]:
         """The next tasks; fewer when the last epoch ends."""
@@ -101,8 +135,12 @@ def first_evaluation_tasks(rows: TaskTable | None, seed: int, count: int) -> lis
     return [_task("eval", number, seed, rows, number) for number in range(count)]
 
 
+def task_seed(run_seed: int, split: Split, number: int) -> int:
+    return derive_seed(run_seed, split, number, bits=31)  # which every generator accepts
+
+
 def _task(split: Split, number: int, run_seed: int, rows: TaskTable | None, index: int) -> Task:
-    seed = derive_seed(run_seed, split, number, bits=31)  # which every generator accepts
+    seed = task_seed(run_seed, split, number)
     if rows is None:
         return Task(split, number, seed, None)
     return Task(split, number, seed, rows[index], rows.sources[index])

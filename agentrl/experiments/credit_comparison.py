@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from agentrl.advantages.credit import Estimator, flattened, load_estimator, recomputed
+from agentrl.advantages.credit import Estimator, estimated, flattened, load_estimator
 from agentrl.advantages.estimators import ESTIMATORS
 from agentrl.advantages.trajectory import Floats, trajectory_of
 from agentrl.config.loading import parse_overrides
@@ -92,7 +92,7 @@ def compare(
         groups = played_groups(read_episodes(path))
         trajectories = [[trajectory_of(episode) for episode in group] for group in groups]
         for name, estimator in estimators.items():
-            pieces[name].append(flattened(recomputed(groups, estimator)))
+            pieces[name].append(flattened(estimated(groups, estimator)))
         for group in trajectories:
             sizes.update(Counter(state for episode in group for state in episode.states).values())
         for episode in (episode for played in groups for episode in played):

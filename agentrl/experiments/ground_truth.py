@@ -11,6 +11,7 @@ from statistics import fmean, variance
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
+from agentrl.advantages.shaping import failure_rewards
 from agentrl.config.schema import Recipe
 from agentrl.episode import Episode
 from agentrl.errors import InputError, RunError
@@ -26,7 +27,9 @@ from agentrl.experiments.ground_truth_file import (
 from agentrl.metrics.statistics import failure_causes
 from agentrl.metrics.terminal import Display
 from agentrl.rollout.conversations import Model
+from agentrl.rollout.groups import independently
 from agentrl.rollout.replay import Replay, check_replay, task_of
+from agentrl.rollout.scheduler import Scheduler
 from agentrl.run.interrupts import run_interruptibly
 from agentrl.run.setup import RunSetup, make_setup
 from agentrl.store.episode_files import read_episodes
@@ -157,8 +160,9 @@ async def _value(
     evaluated, limits = saved.split == "eval", member.recipe.rollout
     sampled_with = setup.recipe.eval.applied_to(limits) if evaluated else limits
     replay = Replay(saved, turns, model(sampled_with))
-    loop = member.loop(replay, lambda: None)
-    (played,) = await loop.play_groups([task_of(saved)], count, saved.step)
+    play = member.loop(replay, lambda: None).play
+    scheduler = Scheduler(play, independently(count), limits.concurrency)
+    (played,) = await scheduler.play([task_of(saved)], saved.step)
     replay.check()
     display.advance()
     whole = [episode for episode in played if not episode.failed]
@@ -172,6 +176,6 @@ async def _value(
         whole[0].turns[-1].reward += saved.turns[-1].rewards.get("cut", 0)
     if not evaluated:
         member.estimator.shape(whole)
-    floor = min(0.0, *(episode.reward for episode in whole))
+    floor = failure_rewards((None, episode.reward) for episode in whole)[None]
     totals = [floor if episode.failed else episode.reward for episode in played]
     return _Value(fmean(totals), variance(totals) / len(totals) if count > 1 else 0.0)

@@ -25,7 +25,8 @@ class MetricsLog:
         self._board = Board(folder.tensorboard, resumed_step and resumed_step + 1)
         self._trackers = Trackers(recipe, folder.path, resumed=resumed_step > 0)
 
-    def step(self, step: int, metrics: Metrics) -> None:
+    def step(self, step: int, metrics: Metrics) -> Metrics:
+        """Returns the line."""
         finite = {k: v if v is not None and math.isfinite(v) else None for k, v in metrics.items()}
         with self._file.open("a") as file:
             file.write(json.dumps({"step": step, **finite}) + "\n")
@@ -34,6 +35,7 @@ class MetricsLog:
         self._plot(step, finite)
         for warning in self._signs.after(step, finite):
             _log.warning("%s", warning)
+        return {"step": step, **finite}
 
     def evaluation(self, step: int, result: Evaluation) -> None:
         self._plot(step, {"eval/success": result["success"], "eval/reward": result["reward"]})

@@ -94,7 +94,10 @@ def _scores(episodes: Sequence[Episode], floors: Mapping[str | None, float]) -> 
 
 
 def step_metrics(episodes: Sequence[Episode]) -> Metrics:
-    """Also for each member of a mix. Only `success` and the counts include failed episodes."""
+    """Also for each member of a mix. Only `success` and the counts include failed episodes.
+
+    The charge for KL is left out, since only the trained groups are scored.
+    """
     metrics = _step_metrics(episodes)
     for member, own in _split(episodes, _member).items():
         # Two environments may mean different things by one name.
@@ -109,9 +112,12 @@ def _step_metrics(episodes: Sequence[Episode]) -> Metrics:
     parts: defaultdict[str, float] = defaultdict(float)
     for turn in turns:
         for name, value in turn.rewards.items():
-            parts[f"rewards/{name}"] += value / len(played)
+            if name != "kl" or name not in turn.charges:
+                parts[f"rewards/{name}"] += value / len(played)
     return {
-        "reward": _mean([episode.reward for episode in played]),
+        "reward": _mean(
+            [ep.reward - sum(t.charges.get("kl", 0) for t in ep.turns) for ep in played]
+        ),
         "success": _success(episodes),
         "episodes": len(episodes),
         "failed": len(episodes) - len(played),

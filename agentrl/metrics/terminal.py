@@ -1,6 +1,7 @@
 """What a person sees: live bars on a terminal, and in a log the same lines without them."""
 
 import logging
+import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -36,12 +37,26 @@ _SAMPLE_CHARACTERS = 600
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
+class _Console(Console):
+    """A pipe or a terminal that has gone away must not keep a run from saving."""
+
+    def on_broken_pipe(self) -> None:
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+    def _check_buffer(self) -> None:
+        try:
+            super()._check_buffer()
+        except OSError:
+            self.on_broken_pipe()
+
+
 class Display(logging.Handler):
     """Also shows what AgentRL's modules log."""
 
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
-        self._console = Console(highlight=False, soft_wrap=True)
+        self._console = _Console(highlight=False, soft_wrap=True)
         self._bars = Progress(
             SpinnerColumn(),
             TextColumn("{task.description}", markup=False),

@@ -40,7 +40,7 @@ def _entropy_collapse(history: History, recipe: Recipe) -> str | None:
         return None
     return (
         f"entropy has collapsed from {first:.2f} to {now:.2f}, so the model hardly explores. "
-        "Try a lower trainer.lr, a loss.entropy of 0.001 or more, or loss.clip_high=0.28."
+        "Try a lower trainer.lr, or a loss.entropy of 0.001 or more."
     )
 
 
@@ -77,7 +77,7 @@ def _no_signal(history: History, recipe: Recipe) -> str | None:
         else "Try easier tasks, SFT first, a reward with partial credit, or a higher "
         "rollout.group_size or rollout.temperature."
     )
-    return f"{flat:.0%} of the groups have no signal, since their episodes earn alike. {advice}"
+    return f"{flat:.0%} of the groups have no signal: every advantage is 0. {advice}"
 
 
 def _malformed_actions(history: History, recipe: Recipe) -> str | None:

@@ -37,20 +37,32 @@ class ModelFiles:
 def open_model(model: ModelConfig) -> ModelFiles:
     folder = _locate(model, _HUB_FILES)
     config = _read_config(folder)
+    return ModelFiles(folder, config, *open_tokenizer("model.path", folder, model, config))
+
+
+def open_tokenizer(
+    key: str, folder: Path, model: ModelConfig, config: Any
+) -> tuple[Any, frozenset[int]]:
+    """With the recipe's chat template, and the ids that end a reply. `config` may be None."""
     try:
         tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         generation = folder / "generation_config.json"
         declared = json.loads(read_text(generation)) if generation.is_file() else {}
     except Exception as error:
-        raise InputError(f"model.path: cannot read {folder}. {describe(error)}") from error
+        raise InputError(f"{key}: cannot read {folder}. {describe(error)}") from error
     if model.chat_template is not None:
         tokenizer.chat_template = read_text(model.chat_template)
     if not tokenizer.chat_template:
         raise InputError(f"{model.path} has no chat template. Name one in model.chat_template.")
-    eos_ids: set[int] = set()
-    for eos in (tokenizer.eos_token_id, config.eos_token_id, declared.get("eos_token_id")):
+    eos_ids, in_config = set[int](), getattr(config, "eos_token_id", None)
+    for eos in (tokenizer.eos_token_id, in_config, declared.get("eos_token_id")):
         eos_ids.update([eos] if isinstance(eos, int) else eos or ())
-    return ModelFiles(folder, config, tokenizer, frozenset(eos_ids))
+    return tokenizer, frozenset(eos_ids)
+
+
+def tokenizer_folder(model: ModelConfig) -> Path:
+    """No weights are downloaded."""
+    return _locate(model, [pattern for pattern in _HUB_FILES if "safetensors" not in pattern])
 
 
 def open_config(model: ModelConfig) -> Any:

@@ -6,7 +6,7 @@ import math
 import shutil
 import tempfile
 from collections.abc import AsyncIterator
-from contextlib import closing
+from contextlib import aclosing, closing
 from pathlib import Path
 
 from agentrl.cluster.connection import connected
@@ -14,6 +14,7 @@ from agentrl.config.cluster import DeviceKind
 from agentrl.config.loading import load_recipe
 from agentrl.config.schema import Recipe
 from agentrl.config.training import TrainerConfig
+from agentrl.episode import played_turns
 from agentrl.errors import InputError, RunError
 from agentrl.metrics.terminal import Display
 from agentrl.model.devices import BACKENDS, device_count, find_device
@@ -21,9 +22,8 @@ from agentrl.model.files import head_size, open_config
 from agentrl.preflight.child_checks import Answer, Verdict, ask_this_python
 from agentrl.run.runtime import open_runtime
 from agentrl.run.setup import make_setup
-from agentrl.run.stages.rollout import open_source
+from agentrl.run.stages.rollout import Rollouts
 from agentrl.trainer.rank import Rank
-from agentrl.trainer.rows import played
 
 _USUAL_HEADS = 16, 8, 128
 
@@ -95,17 +95,15 @@ async def _one_step(recipe: Recipe, display: Display) -> AsyncIterator[Verdict]:
             trainers, engine = runtime.trainers, runtime.engine
             assert trainers is not None and engine is not None
             await engine.publish(0)
-            async with open_source(runtime) as next_batch:
-                groups = (await next_batch(1, 0)).groups
-            turns = [turn for episode in played(groups) for turn in episode.turns]
+            rollouts = Rollouts(runtime)
+            async with aclosing(rollouts.scheduler):
+                groups = await rollouts.play(step=1, version=0)
+            turns = played_turns(groups)
             yield Verdict(True, f"rollout: {sum(len(turn.sampled_ids) for turn in turns)} tokens")
             for turn in turns:  # so that the weights move even if the rewards were equal
-                turn.advantage = 1.0
-            targets = [[0.0] * len(episode.turns) for episode in played(groups)]
+                turn.advantage, turn.scores["value_target"] = 1.0, 0.0
             await engine.release()
-            report = await runtime.compute.run(
-                lambda: trainers.run(Rank.update, groups, 1, 0, targets)
-            )
+            report = await runtime.compute.run(lambda: trainers.run(Rank.update, groups, 1, 0))
             norm, gap = report.metrics()["grad_norm"] or 0, report.total.gap or 0
             yield Verdict(
                 not report.gap_too_wide, f"log-prob gap {gap:.0e}, limit {runtime.gap_limit}"

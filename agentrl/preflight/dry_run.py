@@ -20,7 +20,7 @@ from agentrl.model.devices import device_count, find_device
 from agentrl.model.files import expert_count, open_config
 from agentrl.preflight.memory_estimate import TrainerEstimate, engine_bytes
 from agentrl.run.runtime import max_context
-from agentrl.run.setup import needs_critic, refuse_idle_keys
+from agentrl.run.setup_checks import needs_critic, refuse_idle_keys
 from agentrl.trainer.losses import PolicyLoss
 from agentrl.trainer.memory import RESERVE
 

@@ -3,21 +3,13 @@
 import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from agentrl.config.playing import AgentConfig
 from agentrl.episode import Action, Message, Observation
 from agentrl.errors import InputError
 from agentrl.plugins import check_option_names, load_plugin
-
-
-@dataclass(frozen=True)
-class Reply:
-    text: str
-    """All that the model wrote, without its stop token, after any `<think>` of the prompt's."""
-    answer: str
-    """The part outside its reasoning."""
+from agentrl.rollout.reply_format import Reply
 
 
 class Agent:

@@ -10,11 +10,10 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from agentrl.episode import Action, Message
+from agentrl.episode import Action, Message, ToolCall
 from agentrl.errors import InputError, describe
-from agentrl.rollout.agent import Reply
 from agentrl.rollout.encoder import REPLY_SLOT, ChatEncoder
-from agentrl.rollout.reasoning import CLOSE, OPEN, strip_reasoning
+from agentrl.rollout.reply_format import THINK_TAGS, Reply, ReplyFormat
 
 REPLY = Message("assistant", "")
 """In a chat that is given to `ChatFormat`, this very object stands for a sampled reply."""
@@ -28,13 +27,19 @@ _A_TOOL = {
     "parameters": {"type": "object", "properties": {}},
 }
 _A_VALUE = "a sample value"
+_A_CALL = ToolCall("call00000", "tool", {"key": _A_VALUE})
 _SOME_TOOLS: Tools = [{"type": "function", "function": _A_TOOL}]
-_REASONING_OPENER = re.compile(rf"(\s|{OPEN}|{CLOSE})*\Z")
 
 
 class ChatFormat:
-    def __init__(self, tokenizer: Any, eos_ids: frozenset[int], options: Mapping[str, Any]) -> None:
-        self._tokenizer = tokenizer
+    def __init__(
+        self,
+        tokenizer: Any,
+        eos_ids: frozenset[int],
+        options: Mapping[str, Any],
+        replies: ReplyFormat = THINK_TAGS,
+    ) -> None:
+        self._tokenizer, self.replies = tokenizer, replies
         self._options = options
         variables = set(re.findall(r"\w+", str(tokenizer.chat_template)))
         if unknown := sorted(options.keys() - variables):
@@ -98,8 +103,10 @@ class ChatFormat:
             return None
         return self._encoder.continuation(self._pieces([*opening, REPLY, *new], tools)[-1])
 
-    def opens_reasoning(self, context: Sequence[int]) -> bool:
-        return self.decode(context[-16:]).rstrip().endswith(OPEN)
+    def opened_reasoning(self, context: Sequence[int]) -> str:
+        """The beginning of a reply's text, if the context has opened its reasoning."""
+        tag = self.replies.open
+        return f"{tag}\n" if self.decode(context[-16:]).rstrip().endswith(tag) else ""
 
     def written_reply(self, text: str) -> list[int]:
         """The ids that the model would have to sample to say `text`, with a stop token."""
@@ -108,10 +115,10 @@ class ChatFormat:
         if whole.startswith(self._prompt):
             spelled = whole[len(self._prompt) :]
         else:  # the generation prompt opens the reasoning, or rules it out
-            spelled = strip_reasoning(content) + self._closing
-            if self._prompt.rstrip().endswith(OPEN):
-                reasoning = content.rpartition(CLOSE)[0].replace(OPEN, "").strip()
-                spelled = f"{reasoning}\n{CLOSE}\n\n{spelled}"
+            reply = self.replies.parse(content)
+            spelled = reply.answer + self._closing
+            if self._prompt.rstrip().endswith(self.replies.open):
+                spelled = f"{self.replies.reasoning(reply)}\n{self.replies.close}\n\n{spelled}"
         ids = self._encoder.continuation(spelled)
         for place, token in enumerate(ids):
             if token in self.stop_ids:
@@ -122,16 +129,20 @@ class ChatFormat:
         """By a call as the template writes it, or, if it writes none, by its text."""
         if not self._presents_tools:
             return False
-        call = {"name": "tool", "arguments": {"key": _A_VALUE}}
-        calls = [{"id": "call00000", "type": "function", "function": call}]
-        reply = {"role": "assistant", "content": "", "tool_calls": calls}
-        with suppress(InputError):
-            chat = self._render([_QUESTION, reply], _SOME_TOOLS, prompt=False)
-            if _A_VALUE in chat:
-                written = chat[max(0, chat.rfind(tag, 0, chat.index(_A_VALUE))) :]
-                parsed = act(Reply(written, written)).tool_calls
-                return all(each.arguments != call["arguments"] for each in parsed)
+        if chat := self._chat_with_a_call:
+            written = chat[max(0, chat.rfind(tag, 0, chat.index(_A_VALUE))) :]
+            parsed = act(Reply(written, written)).tool_calls
+            return all(each.arguments != _A_CALL.arguments for each in parsed)
         return tag not in str(self._tokenizer.chat_template)
+
+    @cached_property
+    def _chat_with_a_call(self) -> str | None:
+        """None if the template writes no calls."""
+        reply = {"role": "assistant", "content": "", "tool_calls": [self._template_call(_A_CALL)]}
+        with suppress(InputError):
+            if _A_VALUE in (chat := self._render([_QUESTION, reply], _SOME_TOOLS, prompt=False)):
+                return chat
+        return None
 
     @cached_property
     def _presents_tools(self) -> bool:
@@ -141,12 +152,13 @@ class ChatFormat:
         self, opening: list[Message], roles: tuple[str, ...], tools: Tools
     ) -> bool:
         chat, expected = list(opening), self._pieces(opening, tools)
+        opener = re.compile(rf"(\s|{self.replies.tags})*\Z")
         for turn in range(3):
             new = [Message(role, f"text {turn}.{i}", "call00000") for i, role in enumerate(roles)]
             chat += [REPLY, *new]
             expected.append(self._pieces([*opening, REPLY, *new], tools)[-1])
             pairs = zip(self._pieces(chat, tools), expected, strict=True)
-            if any(_REASONING_OPENER.sub("", a) != _REASONING_OPENER.sub("", b) for a, b in pairs):
+            if any(opener.sub("", a) != opener.sub("", b) for a, b in pairs):
                 return False
         return True
 
@@ -181,9 +193,17 @@ class ChatFormat:
             return [self._escaped(item) for item in value]
         return self._encoder.escape(value) if isinstance(value, str) else value
 
-    def _for_template(self, message: Message) -> dict[str, str]:
+    def _for_template(self, message: Message) -> dict[str, Any]:
         content = self._marker if message is REPLY else self._encoder.escape(message.content)
-        fields = {"role": message.role, "content": content}
+        fields: dict[str, Any] = {"role": message.role, "content": content}
         if message.role == "tool" and message.tool_call_id is not None:
             fields["tool_call_id"] = self._encoder.escape(message.tool_call_id)
+        if message.tool_calls:
+            if self._chat_with_a_call is None:
+                raise InputError("The chat template ignores tool calls. Set agent.id to react.")
+            fields["tool_calls"] = list(map(self._template_call, message.tool_calls))
         return fields
+
+    def _template_call(self, call: ToolCall) -> Any:
+        function = {"name": call.name, "arguments": call.arguments}
+        return self._escaped({"id": call.id, "type": "function", "function": function})

@@ -13,10 +13,10 @@ from agentrl.engines.protocol import Completion
 from agentrl.env.outcomes import as_action, valid_unicode
 from agentrl.env.running import RunningEnv
 from agentrl.episode import Action, Ending, Episode, EpisodeError, Message, ToolCall
-from agentrl.rollout.agent import Agent, Reply
+from agentrl.rollout.agent import Agent
 from agentrl.rollout.chat_format import ChatFormat
 from agentrl.rollout.policies import Policy, TurnRequest
-from agentrl.rollout.reasoning import strip_reasoning, with_reasoning
+from agentrl.rollout.reply_format import THINK_TAGS, Reply, strip_reasoning
 from agentrl.rollout.transcript import Context, Transcript, through_stop_string
 
 _PAST_THE_WINDOW = re.compile(r"context.(length|size|window)", re.IGNORECASE)
@@ -108,14 +108,13 @@ class EndpointConversation:
     ) -> None:
         self.messages: list[Message] = []
         self._endpoint, self._limits, self._agent = endpoint, limits, agent
-        self._calls: dict[int, tuple[Message, Action]] = {}  # by the id() of the message
 
     def rewrite(self, messages: Sequence[Message]) -> None:
         self.messages = list(messages)
 
     async def next_move(self, seed: int) -> Move:
         try:
-            sent = [self._as_sent(message) for message in self.messages]
+            sent = list(map(_as_sent, self.messages))
             choice = await self._endpoint.chat(sent, **self._request_fields(seed))
         except EndpointError as error:
             if _PAST_THE_WINDOW.search(str(error)):
@@ -128,13 +127,13 @@ class EndpointConversation:
         # Cut here, since servers leave the stop string out of the text.
         text = through_stop_string(text, (*self._limits.stop, *self._agent.stop))
         reasoning = choice["message"].get("reasoning_content") or choice["message"].get("reasoning")
-        reply = Reply(valid_unicode(with_reasoning(text, reasoning)), strip_reasoning(text))
+        reply = Reply(valid_unicode(THINK_TAGS.render(text, reasoning)), strip_reasoning(text))
         cut = choice.get("finish_reason") == "length"
         action = action_for(self._agent, reply, choice["usage"].get("completion_tokens", 0), cut)
         message = Message("assistant", text if self._agent.keep_reasoning else reply.answer)
-        self.messages.append(message)
         if self._agent.tools and action.tool_calls:
-            self._calls[id(message)] = message, action
+            message = Message("assistant", str(action), tool_calls=action.tool_calls)
+        self.messages.append(message)
         return Move(
             Context([], 0), Completion([], [], "length" if cut else "stop", []), reply, action
         )
@@ -150,12 +149,10 @@ class EndpointConversation:
             **({"tools": self._agent.tools} if self._agent.tools else {}),
         }
 
-    def _as_sent(self, message: Message) -> dict[str, Any]:
-        if id(message) not in self._calls:
-            return {name: value for name, value in vars(message).items() if value is not None}
-        _, action = self._calls[id(message)]
-        calls = [sent_call(call) for call in action.tool_calls]
-        return {"role": "assistant", "content": str(action), "tool_calls": calls}
+
+def _as_sent(message: Message) -> dict[str, Any]:
+    calls = list(map(sent_call, message.tool_calls)) or None
+    return {k: v for k, v in (vars(message) | {"tool_calls": calls}).items() if v is not None}
 
 
 def sent_call(call: ToolCall) -> dict[str, Any]:

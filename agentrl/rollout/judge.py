@@ -9,7 +9,7 @@ from agentrl.engines.endpoint import Endpoint, EndpointError
 from agentrl.episode import Ending, Episode, EpisodeError, Message, Observation
 from agentrl.errors import InputError
 from agentrl.rollout.prompts import Prompt
-from agentrl.rollout.reasoning import strip_reasoning
+from agentrl.rollout.reply_format import strip_reasoning
 
 _PROMPT = str(Path(__file__).with_name("judge.jinja"))
 _SCORE = re.compile(r"score\**:[\s*]*", re.IGNORECASE)
@@ -41,7 +41,7 @@ class Judge:
             played += _messages(episode.final_observation)
         # The judge's server would read such text as the end of a turn.
         messages = [
-            {"role": each.role, "content": _CONTROL_TOKEN.sub("<\u200b", each.content)}
+            {"role": each.role, "content": _CONTROL_TOKEN.sub("<\u200b", each.text)}
             for each in played
         ]
         if not is_chat:
@@ -78,6 +78,6 @@ def _as_played(episode: Episode) -> list[Message]:
     for turn in episode.turns:
         messages += [
             *_messages(turn.observation),
-            Message("assistant", strip_reasoning(turn.reply)),
+            Message("assistant", turn.answer),
         ]
     return messages

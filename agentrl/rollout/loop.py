@@ -1,18 +1,18 @@
 """The AgentLoop: each episode is a coroutine of its own, and waits for no other."""
 
-import asyncio
 import logging
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 from agentrl.config.playing import EnvConfig, RolloutConfig
 from agentrl.env.outcomes import ImagesError, Outcome, as_message, valid_unicode
 from agentrl.env.pools import EnvPool
 from agentrl.env.running import RunningEnv
 from agentrl.env.tasks import Task
-from agentrl.episode import Ending, Episode, EpisodeError, Group, Observation, Turn
-from agentrl.errors import InputError, describe
+from agentrl.env.worker_main import raised
+from agentrl.episode import Ending, Episode, EpisodeError, Observation, Turn
+from agentrl.errors import InputError
 from agentrl.redaction import redacted, without_secrets
 from agentrl.rollout.agent import AgentFactory
 from agentrl.rollout.conversations import ContextFullError, Move, OpenConversation
@@ -22,37 +22,15 @@ from agentrl.seeds import derive_seed
 _log = logging.getLogger(__name__)
 
 
-class Loop(ABC):
+class Loop(Protocol):
     """Whatever plays episodes."""
 
-    limits: RolloutConfig
-
-    @abstractmethod
     async def play(self, task: Task, index: int, step: int) -> Episode:
         """Never raises for a failure: the episode's ending and error say what happened."""
 
-    async def play_groups(self, tasks: Sequence[Task], size: int, step: int) -> list[Group]:
-        """`size` episodes of each task, in the tasks' order however they finish."""
-        room = asyncio.Semaphore(self.limits.concurrency)
-
-        async def play(task: Task, index: int) -> Episode:
-            async with room:
-                return await self.play(task, index, step)
-
-        groups = [[asyncio.create_task(play(task, i)) for i in range(size)] for task in tasks]
-        playing = [episode for group in groups for episode in group]
-        try:
-            await asyncio.gather(*playing)
-        finally:
-            for episode in playing:
-                if not episode.cancelling():
-                    episode.cancel()
-            await asyncio.gather(*playing, return_exceptions=True)
-        return [[episode.result() for episode in group] for group in groups]
-
 
 @dataclass(frozen=True)
-class AgentLoop(Loop):
+class AgentLoop:
     env_config: EnvConfig
     pool: EnvPool
     make_agent: AgentFactory
@@ -79,8 +57,10 @@ class AgentLoop(Loop):
             if isinstance(error.__cause__, ImagesError):
                 raise InputError(str(error)) from error
             fail(episode, error.ending, str(error))
+        except InputError as error:
+            fail(episode, Ending.AGENT_ERROR, str(error))
         except Exception as error:  # what is left is the agent, and the messages it made
-            fail(episode, Ending.AGENT_ERROR, describe(error))
+            fail(episode, Ending.AGENT_ERROR, f"The agent {raised(error)}")
         finally:
             try:
                 await env.close()
@@ -105,26 +85,16 @@ class AgentLoop(Loop):
                 if number:
                     return Ending.CONTEXT_FULL
                 raise EpisodeError(Ending.PROMPT_TOO_LONG, f"The first prompt: {full}") from full
-            turn = add_turn(episode, move, seen.observation, seen.state)
+            turn = add_turn(episode.turns, move, seen.observation, seen.state)
             episode.final_observation = None
 
             seen = await env.step(turn.action)
-            turn.reward, turn.rewards = seen.reward, seen.rewards
+            turn.add_reward(seen.reward, seen.rewards)
+            turn.env_reward = seen.reward
             _note(episode, seen)
             if seen.terminated or seen.truncated:
                 return Ending.TERMINATED if seen.terminated else Ending.TRUNCATED
         return Ending.MAX_TURNS
-
-
-@dataclass(frozen=True)
-class MixLoop(Loop):
-    """Hands each task to the loop of its own environment."""
-
-    loops: Mapping[str | None, Loop]
-    limits: RolloutConfig
-
-    async def play(self, task: Task, index: int, step: int) -> Episode:
-        return await self.loops[task.member].play(task, index, step)
 
 
 def new_episode(env: EnvConfig, task: Task, index: int, step: int) -> Episode:
@@ -150,7 +120,9 @@ def turn_seed(episode: Episode, number: int) -> int:
     return derive_seed(episode.seed, episode.split, episode.group, episode.index, number)
 
 
-def add_turn(episode: Episode, move: Move, observation: Observation, state: str | None) -> Turn:
+def add_turn(
+    turns: list[Turn], move: Move, observation: Observation, state: str | None = None
+) -> Turn:
     context, completion = move.context, move.completion
     turn = Turn(
         observation=observation,
@@ -162,12 +134,13 @@ def add_turn(episode: Episode, move: Move, observation: Observation, state: str 
         versions=completion.versions,
         finish_reason=completion.finish_reason,
         reply=move.reply.text,
+        answer=move.reply.answer,
         action=move.action,
-        previous=episode.turns[-1] if episode.turns else None,
+        previous=turns[-1] if turns else None,
         drawn_logprobs=completion.drawn_logprobs,
         room=move.room,
     )
-    episode.turns.append(turn)
+    turns.append(turn)
     return turn
 
 

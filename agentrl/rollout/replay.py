@@ -3,6 +3,7 @@
 import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from agentrl.config.playing import EnvConfig
 from agentrl.engines.protocol import Completion
@@ -10,7 +11,7 @@ from agentrl.env.outcomes import Outcome
 from agentrl.env.pools import EnvPool
 from agentrl.env.running import RunningEnv
 from agentrl.env.tasks import Task
-from agentrl.episode import Ending, Episode, EpisodeError, Message
+from agentrl.episode import Action, Ending, Episode, EpisodeError, Message
 from agentrl.errors import InputError
 from agentrl.rollout.agent import Agent
 from agentrl.rollout.conversations import (
@@ -21,7 +22,6 @@ from agentrl.rollout.conversations import (
 )
 from agentrl.seeds import derive_seed
 
-_OUR_PARTS = {"judge", "overlong", "kl"}  # added to the environment's reward
 _BRIEFLY = reprlib.Repr()
 _BRIEFLY.maxstring = _BRIEFLY.maxother = 200
 
@@ -54,27 +54,28 @@ async def check_replay(config: EnvConfig, pool: EnvPool | None, episode: Episode
 
 
 async def _first_difference(env: RunningEnv, episode: Episode) -> str | None:
-    seen = await env.reset(task_of(episode))
-    for number, turn in enumerate(episode.turns, start=1):
+    turns, actions = episode.turns, (turn.action for turn in episode.turns)
+
+    async def saved_action() -> Action | None:
+        return next(actions, None)
+
+    outcomes = [seen async for seen in env.outcomes(task_of(episode), saved_action)]
+    was_over = episode.ending in (Ending.TERMINATED, Ending.TRUNCATED)
+    for number, (turn, (before, after)) in enumerate(
+        zip(turns, pairwise(outcomes), strict=False), 1
+    ):
+        paid = after.reward if turn.env_reward is None else turn.env_reward
         if difference := _differs(
             f"before turn {number}",
-            observation=(turn.observation, seen.observation),
-            state=(turn.state, seen.state),
-        ):
-            return difference
-        seen = await env.step(turn.action)
-        added = sum(turn.rewards.get(name, 0) - seen.rewards.get(name, 0) for name in _OUR_PARTS)
-        last = number == len(episode.turns)
-        over = last and episode.ending in (Ending.TERMINATED, Ending.TRUNCATED)
-        was_cut = last and (not over or env.is_out_of_steps)  # so it has a settlement in it too
-        reward = seen.reward if was_cut else turn.reward - added
-        if difference := _differs(
+            observation=(turn.observation, before.observation),
+            state=(turn.state, before.state),
+        ) or _differs(
             f"after turn {number}",
-            reward=(reward, reward if abs(reward - seen.reward) < 1e-6 else seen.reward),
-            game=("over" if over else "going on", _progress(seen)),
+            reward=(paid, paid if abs(paid - after.reward) < 1e-6 else after.reward),
+            game=("over" if was_over and turn is turns[-1] else "going on", _progress(after)),
         ):
             return difference
-    return _differs("at the end", observation=(episode.final_observation, seen.observation))
+    return _differs("at the end", observation=(episode.final_observation, outcomes[-1].observation))
 
 
 def _progress(seen: Outcome) -> str:

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from agentrl.episode import Message
-from agentrl.rollout.agent import Reply
 from agentrl.rollout.chat_format import REPLY, ChatFormat, Tools
-from agentrl.rollout.reasoning import OPEN, strip_reasoning
+from agentrl.rollout.reply_format import Reply
 
 
 class Context(NamedTuple):
@@ -67,13 +66,13 @@ class Transcript:
         body = sampled[: len(sampled) - len(stop)]
         text = self._chat.decode(body)
         said = through_stop_string(text, self._stop_strings)
-        opener = f"{OPEN}\n" if self._chat.opens_reasoning(context.ids) else ""
-        reply = Reply(opener + said, strip_reasoning(opener + said))
+        opener = self._chat.opened_reasoning(context.ids)
+        reply = self._chat.replies.parse(opener + said)
 
         message, shown = Message("assistant", said), sampled
         if not self._keep_reasoning:
             message = Message("assistant", reply.answer)
-            shown = self._ids_of_ending(body, strip_reasoning(opener + text)) + stop
+            shown = self._ids_of_ending(body, self._chat.replies.parse(opener + text).answer) + stop
         self.messages.append(message)
         self._replies[id(message)] = _SampledReply(message, shown)
         self._last_context, self._last_reply = context.ids, sampled

@@ -5,37 +5,29 @@ from collections.abc import Mapping
 from contextlib import closing
 from itertools import count
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 from agentrl.config.loading import RecipeSource, load_recipe, recipe_name
-from agentrl.episode import Episode
 from agentrl.metrics.statistics import Evaluation, evaluation_of
 from agentrl.metrics.terminal import Display
 from agentrl.run.evaluation import endpoint_model, play_evaluation
 from agentrl.run.interrupts import run_interruptibly
-from agentrl.run.setup import Command, RunSetup, make_setup
+from agentrl.run.record import Summary
+from agentrl.run.session import Session
+from agentrl.run.setup import make_setup
 from agentrl.store import atomic
-from agentrl.store.episode_files import episode_file, read_episodes, write_episodes
+from agentrl.store.episode_files import episode_file, write_episodes
 from agentrl.store.folder import RunFolder
-
-
-class Summary(TypedDict):
-    """What `summary.json` holds."""
-
-    steps: int
-    before: Evaluation | None
-    after: Evaluation | None
-    model: str
 
 
 def train(recipe: RecipeSource, /, **overrides: Any) -> Summary:
     """Train by RL, or resume. Override as in `run={"steps": 5}` or `**{"run.steps": 5}`."""
-    return run_interruptibly(_train("train", recipe, overrides))
+    return _to_the_end(Session(recipe, **overrides))
 
 
 def sft(recipe: RecipeSource, /, **overrides: Any) -> Summary:
     """Train on the environment's teacher or on `sft.chats`, or resume."""
-    return run_interruptibly(_train("sft", recipe, overrides))
+    return _to_the_end(Session(recipe, "sft", **overrides))
 
 
 def evaluate(recipe: RecipeSource, /, **overrides: Any) -> Evaluation:
@@ -43,39 +35,19 @@ def evaluate(recipe: RecipeSource, /, **overrides: Any) -> Evaluation:
     return run_interruptibly(_evaluate(recipe, overrides))
 
 
-async def _train(command: Command, source: RecipeSource, overrides: Mapping[str, Any]) -> Summary:
-    setup, display = await _setup(command, source, overrides), Display()
-    folder = RunFolder(setup.directory)
-    with closing(setup), folder.locked(), display.live():
-        start = folder.resume_point(setup.recipe, command)
-        setup, step = setup.resumed(start.step, start.tasks_taken), start.step
-        at_end = step == setup.steps or setup.tasks.exhausted
-        if at_end and folder.summary.exists() and folder.model.exists():
-            display.say(f"{folder.path} is finished. Raise run.steps or run.epochs to go on.")
-        else:
-            from agentrl.run.session import run_training
-
-            display.say(
-                f"Resuming {folder.path} after step {step}" if step else f"In {folder.path}"
-            )
-            step = await run_training(setup, folder, start, display)
-        before, after = _evaluated(folder, 0), _evaluated(folder, step)
-        summary = Summary(
-            steps=step,
-            before=evaluation_of(before) if before else None,
-            after=evaluation_of(after) if after else None,
-            model=str(folder.model),
-        )
-        atomic.write_text(folder.summary, json.dumps(summary, indent=2) + "\n")
-    if after:
-        display.sample(after[0])
-    display.evaluations({"before": summary["before"], "after": summary["after"]})
-    display.say(f"The trained model is in {folder.model}")
-    return summary
+def _to_the_end(session: Session) -> Summary:
+    with session:
+        while not session.finished:
+            groups = session.rollout()
+            session.score(groups)
+            session.credit(groups)
+            session.update(groups)
+        return session.finish()
 
 
 async def _evaluate(source: RecipeSource, overrides: Mapping[str, Any]) -> Evaluation:
-    setup, display = await _setup("eval", source, overrides), Display()
+    setup = await make_setup("eval", load_recipe(source, overrides), recipe_name(source))
+    display = Display()
     with closing(setup), display.live():
         if (url := setup.recipe.eval.url) is not None:
             episodes = await play_evaluation(setup, endpoint_model(setup, url), display, step=0)
@@ -93,15 +65,6 @@ async def _evaluate(source: RecipeSource, overrides: Mapping[str, Any]) -> Evalu
     atomic.write_text(folder.summary, json.dumps(result, indent=2) + "\n")
     display.say(f"The episodes are in {folder.path}")
     return result
-
-
-async def _setup(command: Command, source: RecipeSource, overrides: Mapping[str, Any]) -> RunSetup:
-    return await make_setup(command, load_recipe(source, overrides), recipe_name(source))
-
-
-def _evaluated(folder: RunFolder, step: int) -> list[Episode]:
-    file = episode_file(folder.episodes, step, "eval")
-    return read_episodes(file) if file.exists() else []
 
 
 def _new_numbered_folder(parent: Path) -> Path:

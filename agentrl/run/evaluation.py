@@ -8,6 +8,8 @@ from agentrl.errors import RunError
 from agentrl.metrics.statistics import failure_causes
 from agentrl.metrics.terminal import Display
 from agentrl.rollout.conversations import EndpointConversation, Model
+from agentrl.rollout.groups import independently
+from agentrl.rollout.scheduler import Scheduler
 from agentrl.run.setup import RunSetup
 
 
@@ -16,8 +18,9 @@ async def play_evaluation(
 ) -> list[Episode]:
     samples = setup.recipe.eval.samples
     display.phase("Evaluating", len(setup.eval_tasks) * samples)
-    loop = setup.agent_loop(lambda own: model(setup.recipe.eval.applied_to(own)), display.advance)
-    groups = await loop.play_groups(setup.eval_tasks, samples, step)
+    play = setup.player(lambda own: model(setup.recipe.eval.applied_to(own)), display.advance)
+    scheduler = Scheduler(play, independently(samples), setup.recipe.rollout.concurrency)
+    groups = await scheduler.play(setup.eval_tasks, step)
     episodes = [episode for group in groups for episode in group]
     for member in setup.members:
         own = [episode for episode in episodes if episode.member == member]

@@ -1,5 +1,7 @@
 """Writing a trained model as a Hugging Face folder, or its adapters as a PEFT one."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -8,29 +10,25 @@ from agentrl.errors import InputError
 from agentrl.model.building import Build
 from agentrl.model.decoder import Decoder
 from agentrl.model.files import ModelFiles, open_model
-from agentrl.model.lora import write_adapter as write_peft
+from agentrl.model.lora import write_adapter
 from agentrl.model.weights import weights_checksum, write_description, write_weights
+from agentrl.run.runtime import Runtime
 from agentrl.store import atomic
 from agentrl.store.folder import RunFolder
-from agentrl.trainer.rank import Rank, TrainerGroup
+from agentrl.trainer.rank import Rank
 from agentrl.trainer.state_files import load_state
 
 _FILE_BYTES = 2**31
 
 
-def write_model(
-    trainers: TrainerGroup, source: ModelFiles, target: Path, dtype: torch.dtype
-) -> None:
-    with atomic.replacing(target) as partial:
-        partial.mkdir()
-        trainers.run(Rank.write_weights, partial.resolve(), dtype, _FILE_BYTES)
-        write_description(source, partial, dtype)
-
-
-def write_adapter(trainers: TrainerGroup, base_model: str, target: Path) -> None:
-    with atomic.replacing(target) as partial:
-        partial.mkdir()
-        trainers.run(Rank.write_adapter, partial.resolve(), base_model)
+def export_trained(runtime: Runtime, folder: RunFolder) -> None:
+    trainers, recipe = runtime.trainers, runtime.setup.recipe
+    assert trainers is not None
+    with _model_folder(folder.model, runtime.files, torch.float32) as partial:
+        trainers.run(Rank.write_weights, partial, torch.float32, _FILE_BYTES)
+    if recipe.trainer.lora is not None:
+        with _new_folder(folder.adapter) as partial:
+            trainers.run(Rank.write_adapter, partial, recipe.model.path)
 
 
 def export_checkpoint(
@@ -56,11 +54,25 @@ def export_checkpoint(
     dtype = torch.bfloat16 if bf16 else torch.float32
     trained = {f"model.{n}": w.detach() for n, w in model.weights().items() if w.requires_grad}
     load_state(trained, folder.checkpoints.path(step or progress.step), alone=True)
+    if adapter and trainer.lora is not None:
+        with _new_folder(target) as partial:
+            write_adapter(model.whole_adapters(), trainer.lora, recipe.model.path, partial)
+    else:
+        with _model_folder(target, files, dtype) as partial:
+            write_weights(model.whole_tensors(dtype), partial, _FILE_BYTES)
+    return target
+
+
+@contextmanager
+def _model_folder(target: Path, source: ModelFiles, dtype: torch.dtype) -> Iterator[Path]:
+    """Yields where the weights go."""
+    with _new_folder(target) as partial:
+        yield partial
+        write_description(source, partial, dtype)
+
+
+@contextmanager
+def _new_folder(target: Path) -> Iterator[Path]:
     with atomic.replacing(target) as partial:
         partial.mkdir()
-        if adapter and trainer.lora is not None:
-            write_peft(model.whole_adapters(), trainer.lora, recipe.model.path, partial)
-        else:
-            write_weights(model.whole_tensors(dtype), partial, _FILE_BYTES)
-            write_description(files, partial, dtype)
-    return target
+        yield partial.resolve()  # a rank may be in another working directory

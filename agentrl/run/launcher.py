@@ -26,6 +26,7 @@ from agentrl.model.decoder import Decoder
 from agentrl.model.devices import claim_device, device_count, find_device, kernels_for
 from agentrl.model.files import ModelFiles, expert_count
 from agentrl.model.weights import load_weights
+from agentrl.objects import objects_among
 from agentrl.rollout.chat_format import ChatFormat
 from agentrl.run.setup import RunSetup
 from agentrl.seeds import derive_seed
@@ -120,6 +121,7 @@ class Launcher:
             seed=recipe.run.seed,
             has_critic=self._setup.has_critic,
             max_gap=recipe.engine.gap_limit(self.bf16),
+            objects=objects_among(loss.policy),
         )
         if self._reservation is None:
             rank = Rank(of_rank, self._placement.trainer[0])

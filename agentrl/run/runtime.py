@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from agentrl.config.playing import DEFAULT_CONTEXT, RolloutConfig
 from agentrl.config.schema import Recipe
 from agentrl.engines.protocol import Engine, Sampling
+from agentrl.env.held_out import QUESTION_COLUMNS
 from agentrl.env.outcomes import valid_unicode
 from agentrl.episode import Episode
 from agentrl.errors import InputError
@@ -99,9 +100,11 @@ class Runtime:
         return await self.watching_ranks(playing)
 
     def _count_long_prompts(self) -> None:
-        """By the `prompt` column alone, so the environment and the agent may still add to them."""
-        rows = chain.from_iterable(table.distinct() for table in self.setup.task_files)
-        texts = (_prompt_text(row.get("prompt")) for row in rows)
+        """By the question alone, so the environment and the agent may still add to it."""
+        tables = filter(None, self.setup.training_rows.values())
+        evaluated = (task.row for task in self.setup.eval_tasks if task.row is not None)
+        rows = chain(evaluated, *(table.distinct() for table in tables))
+        texts = ("".join(_prompt_text(row.get(part)) for part in QUESTION_COLUMNS) for row in rows)
         # A token is at least a byte, so most prompts need no tokenizing.
         suspects = (text for text in texts if len(text.encode()) >= self.max_context)
         if count := sum(len(self.chat.encode_text(text)) >= self.max_context for text in suspects):

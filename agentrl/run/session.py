@@ -1,80 +1,196 @@
-"""The training loop. RL and SFT differ only in where episodes come from, and in the loss."""
+"""A training run, one stage at a time. RL and SFT differ only in who plays, and in the loss."""
 
-import time
-from contextlib import closing
+import threading
+from collections.abc import Callable, Coroutine, Iterable, Mapping
+from contextlib import AsyncExitStack
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
-from agentrl.metrics.log import MetricsLog
-from agentrl.metrics.statistics import evaluation_of
+from agentrl.config.loading import RecipeSource, load_recipe, recipe_name
+from agentrl.episode import Episode, Group
+from agentrl.errors import InputError
+from agentrl.metrics.statistics import Evaluation
 from agentrl.metrics.terminal import Display
-from agentrl.run.runtime import Runtime, open_runtime
-from agentrl.run.setup import RunSetup
-from agentrl.run.stages.rollout import open_source
-from agentrl.run.stages.update import Learner
-from agentrl.store.checkpoints import Progress
-from agentrl.store.episode_files import episode_file, write_episodes
-from agentrl.store.folder import RunFolder
+from agentrl.run.given import GivenTasks, checked_groups
+from agentrl.run.interrupts import InterruptibleLoop
+from agentrl.run.record import RunRecord, Summary
+from agentrl.run.setup import make_setup
+from agentrl.run.stages import credit
 from agentrl.store.saved_run import Metrics
 
+if TYPE_CHECKING:  # it imports torch
+    from agentrl.run.stages.running import RunningStages
 
-async def run_training(
-    setup: RunSetup, folder: RunFolder, start: Progress, display: Display
-) -> int:
-    """Train from `start` to the end, export and evaluate. Returns the last step."""
-    async with open_runtime(setup, display) as runtime:
-        compute = runtime.compute
-        learner = await compute.run(Learner, runtime, folder, start)
-        folder.begin(setup.recipe, setup.command, start.step)
+T = TypeVar("T")
 
-        async def publish(last: bool = False) -> float:
-            """Hand the weights to the engine, and evaluate them if due. Returns the sync's time."""
-            step, every, started = learner.progress.step, setup.recipe.eval.every, time.monotonic()
-            is_due = setup.eval_tasks and (last or step == 0 or (every and step % every == 0))
-            is_due = is_due and not episode_file(folder.episodes, step, "eval").exists()
-            if runtime.engine is None or not (is_due or (setup.command == "train" and not last)):
-                return 0
-            display.phase("Syncing")
-            await runtime.engine.publish(learner.progress.policy_version)
-            seconds = time.monotonic() - started
-            if is_due:
-                await _evaluate(runtime, folder, log, step)
-                # Again, so that the next step finds the cache as it would after resuming.
-                await runtime.engine.publish(learner.progress.policy_version)
-                runtime.engine.take_counters()
-            return seconds
-
-        async def release() -> None:
-            if runtime.engine is not None:
-                await runtime.engine.release()
-
-        await release()  # which also waits for its start
-        with closing(MetricsLog(folder, start.step, setup.recipe)) as log:
-            try:
-                async with open_source(runtime) as next_batch:
-                    while (
-                        now := learner.progress
-                    ).step < setup.steps and not setup.tasks.exhausted:
-                        spent: Metrics = {"time/syncing": await publish()}
-                        started = time.monotonic()
-                        playing = next_batch(now.step + 1, now.policy_version)
-                        batch = await runtime.watching_ranks(playing)
-                        await release()
-                        spent["time/waiting"] = time.monotonic() - started
-                        await compute.run(learner.learn, batch, spent, log)
-                await release()
-            except BaseException:
-                if runtime.engine is not None:  # saving may need its memory
-                    await runtime.engine.aclose()
-                raise
-            finally:  # also after a signal or a failure; it queues behind an update under way
-                compute.submit(learner.save).result()
-            await compute.run(learner.export)
-            await publish(last=True)
-    return learner.progress.step
+Groups = Iterable[Iterable[Episode]]
 
 
-async def _evaluate(runtime: Runtime, folder: RunFolder, log: MetricsLog, step: int) -> None:
-    episodes = await runtime.evaluate(step)
-    write_episodes(episode_file(folder.episodes, step, "eval"), episodes)
-    log.evaluation(step, result := evaluation_of(episodes))
-    if step < runtime.setup.steps:
-        runtime.display.evaluations({"eval" if step else "before": result})
+class Session:
+    """A run whose loop is yours: `rollout`, `score`, `credit` and `update`, until `finished`.
+
+    It takes what `agentrl.train` takes, and resumes as that does. `Session(recipe, "sft")` is SFT.
+    """
+
+    def __init__(
+        self, recipe: RecipeSource, command: Literal["train", "sft"] = "train", /, **overrides: Any
+    ) -> None:
+        if command not in ("train", "sft"):
+            raise InputError("After the recipe comes 'sft', or overrides as keywords.")
+        self._loop, self._opened, self._display = InterruptibleLoop(), AsyncExitStack(), Display()
+        self._stages: RunningStages | None = None  # a finished run loads no model
+        self._summary: Summary | None = None
+        self._is_closed = False
+        try:
+            self._loop.run(self._open(recipe, command, overrides))
+        except BaseException:
+            self.close()
+            raise
+        _OPEN.add(self)
+
+    @property
+    def step(self) -> int:
+        """How many steps have been trained."""
+        return self._record.progress.step
+
+    @property
+    def finished(self) -> bool:
+        return self._summary is not None or (self._record.at_end and not self._step_has_begun)
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """Your own JSON data, which checkpoints keep."""
+        return self._record.state
+
+    @property
+    def tasks(self) -> Any:
+        """Copies of the training rows, or None if tasks are seeds. For a mix, a dict of those."""
+        rows = {name: table and list(table) for name, table in self._setup.training_rows.items()}
+        return rows if self._setup.recipe.mix else rows.get(None)
+
+    def rollout(
+        self, *, tasks: GivenTasks | None = None, keep: Callable[[Group], bool] | None = None
+    ) -> list[Group]:
+        """Play the next tasks, or `tasks`. Returns a group for each, without failed episodes.
+
+        A group that `keep` rejects is replaced, unless the tasks are your own.
+        """
+        if self.finished:
+            raise InputError(
+                "rollout: the run is finished. Raise run.steps or run.epochs to go on."
+            )
+        stages = self._running("rollout", within_a_step=False)
+        self._note_between_steps()
+        return self._call(stages.rollout(tasks, keep))
+
+    def score(self, groups: Groups) -> None:
+        """Ask the models for what `credit` needs: a critic's values, or the KL in the reward."""
+        self._call(self._running("score").score(checked_groups("score", groups)))
+
+    def credit(self, groups: Groups) -> None:
+        """Charge for length and KL, and set each turn's advantage."""
+        played = self._running("credit").rollouts.played
+        credit.assign(self._setup, checked_groups("credit", groups), played)
+
+    def update(self, groups: Groups) -> Metrics:
+        """Train on exactly these, store the step, and save if that is due. Returns its metrics."""
+        stages = self._running("update")
+        return self._call(stages.update(checked_groups("update", groups)))
+
+    def evaluate(self) -> Evaluation:
+        """The current weights on the evaluation tasks. A step is evaluated once, and stored."""
+        if not self._setup.eval_tasks:
+            raise InputError(
+                "evaluate: there are no evaluation tasks. Set eval.tasks or tasks.eval."
+            )
+        if (stored := self._record.evaluation(self.step)) is not None:
+            return stored
+        return self._call(self._running("evaluate", within_a_step=False).evaluate())
+
+    def log(self, **numbers: float) -> None:
+        """Add to the metrics of the next `update`."""
+        self._require_open("log")
+        self._record.log(numbers)
+
+    def save(self) -> None:
+        """Checkpoint the last whole step, if that is not done."""
+        self._require_open("save")
+        self._note_between_steps()
+        if self._stages is not None:
+            self._call(self._stages.save())
+
+    def finish(self) -> Summary:
+        """Save, export and evaluate, even before the last step. Returns the summary."""
+        if self._summary is None:
+            self.save()
+            if self._stages is not None:
+                self._call(self._running("finish", within_a_step=False).finish())
+            self._summary = self._record.summarize()
+        return self._summary
+
+    def close(self) -> None:
+        """End the engine, save the last whole step, and free the folder, as leaving `with` does."""
+        if not self._is_closed:
+            self._is_closed = True
+            _OPEN.discard(self)
+            with self._display.live():
+                self._loop.close(self._opened.aclose())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    async def _open(
+        self, source: RecipeSource, command: Literal["train", "sft"], overrides: Mapping[str, Any]
+    ) -> None:
+        setup = await make_setup(command, load_recipe(source, overrides), recipe_name(source))
+        self._opened.callback(setup.close)
+        with self._display.live():
+            self._record = self._opened.enter_context(RunRecord.opened(setup, self._display))
+            self._setup = self._record.setup
+            if not self._record.is_complete:
+                from agentrl.run.stages.running import open_stages
+
+                self._stages = await self._opened.enter_async_context(open_stages(self._record))
+        self._opened.callback(self._note_between_steps)
+
+    def _call(self, work: Coroutine[Any, Any, T]) -> T:
+        with self._display.live():
+            return self._loop.run(work)
+
+    @property
+    def _step_has_begun(self) -> bool:
+        return self._stages is not None and self._stages.rollouts.has_begun
+
+    def _note_between_steps(self) -> None:
+        """A step that has begun is played again on resuming, so what it changed must not stay."""
+        if not self._step_has_begun:
+            self._record.note_users_part()
+
+    def _require_open(self, call: str) -> None:
+        if self._is_closed:
+            raise InputError(f"{call}: the session is closed. A new Session resumes the run.")
+
+    def _running(self, call: str, within_a_step: bool = True) -> "RunningStages":
+        self._require_open(call)
+        if self._stages is None or self._summary is not None:
+            raise InputError(f"{call}: the run is finished.")
+        if self._stages.updater.broke_off:
+            raise InputError(f"{call}: an update broke off. Close the session; a new one resumes.")
+        if within_a_step and not self._step_has_begun:
+            raise InputError(
+                f"{call}: step {self.step + 1} has no rollout yet. A step is rollout, score, "
+                "credit and one update. To train on it several times, set trainer.passes."
+            )
+        return self._stages
+
+
+def _close_the_rest() -> None:
+    for session in list(_OPEN):
+        session.close()
+
+
+_OPEN: set[Session] = set()
+# With `atexit` it would be too late: the threads that save have been shut down by then.
+threading._register_atexit(_close_the_rest)  # type: ignore[attr-defined]

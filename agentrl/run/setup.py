@@ -6,30 +6,29 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from agentrl.advantages.credit import assign_advantages, recipe_estimator
 from agentrl.advantages.shaping import charge_cuts
-from agentrl.config.placement import place
 from agentrl.config.schema import Recipe
-from agentrl.env.held_out import held_apart
+from agentrl.env.held_out import held_apart, question_key
 from agentrl.env.task_files import TaskTable, read_tasks
 from agentrl.env.tasks import (
     MixedStream,
     Task,
+    TaskSource,
     TaskStream,
     evaluation_tasks,
     first_evaluation_tasks,
 )
-from agentrl.episode import Episode, Group, Message
+from agentrl.episode import Episode, Message
 from agentrl.errors import InputError
-from agentrl.metrics.trackers import check_trackers
 from agentrl.redaction import blanked_keys
 from agentrl.rollout.agent import AgentFactory, agent_factory
 from agentrl.rollout.conversations import Model
-from agentrl.rollout.loop import Loop, MixLoop
+from agentrl.rollout.scheduler import Play
 from agentrl.rollout.written_chats import read_chats
 from agentrl.run.mixed_env import MixedEnv, errors_naming, make_mixed_env
 from agentrl.run.plugin_checks import construct
-from agentrl.run.setup_checks import objections_to
+from agentrl.run.setup_checks import objections_to, refuse_contradictions, refuse_unusable_credit
+from agentrl.store.checkpoints import Progress
 from agentrl.store.folder import RunFolder
 
 Command = Literal["train", "sft", "eval"]
@@ -48,8 +47,10 @@ class RunSetup:
     make_agent: AgentFactory
     """The recipe's own, which decides how a file's chats are shown."""
     chats: dict[int, list[Message]] | None
-    task_files: list[TaskTable]
-    tasks: TaskStream
+    training_rows: dict[str | None, TaskTable | None]
+    held_out: dict[str | None, set[int]]
+    """The `question_key` of each row that is kept for evaluation."""
+    tasks: TaskSource
     eval_tasks: list[Task]
     tasks_per_step: int
     steps: int
@@ -63,49 +64,36 @@ class RunSetup:
 
     @property
     def has_critic(self) -> bool:
-        return self.command == "train" and needs_critic(self.recipe)
+        needs_values = (member.estimator.needs_values for member in self.members.values())
+        return self.command == "train" and any(needs_values)
 
-    def agent_loop(self, model: Model, on_episode: Callable[[], None]) -> Loop:
+    @property
+    def has_kl_in_reward(self) -> bool:
+        return self.command == "train" and self.recipe.loss.kl_in == "reward"
+
+    def player(self, model: Model, on_episode: Callable[[], None]) -> Play:
+        """It hands each task to the loop of its own environment."""
         loops = {
             name: member.loop(model(member.recipe.rollout), on_episode)
             for name, member in self.members.items()
         }
-        return MixLoop(loops, self.recipe.rollout)
-
-    def assign_advantages(self, groups: list[Group], values_known: bool = True) -> None:
-        """Each estimator sees its own member's groups. A critic's values come with the update."""
-        for name, member in self.members.items():
-            if values_known or not member.estimator.needs_values:
-                assign_advantages([g for g in groups if g[0].member == name], member.estimator)
-
-    def worth_training(self, groups: list[Group]) -> list[Group]:
-        """Those that are kept get their advantages among themselves, and the others zeros."""
-        kept = []
-        for group in groups:
-            member = self.members[group[0].member]
-            played = [episode for episode in group if not episode.failed]
-            member.estimator.shape(played)
-            if member.recipe.advantage.drop_flat_groups and member.estimator.finds_flat(group):
-                for turn in (turn for episode in played for turn in episode.turns):
-                    turn.advantage = 0.0
-            else:
-                kept.append(group)
-        self.assign_advantages(kept, values_known=False)
-        return kept
+        return lambda task, index, step: loops[task.member].play(task, index, step)
 
     def charge_cuts(self, peers: list[Episode]) -> None:
         """`peers` are of one member."""
         charge_cuts(peers, self.members[peers[0].member].recipe.rollout.max_turns)
 
-    def resumed(self, step: int, tasks_taken: int) -> "RunSetup":
-        self.tasks.taken, limit = tasks_taken, self.tasks.limit
-        if step > self.steps if limit is None else tasks_taken > limit:
+    def resumed(self, start: Progress) -> "RunSetup":
+        self.tasks.restore(start.tasks)
+        # A loop that passes its own tasks does not use up the run's, and counts in steps.
+        step, remaining = start.step, None if start.given_tasks else self.tasks.remaining
+        if step > self.steps if remaining is None else remaining < 0:
             raise InputError(f"{self.directory} is at step {step}, past the end of this recipe.")
-        if limit is None:
+        if remaining is None:
             return self
         # An earlier, shorter run may have ended on a part of a step.
-        remaining = math.ceil((limit - tasks_taken) / self.tasks_per_step)
-        return replace(self, steps=max(self.steps, step + remaining))
+        steps = step + math.ceil(remaining / self.tasks_per_step)
+        return replace(self, steps=max(self.steps, steps))
 
     def close(self) -> None:
         for member in self.members.values():
@@ -126,15 +114,19 @@ async def make_setup(
     chats_file = recipe.sft.chats if command == "sft" else None
     chats = None if chats_file is None else read_chats(chats_file)
     members, streams = dict[str | None, MixedEnv](), dict[str | None, TaskStream]()
-    task_files, eval_tasks = list[TaskTable](), list[Task]()
+    training_rows, held_out = dict[str | None, TaskTable | None](), dict[str | None, set[int]]()
+    eval_tasks = list[Task]()
     has_env = recipe.env is not None or recipe.mix
     for member, alone in (recipe.members() if has_env or chats is None else {}).items():
         with errors_naming(member):
             members[member] = await make_mixed_env(alone, command == "sft" and chats is None)
             if command == "train":
-                _refuse_unusable_credit(members[member])
-            rows, held_out, evaluated = _tasks_of(alone, command, order == 1 or is_stored, is_new)
-        task_files += filter(None, (rows, held_out))
+                refuse_unusable_credit(members[member])
+            rows, apart, evaluated = _tasks_of(alone, command, order == 1 or is_stored, is_new)
+        training_rows[member], held_out[member] = (
+            rows,
+            set(apart.keys(question_key) if apart else ()),
+        )
         streams[member] = TaskStream(rows, recipe.run.seed, recipe.run.epochs)
         for task in evaluated:
             eval_tasks.append(replace(task, number=len(eval_tasks), member=member))
@@ -151,7 +143,7 @@ async def make_setup(
         tasks = MixedStream({member: streams[member] for member in weights}, weights)
     else:
         tasks = streams[None]
-    _refuse_contradictions(command, recipe, tasks, eval_tasks)
+    refuse_contradictions(command, recipe, tasks, eval_tasks)
     if is_new and (objection := next(objections_to(command, recipe), None)):
         raise InputError(objection)
     per_step = recipe.sft.batch_size if command == "sft" else recipe.rollout.tasks_per_step
@@ -163,7 +155,8 @@ async def make_setup(
         members=members,
         make_agent=make_agent,
         chats=chats,
-        task_files=task_files,
+        training_rows=training_rows,
+        held_out=held_out,
         tasks=tasks,
         eval_tasks=eval_tasks,
         tasks_per_step=per_step,
@@ -192,46 +185,3 @@ def _tasks_of(
     if command == "eval" and held_out is not None and not held_out:
         raise InputError("tasks.train has no rows that training leaves alone. Set tasks.eval.")
     return rows, held_out, evaluation_tasks(held_out, count)
-
-
-def _refuse_contradictions(
-    command: Command, recipe: Recipe, tasks: TaskStream, eval_tasks: list[Task]
-) -> None:
-    if command != "eval":
-        check_trackers(recipe.run)
-    place(recipe, recipe.cluster.device or "cpu", trains=command != "eval")
-    if command == "train":
-        refuse_idle_keys(recipe)
-    if command == "eval" and not eval_tasks:
-        raise InputError("eval.tasks: 0 leaves nothing to evaluate.")
-    if command != "eval" and recipe.run.epochs and tasks.limit is None:
-        raise InputError(
-            "run.epochs needs a file in tasks.train: seeds never run out. Set run.steps."
-        )
-    if command != "eval" and recipe.eval.url is not None:
-        raise InputError("eval.url is for `agentrl eval`. Training evaluates the model it trains.")
-
-
-def needs_critic(recipe: Recipe) -> bool:
-    return any(recipe_estimator(member).needs_values for member in recipe.members().values())
-
-
-def _refuse_unusable_credit(member: MixedEnv) -> None:
-    recipe = member.recipe
-    if recipe.advantage.drop_flat_groups and member.estimator.needs_values:
-        raise InputError("advantage.drop_flat_groups: with a critic, no group is flat.")
-    if recipe.rollout.group_size == 1 and member.estimator.needs_groups:
-        raise InputError(
-            f"rollout.group_size: {recipe.advantage.estimator} compares a task's episodes, "
-            "so a group of 1 has no advantage. Use 2 or more."
-        )
-
-
-def refuse_idle_keys(recipe: Recipe) -> None:
-    if recipe.rollout.max_staleness and recipe.engine.kind == "embedded":
-        raise InputError(
-            "rollout.max_staleness needs engine.kind=vllm: the embedded engine samples from the "
-            "trainer's own weights, so it cannot go on during an update."
-        )
-    if recipe.trainer.critic_lr is not None and not needs_critic(recipe):
-        raise InputError(f"trainer.critic_lr: {recipe.advantage.estimator} has no critic.")

@@ -3,13 +3,14 @@
 import json
 import logging
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from agentrl.errors import InputError, describe
 from agentrl.store import atomic
 
-FORMAT = 1
+FORMAT = 2
 _MANIFEST = "checkpoint.json"
 _log = logging.getLogger(__name__)
 
@@ -19,11 +20,17 @@ class Progress:
     """With the weights and the recipe, all that decides the rest of a run."""
 
     step: int = 0
-    tasks_taken: int = 0
+    tasks: dict[str, Any] = field(default_factory=dict)
+    """The task source's state."""
+    given_tasks: int = 0
     policy_version: int = 0
     nonfinite_streak: int = 0
     updates: int = 0
     reference_checksum: int | None = None
+    state: dict[str, Any] = field(default_factory=dict)
+    """The user's."""
+    logged: dict[str, float | None] = field(default_factory=dict)
+    """The user's numbers for the next step's metrics."""
 
 
 @dataclass(frozen=True)
@@ -38,11 +45,15 @@ class Checkpoints:
         with atomic.replacing(self.path(progress.step)) as partial:
             write_tensors(partial)
             sizes = {file.name: file.stat().st_size for file in partial.iterdir()}
-            manifest = {"format": FORMAT, "progress": asdict(progress), "files": sizes}
-            (partial / _MANIFEST).write_text(json.dumps(manifest, indent=2))
+            (partial / _MANIFEST).write_text(_manifest(progress, sizes))
         # Any later one is damaged, and must not push out a whole one.
         for step in [step for step in self.steps() if step <= progress.step][:-keep]:
             atomic.remove(self.path(step))
+
+    def amend(self, progress: Progress) -> None:
+        """The checkpoint of its step, whose tensors stay."""
+        file = self.path(progress.step) / _MANIFEST
+        atomic.write_text(file, _manifest(progress, json.loads(file.read_bytes())["files"]))
 
     def latest(self) -> Progress | None:
         """The last whole checkpoint. None only if there is none at all, damaged or not."""
@@ -70,4 +81,11 @@ class Checkpoints:
         for name, size in manifest["files"].items():
             if (found := (path / name).stat().st_size) != size:
                 raise ValueError(f"{name} has {found} bytes, not {size}")
-        return Progress(**manifest["progress"])
+        progress = manifest["progress"]
+        if manifest["format"] == 1:
+            progress["tasks"] = {"taken": progress.pop("tasks_taken")}
+        return Progress(**progress)
+
+
+def _manifest(progress: Progress, sizes: dict[str, int]) -> str:
+    return json.dumps({"format": FORMAT, "progress": vars(progress), "files": sizes}, indent=2)

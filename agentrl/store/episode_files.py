@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,22 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from agentrl.episode import Action, Ending, Episode, Message, Split, ToolCall, Turn, VersionSpan
+from agentrl.episode import (
+    Action,
+    Ending,
+    Episode,
+    Message,
+    Parent,
+    Split,
+    ToolCall,
+    Turn,
+    VersionSpan,
+)
 from agentrl.errors import InputError
+from agentrl.rollout.reply_format import strip_reasoning
 from agentrl.store.atomic import replacing
 
-FORMAT = 1
+FORMAT = 2
 _FORMAT_KEY = b"agentrl.episodes"
 
 _NAMED_NUMBERS = pa.map_(pa.string(), pa.float64())
@@ -34,8 +45,12 @@ _TURN = pa.struct(
         "tool_calls": pa.string(),
         "reward": pa.float64(),
         "rewards": _NAMED_NUMBERS,
+        "charges": _NAMED_NUMBERS,
+        "env_reward": pa.float64(),
         "value": pa.float64(),
         "advantage": pa.float64(),
+        "scores": _NAMED_NUMBERS,
+        "columns": pa.map_(pa.string(), pa.list_(pa.float32())),
     }
 )
 _SCHEMA = pa.schema(
@@ -44,6 +59,8 @@ _SCHEMA = pa.schema(
         "split": pa.string(),
         "group": pa.int64(),
         "index": pa.int32(),
+        "role": pa.string(),
+        "parent": pa.struct({"episode": pa.int32(), "turns": pa.int32()}),
         "env_id": pa.string(),
         "env_options": pa.string(),
         "member": pa.string(),
@@ -105,7 +122,22 @@ def read_table(path: Path, columns: list[str] | None = None) -> pa.Table:
 
 
 def _read_file(path: Path) -> list[Episode]:
-    return [_episode(row) for row in read_table(path).to_pylist()]
+    table = read_table(path)
+    rows = table.to_pylist()
+    if int(table.schema.metadata[_FORMAT_KEY]) == 1:
+        rows = map(_from_format_1, rows)
+    return list(map(_episode, rows))
+
+
+def _from_format_1(row: dict[str, Any]) -> dict[str, Any]:
+    for turn in row["turns"]:
+        parts = dict(turn["rewards"])
+        charges = {name: parts[name] for name in ("overlong", "kl") if name in parts}
+        # A judge or a cut may have added to the last turn.
+        is_mixed = turn is row["turns"][-1] and ("judge" in parts or row["ending"] != "terminated")
+        paid = None if is_mixed else turn["reward"] - sum(charges.values())
+        turn |= {"charges": charges, "env_reward": paid, "scores": {}, "columns": {}}
+    return row | {"parent": None}
 
 
 def _json(value: object) -> str:
@@ -114,13 +146,20 @@ def _json(value: object) -> str:
 
 def _observation(text: str) -> Any:
     value = json.loads(text)
-    return [Message(**message) for message in value] if isinstance(value, list) else value
+    if not isinstance(value, list):
+        return value
+    return [Message(**m | {"tool_calls": _calls(m.get("tool_calls", ()))}) for m in value]
+
+
+def _calls(stored: Iterable[dict[str, Any]]) -> tuple[ToolCall, ...]:
+    return tuple(ToolCall(**call) for call in stored)
 
 
 def _episode_row(episode: Episode) -> dict[str, Any]:
     return vars(episode) | {
         "env_options": _json(episode.env_options),
         "task": _json(episode.task),
+        "parent": episode.parent and episode.parent._asdict(),
         "ending": episode.ending.value,
         "reward": episode.reward,
         "turns": [_turn_row(turn) for turn in episode.turns],
@@ -132,6 +171,8 @@ def _turn_row(turn: Turn) -> dict[str, Any]:
     return vars(turn) | {
         "observation": _json(turn.observation),
         "versions": [span._asdict() for span in turn.versions],
+        "reward": turn.reward,
+        "columns": {name: list(map(float, column)) for name, column in turn.columns.items()},
         "reply_tokens": turn.action.reply_tokens,
         "tool_calls": _json(turn.action.tool_calls),
     }
@@ -140,22 +181,23 @@ def _turn_row(turn: Turn) -> dict[str, Any]:
 def _episode(row: dict[str, Any]) -> Episode:
     turns: list[Turn] = []
     for fields in row["turns"]:
-        calls = (ToolCall(**call) for call in json.loads(fields.pop("tool_calls")))
+        calls = _calls(json.loads(fields.pop("tool_calls")))
         fields |= {
             "observation": _observation(fields["observation"]),
             "versions": [VersionSpan(**span) for span in fields["versions"]],
             "action": Action(fields["action"], calls),
-            "rewards": dict(fields["rewards"]),
+            "answer": strip_reasoning(fields["reply"]),
+            **{name: dict(fields[name]) for name in ("rewards", "charges", "scores", "columns")},
         }
         fields["action"].reply = fields["reply"]
         fields["action"].reply_tokens = fields.pop("reply_tokens")
         fields["action"].cut_off = fields["finish_reason"] == "length"
-        fields["charges"] = {n: v for n, v in fields["rewards"].items() if n in ("overlong", "kl")}
         turns.append(Turn(**fields, previous=turns[-1] if turns else None))
     del row["reward"]  # stored for queries; the turns hold it
     row |= {
         "env_options": json.loads(row["env_options"]),
         "task": json.loads(row["task"]),
+        "parent": row["parent"] and Parent(**row["parent"]),
         "ending": Ending(row["ending"]),
         "metrics": dict(row["metrics"]),
         "turns": turns,

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,8 +11,10 @@ import yaml
 from filelock import FileLock, Timeout
 
 from agentrl.config.loading import load_recipe
+from agentrl.config.plain_data import outside_mix
 from agentrl.config.schema import Recipe
 from agentrl.errors import InputError, describe
+from agentrl.objects import is_object_name
 from agentrl.store import atomic
 from agentrl.store.checkpoints import Checkpoints, Progress
 from agentrl.store.episode_files import episode_files
@@ -51,7 +52,6 @@ _MAY_CHANGE = (
     "trainer.share_prefixes",
     "trainer.activation_checkpointing",
 )
-_IN_MIX = re.compile(r"^mix\.[^.]+\.")
 
 
 class RunFolder:
@@ -69,12 +69,15 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        lock = FileLock(self.path / ".lock")
+        lock = FileLock(self.path / ".lock", thread_local=False)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire(blocking=False)
         except Timeout:
-            raise InputError(f"Another run is using {self.path}. Choose another run.dir.") from None
+            raise InputError(
+                f"Another run is using {self.path}. Choose another run.dir, or if that is a "
+                "Session of yours, close() it."
+            ) from None
         except OSError as error:
             raise InputError(f"run.dir: cannot write in {self.path}: {error.strerror}.") from error
         try:
@@ -94,7 +97,7 @@ class RunFolder:
 
     def task_order(self) -> int | None:
         """The rules by which its run picks tasks: under 1, none are held out. None if it is new."""
-        if not (self._marker.is_file() and any(self.checkpoints.folder.glob("[0-9]*"))):
+        if not (self._marker.is_file() and self.checkpoints.steps()):
             return None
         self.command()
         return int(json.loads(self._marker.read_bytes()).get("task_order", 1))
@@ -162,13 +165,18 @@ class RunFolder:
         differences = [
             f"  {key}: {old.get(key)!r} there, {new.get(key)!r} here"
             for key in old | new
-            if old.get(key) != new.get(key) and not _IN_MIX.sub("", key).startswith(_MAY_CHANGE)
+            if old.get(key) != new.get(key) and not _may_change(key, old.get(key), new.get(key))
         ]
         if differences:
             heading = (
                 f"{self.path} holds a run of another recipe. Choose another run.dir, or match:"
             )
             raise InputError("\n".join([heading, *differences]))
+
+
+def _may_change(key: str, old: object, new: object) -> bool:
+    has_moved_to_a_file = is_object_name(old) and isinstance(new, str) and not is_object_name(new)
+    return has_moved_to_a_file or outside_mix(key).startswith(_MAY_CHANGE)
 
 
 def _flat(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

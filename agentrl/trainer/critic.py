@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from agentrl.config.training import TrainerConfig
-from agentrl.episode import Ending, Episode, Group
+from agentrl.episode import Ending, Episode, Group, played
 from agentrl.model.attention import Ints
 from agentrl.model.decoder import Decoder
 from agentrl.trainer import head
@@ -17,7 +17,7 @@ from agentrl.trainer.balancing import RankBatches, deal
 from agentrl.trainer.optimizer import Optimizer
 from agentrl.trainer.packing import by_row
 from agentrl.trainer.report import mean
-from agentrl.trainer.rows import Targets, played, turns_by_row
+from agentrl.trainer.rows import Targets, turns_by_row
 
 
 @dataclass(eq=False)
@@ -48,18 +48,13 @@ class Critic:
         found = np.sum(self._model.mesh.from_data_ranks(found), axis=0)
         return [part.tolist() for part in np.split(found, ends)[:-1]]
 
-    def update(
-        self, groups: Sequence[Group], targets: Sequence[Sequence[float]], lr: float
-    ) -> dict[str, float]:
-        """Regress on `targets`: for each episode that was played, a number for each turn."""
-        size, remaining = self._config.mini_batch_tasks or max(len(groups), 1), iter(targets)
+    def update(self, groups: Sequence[Group], lr: float) -> dict[str, float]:
+        """Regress on each turn's `value_target`."""
+        size = self._config.mini_batch_tasks or max(len(groups), 1)
         batches = []
         for start in range(0, len(groups), size):
             if episodes := played(groups[start : start + size]):
-                # What follows an episode that was cut short is unknown.
-                last = [0.0 if ep.ending is Ending.TERMINATED else math.nan for ep in episodes]
-                wanted = np.concatenate([[*next(remaining), after] for after in last])
-                batches.append((self._deal(episodes), wanted))
+                batches.append((self._deal(episodes), np.concatenate([*map(_targets, episodes)])))
         losses, norms = [], []
         for rows, wanted in batches * self._config.passes:
             count = sum(np.isfinite(wanted[b.row.places]).sum() for t in rows.trees for b in t)
@@ -91,3 +86,8 @@ class Critic:
                 )
                 rows.append(row)
         return deal(rows, self._model, self._config)
+
+
+def _targets(episode: Episode) -> list[float]:
+    after = 0.0 if episode.ending is Ending.TERMINATED else math.nan  # past a cut it is unknown
+    return [*(turn.scores["value_target"] for turn in episode.turns), after]

@@ -1,6 +1,7 @@
 """Losses, per token. Only trained tokens get here, so nothing needs a mask."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -30,6 +31,8 @@ class Tokens:
     """The trainer's old log-prob minus the engine's, both after temperature and truncation."""
     whole_logprobs: Tensor | None = None
     """With nothing truncated, as `reference_logprobs` are."""
+    columns: Mapping[str, Tensor] = field(default_factory=dict)
+    """The turns' own, apart from `advantage` and `weight`."""
 
     @property
     def ratio(self) -> Tensor:
@@ -130,7 +133,8 @@ def _users(config: LossConfig) -> Callable[[Tokens], Loss]:
     sequence = zeros if config.sequence else None
     with torch.enable_grad():
         logprobs, entropy = torch.zeros(2, 3, requires_grad=True)
-        checked(Tokens(logprobs, entropy, zeros, zeros, reference, sequence, zeros, logprobs))
+        known = logprobs, entropy, zeros, zeros, reference, sequence, zeros, logprobs
+        checked(Tokens(*known, columns=defaultdict(lambda: zeros)))
     return checked
 
 

@@ -32,11 +32,14 @@ class Optimizer:
             for name, weight in self._weights.items()
         }
         self._steps = torch.zeros(())
+        self.has_moved = False
+        """Set before a weight changes, and cleared by whoever wants to know."""
 
     def step(self, lr: float) -> float:
         """Apply the gradient if it is finite, and clear it. Returns its norm before clipping."""
         norm, limit = self._gradient_norm(), self._config.max_grad_norm
         if math.isfinite(norm):
+            self.has_moved = True
             scale = 1.0 if limit is None or norm <= limit else limit / (norm + 1e-6)
             for name, weight in self._weights.items():
                 if weight.grad is not None and local(weight).numel():

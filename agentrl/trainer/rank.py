@@ -1,11 +1,11 @@
 """All that one trainer rank holds. Its methods are collective: every rank runs each of them."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
+from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -28,16 +28,17 @@ from agentrl.model.lora import write_adapter
 from agentrl.model.parallel import Mesh
 from agentrl.model.parking import Parking
 from agentrl.model.weights import write_weights
+from agentrl.objects import OBJECTS
 from agentrl.processes import LOOPBACK_INTERFACE
 from agentrl.trainer.broadcasting import Broadcaster, manifest_of
 from agentrl.trainer.critic import Critic
 from agentrl.trainer.head import score
 from agentrl.trainer.packing import Branch, expand
 from agentrl.trainer.report import UpdateReport
-from agentrl.trainer.rows import Targets
+from agentrl.trainer.rows import Floats, Targets
 from agentrl.trainer.state_files import load_state, save_state
 from agentrl.trainer.token_ids import TokenIds
-from agentrl.trainer.trainer import Trainer
+from agentrl.trainer.trainer import ModelAtHand, Trainer
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -55,17 +56,12 @@ class RankSetup:
     seed: int = 0
     has_critic: bool = False
     max_gap: float = np.inf
+    objects: Mapping[str, object] = field(default_factory=dict)
+    """Those that the loss names, since this may be another process."""
 
     @property
     def is_sharded(self) -> bool:
         return self.trainer.parallel.ranks > 1 or self.trainer.offload.parameters
-
-
-class Assessment(NamedTuple):
-    """Of the episodes that were played. A part that the recipe does not need is empty."""
-
-    divergences: list[float]
-    values: list[list[float]]
 
 
 def join_ranks(store: Store, rank: int, ranks: int, device: torch.device) -> None:
@@ -79,6 +75,7 @@ class Rank:
 
     def __init__(self, setup: RankSetup, device_index: int = 0) -> None:
         self._setup, config, loss = setup, setup.trainer, setup.loss
+        OBJECTS.update(setup.objects)
         device, bf16 = claim_device(setup.device, device_index), config.uses_bf16(setup.device)
         self._owns_group = setup.is_sharded and not dist.is_initialized()
         if self._owns_group:  # FSDP does the offloading, and needs a group even of one
@@ -107,7 +104,10 @@ class Rank:
             self._reference_parking = Parking(self._reference.weights().values(), device)
             self._put_reference_away()
         self.model = Decoder(files, build)
-        reference = self._starting_model if loss is not None and loss.kl else None
+        self._models: dict[str, ModelAtHand] = {"policy": lambda: nullcontext(self.model)}
+        if loss is not None and loss.kl:
+            self._models["reference"] = self._starting_model
+        reference = self._models.get("reference")
         self.trainer = Trainer(self.model, config, loss, setup.sampling, reference, setup.max_gap)
         models, self._critic = [self.model], None
         if setup.has_critic:
@@ -119,30 +119,33 @@ class Rank:
         self._broadcaster = Broadcaster(device)
         self._is_first = build.mesh.rank == 0
 
-    def assess(self, groups: Sequence[Group]) -> Assessment:
+    def logprobs(self, model: str, groups: Sequence[Group]) -> list[Floats]:
+        """Of each played turn's tokens, under the model of that name."""
         self._parking.fetch()
-        loss = self._setup.loss
-        charges_reward = loss is not None and loss.kl > 0 and loss.kl_in == "reward"
-        return Assessment(
-            self.trainer.turn_divergences(groups) if charges_reward else [],
-            self._critic.values(groups) if self._critic else [],
-        )
+        with self._models[model]() as decoder:
+            return self.trainer.logprobs(decoder, groups)
 
-    def update(
-        self,
-        groups: Sequence[Group],
-        schedule: float,
-        version: int = 0,
-        value_targets: Sequence[Sequence[float]] = (),
-    ) -> UpdateReport:
+    def values(self, groups: Sequence[Group]) -> list[list[float]]:
+        assert self._critic is not None
+        self._parking.fetch()
+        return self._critic.values(groups)
+
+    def update(self, groups: Sequence[Group], schedule: float, version: int = 0) -> UpdateReport:
         """`schedule` is the share of the peak rates that this step uses."""
+        self.trainer.optimizer.has_moved = False
         self._parking.fetch()
         config = self._setup.trainer
         report = self.trainer.update(groups, schedule * config.lr, version)
         if self._critic is not None and not report.gap_too_wide:
+            self.trainer.optimizer.has_moved = True  # the critic's state is part of the step
             peak = config.lr if config.critic_lr is None else config.critic_lr
-            report.critic = self._critic.update(groups, value_targets, schedule * peak)
+            report.critic = self._critic.update(groups, schedule * peak)
         return report
+
+    def is_as_before(self) -> bool:
+        """After an update that raised: whether the last step's state is still whole."""
+        # FSDP is left in the middle of a pass.
+        return not (self.trainer.optimizer.has_moved or self._setup.is_sharded)
 
     def save(self, folder: Path) -> None:
         self._parking.fetch()

@@ -13,19 +13,19 @@ from torch import Tensor
 from agentrl.config.loss import LossConfig
 from agentrl.config.training import TrainerConfig
 from agentrl.engines.protocol import PLAIN, Sampling
-from agentrl.episode import Group
+from agentrl.episode import Group, played
 from agentrl.model.decoder import Decoder
 from agentrl.trainer.balancing import RankBatches, deal
 from agentrl.trainer.head import Scores, score
-from agentrl.trainer.losses import PolicyLoss, Tokens, divergence, likelihood_loss
+from agentrl.trainer.losses import PolicyLoss, Tokens, likelihood_loss
 from agentrl.trainer.optimizer import Optimizer
 from agentrl.trainer.packing import MicroBatch, by_row
 from agentrl.trainer.report import Tally, UpdateReport
-from agentrl.trainer.rows import Row, mini_batch, played, row_of, turns_by_row
+from agentrl.trainer.rows import Floats, Row, mini_batch, row_of, turns_by_row
 from agentrl.trainer.truncation import KeptTokens
 
-Reference = Callable[[], AbstractContextManager[Decoder]]
-"""Within it, the starting model is at hand."""
+ModelAtHand = Callable[[], AbstractContextManager[Decoder]]
+"""Within it, the model is on its device."""
 
 
 class Trainer:
@@ -35,7 +35,7 @@ class Trainer:
         config: TrainerConfig,
         loss: LossConfig | None,
         sampling: Sampling = PLAIN,
-        reference: Reference | None = None,
+        reference: ModelAtHand | None = None,
         max_gap: float = np.inf,
     ) -> None:
         """With `loss` None it maximizes the replies' likelihood, which is SFT."""
@@ -80,22 +80,18 @@ class Trainer:
         return report
 
     @torch.no_grad()
-    def turn_divergences(self, groups: Sequence[Group]) -> list[float]:
-        """For each turn that was played, the sum over its tokens of the KL from the reference."""
-        assert self._loss is not None
-        rows, count = [], 0
+    def logprobs(self, model: Decoder, groups: Sequence[Group]) -> list[Floats]:
+        """For each turn that was played: at the sampling temperature, with nothing truncated."""
+        rows, count, found = [], 0, dict[int, Floats]()
         for ids, turns in (row for episode in played(groups) for row in turns_by_row(episode)):
             rows.append(row_of(ids, turns, sequences=range(count, count + len(turns))))
             count += len(turns)
-        dealt, sums = self._deal(rows), np.zeros(count)
-        self._score_reference([dealt], Tally())
-        for batch in dealt:
-            logprobs = score(self._model, batch, self._sampling.temperature).logprobs.cpu()
-            for row, own in by_row(batch, logprobs):
-                assert row.reference_logprobs is not None
-                terms = divergence(torch.tensor(own - row.reference_logprobs), self._loss.kl_form)
-                np.add.at(sums, row.sequences, terms.numpy())
-        return list(np.sum(self._model.mesh.from_data_ranks(sums), axis=0).tolist())
+        for batch in self._deal(rows):
+            for row, own in by_row(batch, score(model, batch, self._sampling.temperature).logprobs):
+                numbers, starts = np.unique(row.sequences, return_index=True)
+                found |= zip(numbers.tolist(), np.split(own, starts[1:]), strict=True)
+        found = {n: own for part in model.mesh.from_data_ranks(found) for n, own in part.items()}
+        return [found[number] for number in range(count)]
 
     def _accumulate_gradient(self, rows: RankBatches[Row], weights_moved: bool) -> Tally:
         tally, loss = Tally(), self._loss
@@ -145,6 +141,10 @@ class Trainer:
             sequence_log_ratio=by_sequence,
             engine_log_ratio=optional([row.engine_log_ratio for row in batch.rows]),
             whole_logprobs=scores.whole_logprobs,
+            columns={
+                name: self._joined([row.columns[name] for row in batch.rows])
+                for name in batch.rows[0].columns
+            },
         )
 
     @torch.no_grad()

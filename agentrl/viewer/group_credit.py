@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from agentrl.advantages.credit import Estimator, recomputed
+from agentrl.advantages.credit import Estimator, estimated
 from agentrl.episode import Episode, Split
 from agentrl.errors import InputError
 from agentrl.experiments.ground_truth_file import MeasuredTurn, fingerprint, read_ground_truth
@@ -43,7 +43,7 @@ def group_credit(
     played = played_groups(of_the_step)
     for name, estimator in estimators.items():
         try:
-            results = recomputed(played, estimator)
+            results = estimated(played, estimator)
         except InputError as error:
             problems.append(str(error))
             continue

@@ -1,13 +1,12 @@
 """Word lists, and which words are kept for evaluation."""
 
-import csv
 import re
 from collections.abc import Sequence
 from functools import lru_cache
 from hashlib import blake2b
 from pathlib import Path
 
-from agentrl import InputError, read_text
+from agentrl import InputError, read_table, read_text
 
 _SHIPPED = Path(__file__).with_name("words.txt")
 _LARGE_LIST = 100
@@ -63,23 +62,22 @@ def _parse_words(text: str, path: str) -> Words:
     for place, cells in rows[:2]:
         if cells[0].lower() == "words":
             raise InputError(f"{place}: is 'words' a header? Then write 'word'. Else move it down.")
-    for number, (_, cells) in enumerate(rows[:_MAX_TITLE_LINES], start=1):
+    for _, cells in rows[:_MAX_TITLE_LINES]:
         others = [cell for cell in cells if cell and cell.lower() != "word"]
         if len(others) > 1 and all(map(is_word, others)):
             break  # the list has begun, and a later `word` is a mistake in it
-        if "word" in (names := [cell.lower() for cell in cells]):
-            at = names.index("word")
-            column = [(place, "".join(row[at : at + 1])) for place, row in rows[number:]]
-            return _checked(column, path)
+        if names := [cell for cell in cells if cell.lower() == "word"]:
+            table = read_table(path, ["word"])
+            return _checked(
+                [(f"{path}, line {n}", row[names[0]].strip()) for n, row in table], path
+            )
         if is_word(others[0]):
             break
     return _checked([(place, cell) for place, cells in rows for cell in cells if cell], path)
 
 
 def _cells(line: str) -> list[str]:
-    delimiter = max(",;\t", key=re.sub(r'"[^"]*"', "", line).count)
-    reader = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
-    return [cell.strip() for cell in next(reader, [])]
+    return [cell.strip(' "\xa0') for cell in re.split(r"[,;\t]", line)]
 
 
 def _checked(placed_words: list[tuple[str, str]], source: str) -> Words:

@@ -15,7 +15,16 @@ from agentrl_agents.tool_calling import ToolCallingAgent
 from hypothesis import example, given
 from hypothesis import strategies as st
 from plugins import Adder
-from support import PLUGINS, SMOLLM, ScriptedEngine, agent_loop, chat_format, play, read_metrics
+from support import (
+    PLUGINS,
+    SMOLLM,
+    ScriptedEngine,
+    agent_loop,
+    chat_format,
+    play,
+    qwen_tokenizer,
+    read_metrics,
+)
 from transformers import AutoTokenizer
 
 import agentrl
@@ -28,9 +37,8 @@ ADD = ToolCall("", "add", {"a": 2, "b": 3})
 
 
 @pytest.fixture(scope="module", params=["qwen3", "qwen2_5"])
-def qwen(request, real_data):
-    tokenizer = AutoTokenizer.from_pretrained(real_data / "qwen3_tokenizer")
-    tokenizer.chat_template = (real_data / f"templates/{request.param}.jinja").read_text()
+def qwen(request):
+    tokenizer = qwen_tokenizer(request.param)
     return tokenizer, chat_format(tokenizer)
 
 

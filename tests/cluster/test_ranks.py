@@ -16,6 +16,7 @@ from support import episode_of
 
 from agentrl.config.loss import LossConfig
 from agentrl.engines.protocol import Sampling
+from agentrl.episode import played_turns
 from agentrl.trainer.balancing import in_rounds
 from agentrl.trainer.packing import plan_trees
 from agentrl.trainer.rows import mini_batch
@@ -89,9 +90,12 @@ def test_one_short_row_on_many_ranks(two, four, folders, length):
 @pytest.mark.parametrize("parallel", ["fsdp", "context", "tensor"])
 def test_a_critic_and_kl_in_the_reward(two, folders, parallel):
     groups, loss = make_groups(), LossConfig(kl=0.1, kl_in="reward")
-    targets = np.random.default_rng(0).normal(size=(6, 3)).tolist()
+    for turn, target in zip(
+        played_turns(groups), np.random.default_rng(0).normal(size=18), strict=True
+    ):
+        turn.scores["value_target"] = target
     trainer, setup = {"parallel": {parallel: 2}}, {"has_critic": True}
-    assert_like_one_process(two, folders["tied"], trainer, loss, groups, setup, targets)
+    assert_like_one_process(two, folders["tied"], trainer, loss, groups, setup)
 
 
 def test_bf16_on_ranks_is_near_fp32(two, folders):

@@ -94,7 +94,10 @@ def test_three_steps_of_wordle(url, wordle, tmp_path, monkeypatch, overrides):
     assert last == pytest.approx(expected.tolist(), abs=1e-3)
     metrics = read_metrics(tmp_path / "run")
     for line in metrics:
-        assert line["engine/probe_gap"] < 1e-3 and (line["logprob_gap_max"] or 0) < 1e-3
+        assert line["engine/probe_gap"] < 1e-3 and line["logprob_gap"] < 1e-3
+        # Step 1 is always played by the weights that it trains, so it has tokens to compare.
+        if line["step"] == 1 or line["staleness_max"] == 0:
+            assert 0 < line["logprob_gap_max"] < 1e-3
         assert line["failed"] == 0 and line["grad_norm"] > 0
     assert max(m["staleness_max"] for m in metrics) == overrides.get("rollout.max_staleness", 0)
 

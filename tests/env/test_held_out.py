@@ -4,7 +4,7 @@ import asyncio
 import json
 
 import pytest
-from support import PLUGINS, write_lines
+from support import PLUGINS, command, write_lines
 
 import agentrl
 from agentrl.config.loading import load_recipe
@@ -90,6 +90,18 @@ def test_a_sample_spans_the_files_and_copies_are_one_task(recipe, tmp_path):
         ({"tasks.eval": "d/val.jsonl"}, "tasks.train is not set"),
         ({"tasks.eval": "d/val.jsonl", "env.id": "search"}, "would ignore the files"),
         ({"tasks.train": "d"}, "holds training and test files"),
+        ({"tasks.train": "d/*.jsonl"}, "training and test files, such as d/val.jsonl"),
+        ({"tasks.train": "packed"}, "more.jsonl.gz is compressed"),
+        ({"tasks.train": [{"prompt": "Find x.", "image": "a.png"}]}, "images are not supported"),
+        ({"rollout.top_k": 1}, "episodes are all the same"),
+        ({"loss.clip_high": 0.2}, "clip_high cannot act"),
+        ({"loss.engine_high": 5}, "engine_high cannot act"),
+        ({"eval": {"tasks": 0, "every": 5}}, "eval.every cannot act"),
+        ({"eval": {"temperature": 0, "top_p": 0.5}}, "top_p cannot act"),
+        (
+            {"advantage": {"estimator": "gigpo", "gamma": 0.5}, "rollout.max_turns": 1},
+            "gamma cannot",
+        ),
         ({"tasks.train": "images.jsonl"}, "row 1: images are not supported"),
         ({"tasks.train": "begun.jsonl"}, "ends with an assistant's message"),
         ({"tasks.train": "bare.csv"}, "line 1 looks like a task"),
@@ -99,9 +111,37 @@ def test_what_would_mislead_is_refused_before_a_new_run(plan, tmp_path, override
     (tmp_path / "d").mkdir()
     for number, name in enumerate(("train", "val")):
         write_lines(tmp_path / f"d/{name}.jsonl", questions([number]))
+    (tmp_path / "packed").mkdir()
+    for name in ("rows.jsonl", "more.jsonl.gz"):
+        write_lines(tmp_path / "packed" / name, questions([1]))
     write_lines(tmp_path / "images.jsonl", questions([1], images=["a.png"]))
     begun = [{"role": "user", "content": "2+2?"}, {"role": "assistant", "content": "Let me see:"}]
     write_lines(tmp_path / "begun.jsonl", [{"prompt": json.dumps(begun), "answer": 4}])
     (tmp_path / "bare.csv").write_text("What is 2+2?,4\nWhat is 3+3?,6\n")
     with pytest.raises(agentrl.InputError, match=said):
         plan(**overrides)
+
+
+def test_one_question_is_one_task_in_any_file_and_beside_any_column(plan, tmp_path):
+    rows = [
+        {"question": f"{n}+1?", "answer": n, "solution": way} for n in range(20) for way in "ab"
+    ]
+    training = plan(tasks={"train": write_lines(tmp_path / "t.jsonl", rows)})
+    assert prompts(training.eval_tasks).isdisjoint(prompts(training.tasks.peek(40)))
+    (tmp_path / "e.csv").write_text("question,answer,solution\n0+1?,0,c\n")
+    assert "0+1?" not in prompts(plan(tasks={"train": "t.jsonl", "eval": "e.csv"}).tasks.peek(40))
+
+
+def test_messages_as_pandas_saves_them_are_messages(plan, tmp_path):
+    (tmp_path / "t.csv").write_text("""prompt\n"[{'role': 'user', 'content': '2+2?'}]"\n""")
+    (task,) = plan(tasks={"train": "t.csv"}).tasks.peek(1)
+    assert task.row["prompt"] == [{"role": "user", "content": "2+2?"}]
+
+
+def test_a_recipes_glob_is_its_own(tmp_path, monkeypatch):
+    (tmp_path / "exp").mkdir()
+    monkeypatch.chdir(tmp_path)
+    for folder in (tmp_path, tmp_path / "exp"):
+        write_lines(folder / "train1.jsonl", [{"in": folder.name}])
+    (tmp_path / "exp/r.yaml").write_text("model: {path: x}\ntasks: {train: train*.jsonl}\n")
+    assert json.loads(command("tasks", "exp/r.yaml")) == {"in": "exp"}

@@ -2,6 +2,7 @@
 
 import pytest
 from support import PLUGINS, SMOLLM
+from support import real_template
 
 import agentrl
 from agentrl.config.loading import shipped_recipes
@@ -22,7 +23,7 @@ def test_a_limit_that_would_cut_the_teachers_search_is_found():
 def test_shipped_environments_pass_with_real_tasks_and_a_real_tokenizer(real_data):
     qwen3 = {
         "tokenizer": real_data / "qwen3_tokenizer",
-        "model": {"chat_template": real_data / "templates/qwen3.jinja"},
+        "model": {"chat_template": real_template("qwen3")},
     }
     agentrl.check_env("wordle", **qwen3)
     agentrl.check_env(

@@ -9,6 +9,7 @@ import re
 import runpy
 import shlex
 import tomllib
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,7 @@ import yaml
 from support import SMOLLM, command, install, write_model
 
 import agentrl
-from agentrl.config.loading import load_recipe
+from agentrl.config.loading import load_recipe, parse_overrides
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -34,9 +35,15 @@ def roomy_model(tiny_model, tmp_path_factory):
     return write_model(folder, tiny_model, max_position_embeddings=4096)
 
 
+def _brief_session(session, brief, recipe, **overrides):
+    return session(recipe, **overrides, **brief)
+
+
 class Reader:
     def __init__(self, model, monkeypatch):
         self.model, self.monkeypatch = str(model), monkeypatch
+        brief = parse_overrides([f"model.path={model}", *BRIEF])
+        monkeypatch.setattr(agentrl, "Session", partial(_brief_session, agentrl.Session, brief))
 
     def python(self, code):
         if code.startswith(">>>"):

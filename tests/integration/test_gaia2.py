@@ -14,6 +14,7 @@ import pytest
 from recipes.test_shipped_recipes import run_one_step
 from support import read_metrics, write_lines, write_model
 from transformers import AutoTokenizer
+from support import real_template
 
 import agentrl
 
@@ -290,7 +291,7 @@ def test_a_training_step_runs(gaia2, endpoint, recipe, tmp_path):
 
 def test_the_shipped_recipe_runs_a_step(endpoint, real_data, tiny_model, tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(real_data / "qwen3_tokenizer")
-    tokenizer.chat_template = (real_data / "templates/qwen3.jinja").read_text()
+    tokenizer.chat_template = real_template("qwen3").read_text()
     sizes = {"head_dim": 8, "vocab_size": len(tokenizer), "max_position_embeddings": 4096}
     tokenizer.save_pretrained(model := write_model(tmp_path / "qwen", tiny_model, **sizes))
     endpoint.answer = judge_model

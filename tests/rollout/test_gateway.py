@@ -10,7 +10,15 @@ import pytest
 from agentrl_agents.chat import ChatAgent
 from agentrl_agents.react import ReactAgent
 from agentrl_agents.tool_calling import ToolCallingAgent
-from support import ScriptedEngine, chat_format, load_oracle, oracle_logprobs, play, read_metrics
+from support import (
+    ScriptedEngine,
+    chat_format,
+    load_oracle,
+    oracle_logprobs,
+    play,
+    qwen_tokenizer,
+    read_metrics,
+)
 from transformers import AutoTokenizer
 
 import agentrl
@@ -67,9 +75,8 @@ def tiny(tiny_model):
 
 
 @pytest.fixture(scope="module")
-def qwen(real_data):
-    tokenizer = AutoTokenizer.from_pretrained(real_data / "qwen3_tokenizer")
-    tokenizer.chat_template = (real_data / "templates/qwen2_5.jinja").read_text()
+def qwen():
+    tokenizer = qwen_tokenizer("qwen2_5")
     return tokenizer, chat_format(tokenizer)
 
 

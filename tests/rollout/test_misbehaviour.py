@@ -278,3 +278,34 @@ def test_an_observation_with_images_stops_the_run(saying, observation):
 
     with pytest.raises(agentrl.InputError, match="step: images are not supported"):
         saying("x", Picture)
+
+
+@pytest.mark.parametrize(
+    ("pays", "problem"),
+    [
+        (lambda action: float(action.strip() in "7"), "Silence earns 1"),
+        (lambda action: float("7" in action), "Several answers at once win"),
+        (lambda a: (a.split()[-1:] == ["7"]) * (1 + len(a) / 100), "Padding the winning reply"),
+    ],
+)
+def test_check_env_finds_a_win_that_is_not_earned(pays, problem):
+    class Lenient(Counting):
+        def step(self, action):
+            return "Well.", pays(action), True, False, {"success": pays(action) > 0}
+
+    with pytest.raises(AssertionError, match=f"exploits: {problem}"):
+        agentrl.check_env(Lenient)
+
+
+def test_check_env_counts_the_judges_reward(endpoint):
+    class Unpaid(Counting):
+        def step(self, action):
+            return "Well.", 0, True, False, {}
+
+    def judging(liked):
+        endpoint.answer = lambda body: f"Score: {int(liked in body['messages'][0]['content'])}"
+        agentrl.check_env(Unpaid, judge={"url": endpoint.url, "model": "m"})
+
+    judging("> 7\n")
+    with pytest.raises(AssertionError, match="exploits: Rambling earns 1"):
+        judging("la la")

@@ -6,7 +6,15 @@ from functools import partial
 import pytest
 from agentrl_agents.chat import ChatAgent
 from plugins import Forgetful
-from support import SMOLLM, ScriptedEngine, agent_loop, chat_format, play, write_lines
+from support import (
+    SMOLLM,
+    ScriptedEngine,
+    agent_loop,
+    chat_format,
+    play,
+    qwen_tokenizer,
+    write_lines,
+)
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
@@ -83,19 +91,16 @@ def template(request, tiny_model):
         tokenizer = AutoTokenizer.from_pretrained(tiny_model)
         tokenizer.chat_template = CUSTOM.get(name, tokenizer.chat_template)
     else:
-        data = request.getfixturevalue("real_data")
-        tokenizer = AutoTokenizer.from_pretrained(data / "qwen3_tokenizer")
         if name == "qwen3_no_thinking":
             name, options = "qwen3", {"enable_thinking": False}
+        tokenizer = qwen_tokenizer("deepseek_r1_distill" if name == "r1" else name)
         if name == "r1":
-            name = "deepseek_r1_distill_qwen"
             bar, gap = "\uff5c", "\u2581"
             ends = {
                 f"{k}_token": f"<{bar}{v}{gap}of{gap}sentence{bar}>" for k, v in R1_ENDS.items()
             }
             tokenizer.add_special_tokens(ends)
             tokenizer.add_tokens([f"<{bar}User{bar}>", f"<{bar}Assistant{bar}>"])
-        tokenizer.chat_template = (data / "templates" / f"{name}.jinja").read_text()
     return tokenizer, options, chat_format(tokenizer, **options)
 
 

@@ -55,7 +55,7 @@ def test_a_run_killed_again_and_again_ends_as_the_unbroken_one(long_recipe, tmp_
     assert sorted(os.listdir(tmp_path / "run/checkpoints")) == ["000004", "000006"]  # noqa: PTH208
 
 
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
 def test_a_polite_signal_saves_the_last_whole_step(name, long_recipe, tmp_path):
     result = train_until_signal(long_recipe, tmp_path, name, at_task=7)
     assert result.returncode == 1 and "Interrupted" in result.stderr

@@ -193,7 +193,11 @@ def test_the_critics_error_falls_where_the_values_are_known(tiny_model):
     assert error() == 1
     for step in range(120):
         paid = (signs := rng.choice([-1, 1], size=8)) + rng.normal(size=8) / 5
-        critic.update([list(map(game, signs))], np.outer(paid, [0.9, 1]), 3e-3 * (1 - step / 120))
+        games = list(map(game, signs))
+        for episode, reward in zip(games, paid, strict=True):
+            for turn, share in zip(episode.turns, [0.9, 1], strict=True):
+                turn.scores["value_target"] = share * reward
+        critic.update([games], 3e-3 * (1 - step / 120))
     assert error() < 0.2
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import copy
 import logging
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
@@ -15,7 +14,6 @@ from agentrl.rollout.conversations import ContextFullError, Move
 from agentrl.rollout.gateway.chats import Chats
 from agentrl.rollout.gateway.wire import Answer, ChatRequest, RefusalError
 from agentrl.rollout.loop import add_turn, turn_seed
-from agentrl.rollout.reasoning import CLOSE, OPEN
 from agentrl.rollout.transcript import Context, shared_length
 
 _TOO_LONG = "The maximum context length is exceeded"
@@ -76,7 +74,7 @@ class Calls:
         for _, (unseen, move) in sorted(self._answered.items()):
             ids = move.context.ids
             chained = move._replace(context=Context(ids, shared_length(ids, before)))
-            add_turn(self._episode, chained, unseen, None)
+            add_turn(self._episode.turns, chained, unseen)
             before = ids + move.completion.ids
 
     def _answer_id(self, number: int) -> str:
@@ -102,7 +100,8 @@ class Calls:
         finally:
             self._sampling.remove(sampling)
             self._last_busy = asyncio.get_running_loop().time()
-        action, reasoning = _as_returned(move, request, number), _reasoning(move)
+        action = _as_returned(move, request, number)
+        reasoning = chat.conversation.setup.chat.replies.reasoning(move.reply)
         self._chats.remember(chat, action, reasoning, move.completion.ids)
         stored = copy.copy(action)
         if request.tools:  # the client gets text, but the metrics must count them
@@ -139,12 +138,6 @@ def _as_returned(move: Move, request: ChatRequest, number: int) -> Action:
 
 def _before_stop_string(text: str, stop: Sequence[str]) -> str:
     return text[: min((text.index(each) for each in stop if each in text), default=len(text))]
-
-
-def _reasoning(move: Move) -> str:
-    if move.reply.text == move.reply.answer:
-        return ""
-    return re.sub(f"{OPEN}|{CLOSE}", "", move.reply.text.removesuffix(move.reply.answer)).strip()
 
 
 @cache  # once for each value

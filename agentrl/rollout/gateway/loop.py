@@ -24,7 +24,7 @@ from agentrl.rollout.gateway.calls import Calls
 from agentrl.rollout.gateway.chats import Chats
 from agentrl.rollout.gateway.server import Server
 from agentrl.rollout.judge import Judge
-from agentrl.rollout.loop import Loop, fail, new_episode
+from agentrl.rollout.loop import fail, new_episode
 
 _RESULT_KEYS = {"reward", "success", "metrics"}
 
@@ -36,7 +36,7 @@ class _Raised:
 
 
 @dataclass(frozen=True)
-class GatewayLoop(Loop):
+class GatewayLoop:
     env_config: EnvConfig
     function: AgentFunction
     make_agent: AgentFactory

@@ -1,158 +1,151 @@
-"""Where a step's episodes come from: the model's play, a teacher's, or a file of chats."""
+"""Stage 1: from tasks to groups of episodes, played by the model, a teacher or a file of chats."""
 
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import aclosing, asynccontextmanager
-from dataclasses import asdict, dataclass
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import asdict
 from functools import partial
-from statistics import fmean
 
-from agentrl.episode import Episode, Group, Turn
-from agentrl.errors import InputError, RunError
+from agentrl.env.tasks import Task
+from agentrl.episode import Group, played
+from agentrl.errors import RunError
 from agentrl.metrics.failures import FailureWatch
-from agentrl.metrics.statistics import failure_causes, step_metrics
-from agentrl.rollout.policies import TeacherPolicy
-from agentrl.rollout.scheduler import Scheduler, steps_ahead
-from agentrl.rollout.written_chats import written_turns
+from agentrl.metrics.statistics import failure_causes
+from agentrl.rollout.groups import independently
+from agentrl.rollout.policies import Policy, TeacherPolicy
+from agentrl.rollout.scheduler import Play, Scheduler, steps_ahead
+from agentrl.rollout.written_chats import WrittenChats
+from agentrl.run.given import GivenTasks, numbered_tasks
 from agentrl.run.runtime import Runtime
-from agentrl.run.setup import RunSetup
 from agentrl.store.saved_run import Metrics
 
+Keep = Callable[[Group], bool]
 _log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Batch:
-    groups: list[Group]
-    """To train on."""
-    episodes: list[Episode]
-    """To store: also those that failed or were dropped."""
-    metrics: Metrics
+class Rollouts:
+    """A step may have several. All that they play is kept until its update, to be stored."""
 
+    def __init__(self, runtime: Runtime, given_tasks: int = 0) -> None:
+        self._runtime, self._setup = runtime, runtime.setup
+        self._limits, self._is_rl = self._setup.recipe.rollout, self._setup.command == "train"
+        self._size = self._limits.group_size if self._is_rl else 1
+        play_group = independently(self._size)
+        self.scheduler = Scheduler(_player(runtime), play_group, self._limits.concurrency)
+        self._failures, self._gave_back = FailureWatch(self._limits), False
+        self.given_tasks = given_tasks
+        """How many tasks the user has passed in the whole run."""
+        self._begin_step()
 
-Source = Callable[[int, int], Awaitable[Batch]]
-"""Gives the batch of a step, when told the version of the weights that the engine has."""
-Take = Callable[[int], Awaitable[list[Group]]]
+    def _begin_step(self) -> None:
+        self.has_begun = self._took_tasks = False
+        self.played: list[Group] = []
+        self.seconds = defaultdict[str, float](float, {"time/syncing": 0})
+        """What the step has taken so far, by cause."""
+        self._counts = Counter[str]()
+        self._probe_gap: float | None = None
 
+    async def play(
+        self, step: int, version: int, tasks: GivenTasks | None = None, keep: Keep | None = None
+    ) -> list[Group]:
+        """If it raises, its tasks have been given back."""
+        source, started = self._setup.tasks, time.monotonic()
+        own = None if tasks is None else numbered_tasks(self._setup, tasks, self.given_tasks)
+        before, self.scheduler.seconds, engine = source.state(), 0, self._runtime.engine
+        if self._gave_back and engine is not None:
+            engine.take_counters()  # they are of episodes that no step has
+        self._gave_back = False
+        try:
+            if own is None:
+                groups, kept = await self._fill(step, version, keep or self._worth_training)
+            else:
+                kept = _kept(groups := await self._groups(own, step), keep or self._worth_training)
+            self._check(step, groups, has_nothing=not kept and own is None and keep is None)
+        except BaseException:
+            source.restore(before)
+            self._gave_back = True
+            raise
+        self.has_begun, self._took_tasks = True, self._took_tasks or own is None
+        self.played += groups
+        self.given_tasks += len(own or ())
+        self.seconds["time/waiting"] += time.monotonic() - started
+        if self._is_rl and engine is not None:
+            counters = asdict(engine.take_counters())
+            self._probe_gap = counters.pop("probe_gap")
+            self._counts.update({f"engine/{name}": count for name, count in counters.items()})
+            self._counts.update({"time/sampling": self.scheduler.seconds})
+        return kept
 
-@asynccontextmanager
-async def open_source(runtime: Runtime) -> AsyncIterator[Source]:
-    setup, rollout = runtime.setup, runtime.setup.recipe.rollout
-    if setup.chats is not None:
-        yield _ChatFile(runtime)
-        return
-    if setup.command == "train":
-        source: Callable[..., Awaitable[Batch]] = partial(_from_play, FailureWatch(rollout))
-        policy, size = runtime.model_policy(rollout, trains=True), rollout.group_size
-    else:
-        skill = setup.recipe.sft.skill
-        policy = TeacherPolicy(runtime.chat, 1.0 if skill is None else skill)
-        source, size = _from_teacher, 1
-    loop = setup.agent_loop(partial(runtime.conversations, policy=policy), runtime.display.advance)
-    scheduler = Scheduler(loop.play, setup.tasks, setup.tasks_per_step, size, rollout.concurrency)
-    async with aclosing(scheduler):
-        yield partial(source, runtime, scheduler)
+    def metrics(self) -> Metrics:
+        return {**self._counts, "engine/probe_gap": self._probe_gap} if self._is_rl else {}
 
+    async def end_step(self) -> None:
+        took_tasks = self._took_tasks
+        self._begin_step()
+        if not took_tasks:  # what was played ahead counted on this step, and would be too stale
+            await self.scheduler.aclose()
 
-async def _from_play(
-    failures: FailureWatch, runtime: Runtime, scheduler: Scheduler, step: int, version: int
-) -> Batch:
-    recipe = runtime.setup.recipe
-    ahead = steps_ahead(step, version, recipe.rollout.max_staleness, runtime.setup.steps)
+    async def _fill(self, step: int, version: int, keep: Keep) -> tuple[list[Group], list[Group]]:
+        """Play until a step's groups are usable, or the refills are used up."""
+        source, wanted = self._setup.tasks, self._setup.tasks_per_step
+        staleness = self._limits.max_staleness if self._is_rl else 0
+        # Each step takes at least `wanted` groups, so none waits for more steps than these.
+        ahead = wanted * steps_ahead(step, version, staleness, self._setup.steps)
+        groups, kept = list[Group](), list[Group]()
+        for _ in range(1 + self._limits.max_refills):
+            if not (tasks := source.take(wanted - len(kept))):
+                break
+            groups += (new := await self._groups(tasks, step, source.peek(ahead)))
+            kept += _kept(new, keep)
+        return groups, kept
 
-    async def take(count: int) -> list[Group]:
-        runtime.display.phase("Playing", count * recipe.rollout.group_size)
-        for group in (groups := await scheduler.take(count, step, ahead)):
-            runtime.setup.charge_cuts(group)
+    async def _groups(
+        self, tasks: list[Task], step: int, upcoming: list[Task] | None = None
+    ) -> list[Group]:
+        self._runtime.display.phase("Playing", len(tasks) * self._size)
+        groups = await self._runtime.watching_ranks(
+            self.scheduler.play(tasks, step, upcoming or ())
+        )
+        for group in groups if self._is_rl else ():
+            self._setup.charge_cuts(group)
         return groups
 
-    scheduler.seconds = 0
-    groups, episodes = await _fill(runtime.setup, take, step, runtime.setup.worth_training)
-    failures.check(step, episodes)
-    assert runtime.engine is not None
-    counters = asdict(runtime.engine.take_counters())
-    turns = [turn for group in groups for ep in group if not ep.failed for turn in ep.turns]
-    lags = [version - turn.policy_version for turn in turns if turn.policy_version is not None]
-    metrics = step_metrics(episodes) | {
-        "groups": len(groups),
-        "time/sampling": scheduler.seconds,
-        "staleness": fmean(lags or [0]),
-        "staleness_max": max(lags, default=0),
-        **{f"engine/{name}": count for name, count in counters.items()},
-    }
-    return Batch(groups, episodes, metrics)
+    def _worth_training(self, group: Group) -> bool:
+        if not self._is_rl:
+            return True
+        member = self._setup.members[group[0].member]
+        return not (member.recipe.advantage.drop_flat_groups and member.estimator.finds_flat(group))
+
+    def _check(self, step: int, groups: list[Group], has_nothing: bool) -> None:
+        episodes, whole = [ep for group in groups for ep in group], len(played(groups))
+        causes = failure_causes(episodes)
+        # The few tasks that end the last epoch may all be unusable, and that is no reason to fail.
+        is_the_rest = self._setup.tasks.remaining == 0 and len(groups) <= self._setup.tasks_per_step
+        if episodes and (has_nothing or not whole) and not (is_the_rest and step > 1):
+            hint = f"  {whole} dropped: every advantage was 0 (advantage.drop_flat_groups)"
+            heading = f"Step {step} has nothing to train on after {len(episodes)} episodes:"
+            raise RunError("\n".join(filter(None, [heading, causes, hint if whole else ""])))
+        if causes:
+            _log.warning("Episodes failed in step %d:\n%s", step, causes)
+        if self._is_rl:
+            self._failures.check(step, episodes)
 
 
-async def _from_teacher(runtime: Runtime, scheduler: Scheduler, step: int, version: int) -> Batch:
-    def take(count: int) -> Awaitable[list[Group]]:
-        runtime.display.phase("Playing", count)
-        return scheduler.take(count, step, steps_ahead=0)
-
-    groups, episodes = await _fill(runtime.setup, take, step, list)
-    return Batch(groups, episodes, step_metrics(episodes))
+def _kept(groups: list[Group], keep: Keep) -> list[Group]:
+    return [whole for group in groups if (whole := played([group])) and keep(whole)]
 
 
-async def _fill(
-    setup: RunSetup, take: Take, step: int, select: Callable[[list[Group]], list[Group]]
-) -> tuple[list[Group], list[Episode]]:
-    """Play until a step's groups are usable, or the refills are used up."""
-    stream, wanted = setup.tasks, setup.tasks_per_step
-    played: list[Group] = []
-    usable: list[Group] = []
-    for _ in range(1 + setup.recipe.rollout.max_refills):
-        if len(usable) >= wanted or stream.exhausted:
-            break
-        played += await take(wanted - len(usable))
-        usable = select([group for group in played if not all(ep.failed for ep in group)])
-    episodes = [episode for group in played for episode in group]
-    causes = failure_causes(episodes)
-    flat = sum(not episode.failed for episode in episodes)
-    # The few tasks that end the last epoch may all be unusable, and that is no reason to fail.
-    if not usable and not (stream.exhausted and len(played) <= wanted and step > 1):
-        hint = f"  {flat} dropped: their groups earned alike (advantage.drop_flat_groups)"
-        lines = [f"Step {step} has nothing to train on after {len(episodes)} episodes:", causes]
-        raise RunError("\n".join(filter(None, [*lines, hint if flat else ""])))
-    if causes:
-        _log.warning("Episodes failed in step %d:\n%s", step, causes)
-    return usable, episodes
-
-
-class _ChatFile:
-    def __init__(self, runtime: Runtime) -> None:
-        assert runtime.setup.chats is not None
-        self._runtime, self._chats = runtime, runtime.setup.chats
-        self._keep_reasoning = runtime.setup.make_agent().keep_reasoning
-        for line in self._chats:  # so that a bad chat stops the run now, not hours in
-            self._turns(line)
-
-    async def __call__(self, step: int, version: int) -> Batch:
-        setup = self._runtime.setup
-        episodes = [
-            Episode(
-                env_id=None,
-                task=task.row,
-                seed=task.seed,
-                split="train",
-                step=step,
-                group=task.number,
-                turns=self._turns(task.row["line"]),
-            )
-            for task in setup.tasks.take(setup.recipe.sft.batch_size)
-            if task.row is not None
-        ]
-        metrics = step_metrics(episodes) | {"reward": None}
-        return Batch([[episode] for episode in episodes], episodes, metrics)
-
-    def _turns(self, line: int) -> list[Turn]:
-        place, limit = (
-            f"{self._runtime.setup.recipe.sft.chats}, line {line}",
-            self._runtime.max_context,
-        )
-        try:
-            turns = written_turns(self._chats[line], self._runtime.chat, self._keep_reasoning)
-        except InputError as error:
-            raise InputError(f"{place}: {error}") from error
-        tokens = max(turn.context_length + len(turn.sampled_ids) for turn in turns)
-        if tokens > limit:
-            raise InputError(f"{place}: {tokens} tokens, past rollout.max_context ({limit}).")
-        return turns
+def _player(runtime: Runtime) -> Play:
+    setup, recipe = runtime.setup, runtime.setup.recipe
+    if setup.chats is not None:
+        path, keep_reasoning = str(recipe.sft.chats), setup.make_agent().keep_reasoning
+        return WrittenChats(
+            path, setup.chats, runtime.chat, keep_reasoning, runtime.max_context
+        ).play
+    policy: Policy
+    if setup.command == "train":
+        policy = runtime.model_policy(recipe.rollout, trains=True)
+    else:
+        policy = TeacherPolicy(runtime.chat, 1.0 if recipe.sft.skill is None else recipe.sft.skill)
+    return setup.player(partial(runtime.conversations, policy=policy), runtime.display.advance)

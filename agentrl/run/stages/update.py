@@ -1,99 +1,155 @@
-"""The part of a step that must happen whole, on the compute thread: update, record, save."""
+"""Stage 4: from advantages to new weights, metrics and stored episodes, on the compute thread."""
 
 import logging
 import time
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
-
-import torch
+from statistics import fmean
 
 from agentrl.advantages.credit import has_signal
 from agentrl.engines.protocol import gap_error
-from agentrl.episode import Group
+from agentrl.episode import Episode, Group, Turn, played, played_turns
 from agentrl.errors import InputError, RunError
 from agentrl.metrics.log import MetricsLog
-from agentrl.model.weights import weights_checksum
-from agentrl.run.exporting import write_adapter, write_model
+from agentrl.metrics.statistics import step_metrics
+from agentrl.run.given import place_of
+from agentrl.run.record import RunRecord
 from agentrl.run.runtime import Runtime
-from agentrl.run.stages.rollout import Batch
-from agentrl.store.checkpoints import Progress
+from agentrl.run.stages.rollout import Rollouts
 from agentrl.store.episode_files import episode_file, write_episodes
-from agentrl.store.folder import RunFolder
 from agentrl.store.saved_run import Metrics
 from agentrl.trainer.optimizer import schedule
 from agentrl.trainer.rank import Rank
-from agentrl.trainer.rows import played
+from agentrl.trainer.report import TrainerCounters, UpdateReport
+from agentrl.trainer.rows import OPTIONAL_COLUMNS
 
 _MAX_NONFINITE_STEPS = 3
 _log = logging.getLogger(__name__)
 
 
-class Learner:
-    def __init__(self, runtime: Runtime, folder: RunFolder, progress: Progress) -> None:
+class Updater:
+    def __init__(self, runtime: Runtime, record: RunRecord, log: MetricsLog) -> None:
         assert runtime.trainers is not None
-        self._runtime, self._trainers, self._folder = runtime, runtime.trainers, folder
-        recipe = runtime.setup.recipe
-        rests_on_start = recipe.trainer.lora or (
-            recipe.loss.kl and runtime.setup.command == "train"
-        )
-        checksum = weights_checksum(runtime.files.folder) if rests_on_start else None
-        if progress.step and checksum != progress.reference_checksum:
-            role = "base for its adapters" if recipe.trainer.lora else "KL reference"
-            raise InputError(
-                f"The weights in {recipe.model.path} have changed since this run began, "
-                f"and they are its {role}. Restore them, or choose another run.dir."
-            )
-        if progress.step:
-            self._trainers.run(Rank.load, folder.checkpoints.path(progress.step).resolve())
-        self.progress = replace(progress, reference_checksum=checksum)
-        self._unsaved = False
+        self._runtime, self._trainers, self._setup = runtime, runtime.trainers, runtime.setup
+        self._record, self._log = record, log
+        self.broke_off = False
+        self._is_whole = True  # whether the ranks hold the state of `record.progress`
 
-    def learn(self, batch: Batch, spent: Metrics, log: MetricsLog) -> None:
-        """`spent` has the seconds that the step took so far, by cause."""
-        setup, before = self._runtime.setup, self.progress
+    def check(self, groups: list[Group]) -> None:
+        """Before anything changes, so that the user can mend the groups and try again."""
+        self._record.checked_state()
+        columns = {name for turn in played_turns(groups) for name in turn.columns}
+        for episode in played(groups):
+            for turn in episode.turns:
+                if problem := next(self._problems(turn, columns - OPTIONAL_COLUMNS), None):
+                    raise InputError(f"update: {place_of(episode, turn)} {problem}.")
+
+    def train(self, groups: list[Group], rollouts: Rollouts) -> Metrics:
+        setup, record, before = self._setup, self._record, self._record.progress
         step, started = before.step + 1, time.monotonic()
-        self._runtime.display.phase("Training")
-        share, targets = (
-            schedule(setup.recipe.trainer, step, setup.steps),
-            self._assess(batch.groups),
-        )
-        was_unsaved, self._unsaved = self._unsaved, False  # a step that breaks off is no step
-        report = self._trainers.run(
-            Rank.update, batch.groups, share, before.policy_version, targets
-        )
-        if report.gap_too_wide:
-            self._unsaved = was_unsaved
-            raise gap_error(f"Step {step}", report.total.gap or 0, self._runtime.gap_limit)
-        spent = spent | {"time/training": time.monotonic() - started}
+        record.display.phase("Training")
+        share = schedule(setup.recipe.trainer, step, setup.steps)
+        self.broke_off, self._is_whole = True, False  # until the step is recorded
+        report = self._update(groups, share, step)
+        rollouts.seconds["time/training"] += time.monotonic() - started
 
-        write_episodes(episode_file(self._folder.episodes, step, "train"), batch.episodes)
+        episodes = _to_store(rollouts.played, groups, step)
+        write_episodes(episode_file(record.folder.episodes, step, "train"), episodes)
         metrics = {
-            "seconds": sum(seconds or 0 for seconds in spent.values()),
-            **batch.metrics,
+            "seconds": sum(rollouts.seconds.values()),
+            **step_metrics(episodes),
+            **({} if setup.chats is None else {"reward": None}),
+            **rollouts.metrics(),
             **report.metrics(),
             "lr": share * setup.recipe.trainer.lr,
-            **spent,
+            **rollouts.seconds,
+            **record.logged,
         }
         if setup.command == "train":
-            metrics["groups_with_signal"] = sum(map(has_signal, batch.groups))
+            metrics |= self._of_trained(groups)
             if metrics["logprob_gap"] is None:  # every token was sampled by an older version
                 metrics["logprob_gap"] = metrics["engine/probe_gap"]
-            if setup.recipe.loss.kl_in == "reward":
-                metrics["kl"] = _kl_per_token(batch.groups, setup.recipe.loss.kl)
-        log.step(step, metrics)
-        self._runtime.display.step(step, setup.steps, metrics)
+        line = self._log.step(step, metrics)
 
-        counters = report.counters
+        setup.tasks.observe(rollouts.played)
+        counters, record.logged = report.counters, {}
         all_skipped = counters.nonfinite_updates and not counters.updates
-        self.progress = replace(
+        record.progress = replace(
             before,
-            updates=before.updates + counters.updates,
             step=step,
-            tasks_taken=setup.tasks.taken,
+            updates=before.updates + counters.updates,
+            tasks=setup.tasks.state(),
+            given_tasks=rollouts.given_tasks,
             policy_version=before.policy_version if all_skipped else step,
             nonfinite_streak=before.nonfinite_streak + 1 if counters.nonfinite_updates else 0,
+            state=record.checked_state(),
+            logged={},
         )
-        self._unsaved = True
-        if self.progress.nonfinite_streak >= _MAX_NONFINITE_STEPS:
+        self.broke_off, self._is_whole = False, True
+        record.display.step(step, setup.steps, metrics)
+        self._report_skips(step, counters)
+        if step % setup.recipe.run.save_every == 0:
+            self.save()
+        return line
+
+    def save(self) -> None:
+        if self._is_whole:
+            self._record.save(lambda folder: self._trainers.run(Rank.save, folder.resolve()))
+
+    def _update(self, groups: list[Group], share: float, step: int) -> UpdateReport:
+        version = self._record.progress.policy_version
+        try:
+            report = self._trainers.run(Rank.update, groups, share, version)
+        except Exception:
+            with suppress(Exception):  # the ranks may be gone
+                self._is_whole = self._trainers.run(Rank.is_as_before)
+            raise
+        if report.gap_too_wide:
+            self._is_whole = True
+            raise gap_error(f"Step {step}", report.total.gap or 0, self._runtime.gap_limit)
+        return report
+
+    def _problems(self, turn: Turn, columns: set[str]) -> Iterator[str]:
+        has_advantage = turn.advantage is not None or "advantage" in turn.columns
+        if missing := columns - turn.columns.keys():
+            yield f"lacks columns[{min(missing)!r}], which other turns have"
+        if min(turn.columns.get("weight", [0])) < 0:
+            yield "has a weight below 0"
+        if self._setup.command != "train":
+            if has_advantage:
+                yield "has an advantage, which SFT would ignore. Set columns['weight']"
+            return
+        if not has_advantage:
+            yield "has no advantage. Call credit, or set turn.advantage"
+        if self._setup.has_critic and "value_target" not in turn.scores:
+            yield "has no target for the critic. Call credit, or set scores['value_target']"
+        if turn.policy_version is None:
+            yield "was not sampled by the model"
+        if not 0 <= (lag := self._lag(turn)) <= (limit := self._setup.recipe.rollout.max_staleness):
+            yield f"was sampled {lag} steps ago, and rollout.max_staleness is {limit}"
+
+    def _lag(self, turn: Turn) -> int:
+        return self._record.progress.policy_version - (turn.policy_version or 0)
+
+    def _of_trained(self, groups: list[Group]) -> Metrics:
+        turns = played_turns(groups)
+        lags = list(map(self._lag, turns)) or [0]
+        metrics: Metrics = {
+            "groups": len(groups),
+            "groups_with_signal": sum(map(has_signal, groups)),
+            "staleness": fmean(lags),
+            "staleness_max": max(lags),
+        }
+        if self._setup.has_kl_in_reward:
+            scored = [turn for turn in turns if "kl" in turn.scores]
+            tokens = sum(len(turn.sampled_ids) for turn in scored)
+            metrics["kl"] = sum(turn.scores["kl"] for turn in scored) / tokens if scored else None
+        return metrics
+
+    def _report_skips(self, step: int, counters: TrainerCounters) -> None:
+        progress = self._record.progress
+        if progress.nonfinite_streak >= _MAX_NONFINITE_STEPS:
             raise RunError(
                 f"The gradient was not finite in {_MAX_NONFINITE_STEPS} steps in a row. "
                 "Look for huge rewards, lower trainer.lr, or use trainer.precision=fp32."
@@ -102,52 +158,23 @@ class Learner:
             _log.warning("Step %d skipped an update: its gradient was not finite.", step)
         elif counters.guarded_updates:
             _log.warning("Step %d skipped an update: its ratio passed loss.ratio_guard.", step)
-        elif not self.progress.updates:
+        elif not progress.updates:
             _log.warning("The model is unchanged so far: every advantage was 0.")
-        if step % setup.recipe.run.save_every == 0:
-            self.save()
-
-    def save(self) -> None:
-        """Checkpoint the last whole step, unless that is done."""
-        if self._unsaved:
-            self._unsaved = False
-            self._runtime.display.phase("Saving")
-            run = self._runtime.setup.recipe.run
-            self._folder.checkpoints.save(
-                self.progress,
-                lambda folder: self._trainers.run(Rank.save, folder.resolve()),
-                run.keep_checkpoints,
-            )
-            if run.keep_episodes is not None:
-                self._folder.prune_episodes(self.progress.step, run.keep_episodes)
-
-    def export(self) -> None:
-        write_model(self._trainers, self._runtime.files, self._folder.model, torch.float32)
-        if self._runtime.setup.recipe.trainer.lora is not None:
-            write_adapter(
-                self._trainers, self._runtime.setup.recipe.model.path, self._folder.adapter
-            )
-
-    def _assess(self, groups: list[Group]) -> list[list[float]]:
-        """Credit that needs the model: KL inside the reward, and values. Returns their targets."""
-        setup, loss = self._runtime.setup, self._runtime.setup.recipe.loss
-        if setup.command != "train" or not (setup.has_critic or loss.kl_in == "reward"):
-            return []
-        found, episodes = self._trainers.run(Rank.assess, groups), played(groups)
-        turns = (turn for episode in episodes for turn in episode.turns)
-        for turn, divergence in zip(turns, found.divergences, strict=False):
-            turn.charge("kl", -loss.kl * divergence)
-        for episode, (*values, last) in zip(episodes, found.values, strict=False):
-            episode.final_value = last
-            for turn, value in zip(episode.turns, values, strict=True):
-                turn.value = value
-        setup.assign_advantages(groups)
-        return [
-            setup.members[ep.member].estimator.value_targets(ep) for ep in episodes if found.values
-        ]
 
 
-def _kl_per_token(groups: list[Group], coefficient: float) -> float | None:
-    turns = [turn for episode in played(groups) for turn in episode.turns]
-    charged = -sum(turn.charges["kl"] for turn in turns)
-    return charged / coefficient / sum(len(turn.sampled_ids) for turn in turns) if turns else None
+def _to_store(all_played: list[Group], trained: list[Group], step: int) -> list[Episode]:
+    """Each once, and as it was trained: one that was dropped has no advantage."""
+
+    def untrained(turn: Turn) -> Turn:
+        columns = {name: of for name, of in turn.columns.items() if name != "advantage"}
+        return replace(turn, advantage=None, columns=columns)
+
+    given = {id(episode): replace(episode, step=step) for episode in played(trained)}.values()
+    places = {(episode.group, episode.index) for episode in given}
+    dropped = [
+        replace(episode, turns=list(map(untrained, episode.turns)))
+        for group in all_played
+        for episode in group
+        if (episode.group, episode.index) not in places
+    ]
+    return sorted([*given, *dropped], key=lambda episode: (episode.group, episode.index))

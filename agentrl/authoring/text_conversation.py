@@ -1,0 +1,40 @@
+"""A conversation without a model or tokens, for the AgentLoop to play with written replies."""
+
+from collections.abc import Callable, Sequence
+
+from agentrl.engines.protocol import Completion
+from agentrl.env.running import RunningEnv
+from agentrl.episode import Episode, Message
+from agentrl.rollout.agent import Agent
+from agentrl.rollout.conversations import Move, action_for
+from agentrl.rollout.reply_format import THINK_TAGS
+from agentrl.rollout.transcript import Context
+
+
+class TextConversation:
+    def __init__(
+        self,
+        write: Callable[["TextConversation"], str],
+        episode: Episode,
+        agent: Agent,
+        env: RunningEnv | None,
+    ) -> None:
+        self.messages: list[Message] = []
+        self.episode, self.agent, self._write = episode, agent, write
+        self.answered: list[Message] = []
+        """The history as it was after the last reply."""
+
+    def rewrite(self, messages: Sequence[Message]) -> None:
+        self.messages = list(messages)
+
+    async def next_move(self, seed: int) -> Move:
+        move = written_move(self.agent, self._write(self))
+        kept = move.reply.text if self.agent.keep_reasoning else move.reply.answer
+        self.messages.append(Message("assistant", kept))
+        self.answered = list(self.messages)
+        return move
+
+
+def written_move(agent: Agent, text: str) -> Move:
+    reply = THINK_TAGS.parse(text)
+    return Move(Context([], 0), Completion([], [], "stop", []), reply, action_for(agent, reply, 0))

@@ -1,0 +1,38 @@
+"""How the episodes of one task are played."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from typing import Any, TypeVar
+
+from agentrl.env.tasks import Task
+from agentrl.episode import Episode, Group
+
+T = TypeVar("T")
+
+PlayEpisode = Callable[[int], Coroutine[Any, Any, Episode]]
+"""Plays the task's episode of this index, once there is room for it."""
+PlayGroup = Callable[[Task, PlayEpisode], Awaitable[Group]]
+"""One whose episodes depend on each other sets their `role` or `parent`."""
+
+
+def independently(size: int) -> PlayGroup:
+    async def play_group(task: Task, play: PlayEpisode) -> Group:
+        return await all_of(asyncio.create_task(play(index)) for index in range(size))
+
+    return play_group
+
+
+async def all_of(tasks: Iterable[asyncio.Task[T]]) -> list[T]:
+    """Their results in order. However this ends, none of them is still running."""
+    running = list(tasks)
+    try:
+        return await asyncio.gather(*running)
+    finally:
+        await cancel_all(running)
+
+
+async def cancel_all(tasks: list[asyncio.Task[T]]) -> None:
+    for task in tasks:
+        if not task.cancelling():  # twice would cut an environment's `close` short
+            task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,0 +1,150 @@
+"""The stages on a loaded model, and when its devices pass between the engine and the trainer."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import wait
+from contextlib import aclosing, asynccontextmanager, closing
+from dataclasses import replace
+from typing import TypeVar
+
+from agentrl.episode import Group
+from agentrl.errors import InputError
+from agentrl.metrics.log import MetricsLog
+from agentrl.metrics.statistics import Evaluation, evaluation_of
+from agentrl.model.weights import weights_checksum
+from agentrl.run.exporting import export_trained
+from agentrl.run.given import GivenTasks
+from agentrl.run.record import RunRecord
+from agentrl.run.runtime import Runtime, open_runtime
+from agentrl.run.stages.rollout import Keep, Rollouts
+from agentrl.run.stages.score import scorers_for
+from agentrl.run.stages.update import Updater
+from agentrl.scorers.models import Models
+from agentrl.store.episode_files import episode_file, write_episodes
+from agentrl.store.saved_run import Metrics
+from agentrl.trainer.rank import Rank
+
+T = TypeVar("T")
+
+
+@asynccontextmanager
+async def open_stages(record: RunRecord) -> AsyncIterator["RunningStages"]:
+    """However it ends, the last whole step is saved."""
+    setup, step = record.setup, record.progress.step
+    async with open_runtime(setup, record.display) as runtime:
+        await runtime.compute.run(_load_checkpoint, runtime, record)
+        record.folder.begin(setup.recipe, setup.command, step)
+        if runtime.engine is not None:
+            await runtime.engine.release()  # which also waits for its start
+        with closing(MetricsLog(record.folder, step, setup.recipe)) as log:
+            stages = RunningStages(runtime, record, log)
+            try:
+                async with aclosing(stages.rollouts.scheduler):
+                    yield stages
+            finally:
+                try:
+                    if runtime.engine is not None:  # saving may need its memory
+                        await runtime.engine.aclose()
+                finally:
+                    runtime.compute.submit(stages.updater.save).result()
+
+
+class RunningStages:
+    def __init__(self, runtime: Runtime, record: RunRecord, log: MetricsLog) -> None:
+        self._runtime, self._record, self._log, self._setup = runtime, record, log, runtime.setup
+        self.rollouts = Rollouts(runtime, record.progress.given_tasks)
+        self.updater = Updater(runtime, record, log)
+
+    async def rollout(self, tasks: GivenTasks | None, keep: Keep | None) -> list[Group]:
+        now, every = self._record.progress, self._setup.recipe.eval.every
+        if self._lacks_evaluation and (now.step == 0 or (every and now.step % every == 0)):
+            await self.evaluate()
+        # Also after an evaluation, so that the step finds the cache as it would after resuming.
+        if self._setup.command == "train":
+            await self._publish()
+        return await self.rollouts.play(now.step + 1, now.policy_version, tasks, keep)
+
+    async def score(self, groups: list[Group]) -> None:
+        assert self._runtime.trainers is not None
+        await self._release()
+        started = time.monotonic()
+        for scorer in scorers_for(self._setup):
+            self._record.display.phase("Scoring")
+            await scorer(groups, Models(self._runtime.trainers, self._runtime.compute))
+        self.rollouts.seconds["time/training"] += time.monotonic() - started
+
+    async def update(self, groups: list[Group]) -> Metrics:
+        self.updater.check(groups)
+        await self._release()
+        step = self._record.progress.step
+        try:
+            return await self._whole(lambda: self.updater.train(groups, self.rollouts))
+        finally:
+            if self._record.progress.step > step:
+                await self.rollouts.end_step()
+
+    async def evaluate(self, is_last: bool = False) -> Evaluation:
+        assert self._runtime.engine is not None
+        await self._publish()
+        step = self._record.progress.step
+        episodes = await self._runtime.evaluate(step)
+        self._runtime.engine.take_counters()  # they are no step's
+        write_episodes(episode_file(self._record.folder.episodes, step, "eval"), episodes)
+        self._log.evaluation(step, result := evaluation_of(episodes))
+        if not is_last:
+            self._record.display.evaluations({"eval" if step else "before": result})
+        return result
+
+    async def save(self) -> None:
+        await self._release()
+        await self._whole(self.updater.save)
+
+    async def finish(self) -> None:
+        await self.rollouts.scheduler.aclose()
+        await self._whole(lambda: export_trained(self._runtime, self._record.folder))
+        if self._lacks_evaluation:
+            await self.evaluate(is_last=True)
+
+    @property
+    def _lacks_evaluation(self) -> bool:
+        file = episode_file(self._record.folder.episodes, self._record.progress.step, "eval")
+        return bool(self._setup.eval_tasks) and not file.exists()
+
+    async def _publish(self) -> None:
+        assert self._runtime.engine is not None
+        self._record.display.phase("Syncing")
+        started = time.monotonic()
+        await self._runtime.engine.publish(self._record.progress.policy_version)
+        self.rollouts.seconds["time/syncing"] += time.monotonic() - started
+
+    async def _release(self) -> None:
+        started = time.monotonic()
+        if self._runtime.engine is not None:
+            await self._runtime.engine.release()
+        self.rollouts.seconds["time/waiting"] += time.monotonic() - started
+
+    async def _whole(self, job: Callable[[], T]) -> T:
+        """On the compute thread. An interrupt takes effect once it is over."""
+        future = self._runtime.compute.submit(job)
+        try:
+            return await asyncio.wrap_future(future)
+        finally:
+            if not future.cancel():
+                wait([future])
+
+
+def _load_checkpoint(runtime: Runtime, record: RunRecord) -> None:
+    assert runtime.trainers is not None
+    recipe, progress = runtime.setup.recipe, record.progress
+    rests_on_start = recipe.trainer.lora or (recipe.loss.kl and runtime.setup.command == "train")
+    checksum = weights_checksum(runtime.files.folder) if rests_on_start else None
+    if progress.step and checksum != progress.reference_checksum:
+        role = "base for its adapters" if recipe.trainer.lora else "KL reference"
+        raise InputError(
+            f"The weights in {recipe.model.path} have changed since this run began, "
+            f"and they are its {role}. Restore them, or choose another run.dir."
+        )
+    if progress.step:
+        runtime.trainers.run(Rank.load, record.folder.checkpoints.path(progress.step).resolve())
+    record.progress = replace(progress, reference_checksum=checksum)

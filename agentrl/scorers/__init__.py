@@ -1,0 +1,1 @@
+"""What credit needs from models. A scorer writes it on the turns, in place of what was there."""
