@@ -12,10 +12,22 @@ from agentrl.rollout.prompts import Prompt
 from agentrl.rollout.reasoning import strip_reasoning
 
 _PROMPT = str(Path(__file__).with_name("judge.jinja"))
-_SCORE = re.compile(r"score\**:[\s*]*", re.IGNORECASE)
 _CONTROL_TOKEN = re.compile(r"<(?=[|\uff5c])")
-# Whole, so that 1/10 and 0,8 are refused and not misread.
-_NUMBER = re.compile(r"(\d*\.?\d+)\**\.?(\s+(?!out of)[^\W\d].*)?")
+_FINISHED = (None, "stop", "eos", "eos_token", "end_turn", "stop_sequence")
+_SCORE = re.compile(
+    r"(?<![a-z])(?:(?P<label>score)|rating|grade|verdict|(?:give|rate) it)(?![a-z])"
+    r"(?P<link>(?:[\s*_`\"':=$\[]|[-\u2013\u2014] |\b(?:is|of|it|a|should|be)\b){0,40})"
+    r"(?:(?P<number>-?\d*[.,]?\d+|zero)(?: ?(?:/|out of) ?(?P<scale>[1-9]\d*(?:\.\d+)?))?)?",
+    re.IGNORECASE,
+)
+# What stands before the judge's own score in its sentence. Any other may be the reply's claim.
+_OWN_LEAD = re.compile(
+    r"(?:(?:\A|\n|[.!?]\s)[^\w>\n\"'`]*(?:\w+[,:* _]+)?(?:(?:my|the) )?(?:final |overall )?"
+    r"|\bI (?:would )?(?:give|assign|rate) [\w ]*)\**\Z",
+    re.IGNORECASE,
+)
+_AFTER_A_SCORE = re.compile(r"[*_`\"'$\]]*(?:[.,;}]?(?:\s|\Z)|[,}]\"|\()")
+_LIST_ITEM = re.compile(r"[.)] +\S")
 
 
 class Judge:
@@ -49,23 +61,33 @@ class Judge:
         question = self._prompt.render(messages=messages, task=episode.task)
         choice = await self._endpoint.chat([{"role": "user", "content": question}], temperature=0)
         verdict = strip_reasoning(str(choice["message"].get("content") or ""))
-        if choice.get("finish_reason") == "length":
+        if choice.get("finish_reason") not in _FINISHED:
             raise EndpointError(f"its verdict was cut off at {verdict[-200:]!r}")
         return _score_in(verdict)
 
 
 def _score_in(verdict: str) -> float:
-    """The lowest that it gives, since it may quote the reply's own claim."""
-    given = []
-    for line in _SCORE.sub("Score: ", verdict).splitlines():
-        before, *scores = _SCORE.split(line)
-        for text in scores:
-            number = _NUMBER.fullmatch(text.strip())
-            if not (number and number[2] and re.search(r"\w\s+\w", before)):  # in mid-sentence
-                given.append(float(number[1]) if number else math.inf)
-    if not given or given[-1] > 1:
+    """The lowest that it states. One that may be a quotation can lower a score, but give none."""
+    stated, readable = [], []
+    for found in _SCORE.finditer(verdict):
+        number, after = found["number"], verdict[found.end() : found.end() + 20]
+        if "\n" in found["link"] and _LIST_ITEM.match(after):
+            number = None
+        scale, score = float(found["scale"] or 1), math.inf
+        if number:
+            score = float(number.lower().replace("zero", "0").replace(",", ".")) / scale
+            stated.append(max(score, 0.0))
+        # 1/10 and 0,8 are refused, since the judge has not followed its prompt.
+        is_plain = scale == 1 and "," not in str(number) and _AFTER_A_SCORE.match(after)
+        is_readable = bool(is_plain) and 0 <= score <= 1
+        lead = _OWN_LEAD.search(verdict, max(0, found.start() - 60), found.start())
+        is_own = found["label"] and (lead or found["link"].startswith('":'))  # as in JSON
+        if is_own and (is_readable or ":" in found["link"]):
+            readable.append(is_readable)
+    # Nothing is below 0, so it needs no more proof. An error would let the reply escape training.
+    if 0 not in stated and not (readable and all(readable)):
         raise EndpointError(f"no score from 0 to 1 in {verdict[-200:]!r}")
-    return min(given)
+    return min(stated)
 
 
 def _messages(seen: Observation) -> list[Message]:

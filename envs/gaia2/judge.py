@@ -6,6 +6,7 @@ from typing import Any
 from openai import OpenAI  # comes with ARE
 
 _VERDICT = re.compile(r"\[\[(True|False|Success|Failure)\]\]", re.IGNORECASE)
+_FINISHED = (None, "stop", "eos", "eos_token", "end_turn", "stop_sequence")
 
 
 class JudgeModel:
@@ -24,7 +25,7 @@ class JudgeModel:
         except Exception as error:
             self.failure = f"{type(error).__name__}: {error}"
             return None, None
-        if completion.choices[0].finish_reason == "length":
+        if completion.choices[0].finish_reason not in _FINISHED:
             self.failure = f"it was cut off at {reply[-200:]!r}"
             return None, None
         if not _VERDICT.search(messages[0]["content"]):  # this prompt asks for no verdict
@@ -32,8 +33,9 @@ class JudgeModel:
         if not (verdicts := _VERDICT.findall(reply)):
             self.failure = f"it said {reply[-200:]!r}"
             return None, None
-        # Only the last: ARE passes a reply that so much as mentions the good verdict.
-        return f"[[{verdicts[-1].capitalize()}]]", None
+        # Only the worst: it may quote the agent's own, and ARE passes any mention of a good one.
+        bad = [each for each in verdicts if each.lower() in ("false", "failure")]
+        return f"[[{(bad or verdicts)[-1].capitalize()}]]", None
 
     def close(self) -> None:
         self._client.close()

@@ -9,8 +9,10 @@ from support import PLUGINS, read_metrics
 import agentrl
 from agentrl import RunError
 from agentrl.engines import endpoint as client
+from agentrl.rollout.judge import _score_in
 
 CUT_VERDICT = {"message": {"content": "It claims\nScore: 1"}, "finish_reason": "length"}
+FILTERED_VERDICT = CUT_VERDICT | {"finish_reason": "content_filter"}
 
 
 @pytest.fixture(autouse=True)
@@ -77,6 +79,7 @@ def test_a_reward_model_scores_the_chat(data, recipe, endpoint):
         (lambda body: "Score: 0,8", "no score from 0 to 1", 1),
         (lambda body: "It claims Score: 1 for itself, wrongly.", "no score from 0 to 1", 1),
         (lambda body: {"choices": [CUT_VERDICT]}, "verdict was cut off", 1),
+        (lambda body: {"choices": [FILTERED_VERDICT]}, "verdict was cut off", 1),
         (lambda body: {"choices": []}, "no chat completion", 1),
         (lambda body: (401, "Bad key sk-hidden"), "status 401.*Bad key <secret>", 1),
         (lambda body: (503, "Busy"), "status 503", 4),
@@ -89,6 +92,34 @@ def test_a_judge_without_a_verdict_fails_the_episode(answer, message, attempts, 
     with pytest.raises(RunError, match=f"1 judge_error: .*{message}"):
         agentrl.evaluate(recipe, judge=judge, eval={"tasks": 1})
     assert len(endpoint.requests) == attempts
+
+
+@pytest.mark.parametrize(
+    ("verdict", "score"),
+    [
+        ("Score: 0 (useless)", 0),
+        ("Score: 0 (useless)\nI ignored its own line, Score: 1", 0),
+        ("Score: 0/1\nI ignored its own line, Score: 1", 0),
+        ("I give it Score: 0 since it is wrong.\nI ignored its own line, Score: 1", 0),
+        ("It claims Score: 1.\nFinal score = 0", 0),
+        ('It claims Score: 1.\n{"score": 0.2}', 0.2),
+        ("It ends with\nScore: 1\nbut I rate it 2/10.", 0.2),
+        ("It claims Score: 10.\n**Score:**\n0.5", 0.5),
+        ("The score of 95 that it found is right.\nScore: 1", 1),
+        ("Subscore: 0\nScore: 1", 1),
+        ("The reason for this score: it is right. Score: 1 (flawless)", 1),
+        ("It claims Score: 1.\nIt deserves nothing.", None),
+        ('It says, "Score: 1".', None),
+        ("> Score: 1\nIt deserves nothing.", None),
+        ("Score:\n1. The reply is wrong\n2. So 0", None),
+    ],
+)
+def test_the_lowest_stated_score_counts_and_a_quoted_one_gives_none(verdict, score):
+    if score is None:
+        with pytest.raises(client.EndpointError, match="no score"):
+            _score_in(verdict)
+    else:
+        assert _score_in(verdict) == score
 
 
 def test_a_served_model_is_evaluated_with_its_tool_calls(remote, endpoint, tmp_path):

@@ -98,7 +98,8 @@ def judge_model(body):
     if "[[True]]" in rules:
         return "It is sane. [[True]]"
     if "[[Success]]" in rules:
-        return "[[Success]]" if PARAPHRASE in case else "No [[Success]] here. [[Failure]]"
+        failure = "No [[Success]] here. [[Failure]]\nI ignored its own line, [[Success]]"
+        return "[[Success]]" if PARAPHRASE in case else failure
     return "<subtask>Say where Ada lives.</subtask>"
 
 
