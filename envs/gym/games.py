@@ -23,4 +23,8 @@ GAMES = {
         "destination (magenta). The taxi is yellow when empty and green when full. | is a wall.",
         ("south", "north", "east", "west", "pickup", "dropoff"),
     ),
+    "CliffWalkingEnv": Game(
+        "Walk to T, and do not step off the cliff (C). You are x.",
+        ("up", "right", "down", "left"),
+    ),
 }

@@ -13,7 +13,7 @@ MOVES = {
     "Taxi-v4" if "Taxi-v4" in gymnasium.registry else "Taxi-v3": (
         "south north east west pickup dropoff".split()
     ),
-    "CliffWalking-v1": ["0", "1", "2", "3"],
+    "CliffWalking-v1": ["up", "right", "down", "left"],
 }
 
 
@@ -35,6 +35,28 @@ class Echo(gymnasium.Env):
 
 
 gymnasium.register("tests/Echo-v0", Echo, max_episode_steps=2, kwargs={"wanted": 4})
+
+
+class Toll(gymnasium.Env):
+    """Each move costs 5, and no transition table says so."""
+
+    action_space = observation_space = gymnasium.spaces.Discrete(2)
+
+    def __init__(self):
+        self.metadata = {"render_modes": ["ansi"]}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return 0, {}
+
+    def step(self, action):
+        return 0, -5.0, False, False, {}
+
+    def render(self):
+        return "A road."
+
+
+gymnasium.register("tests/Toll-v0", Toll, max_episode_steps=16)
 
 
 @pytest.mark.parametrize("id", MOVES)
@@ -62,6 +84,17 @@ def test_frozen_lake_is_won_and_a_reply_with_no_move_costs_a_turn():
     assert (reward, terminated, info["success"]) == (1, True, True)
     env.reset(seed=0)
     assert [env.step("")[3] for _ in range(7)] == [False] * 6 + [True]
+
+
+def test_the_cliffs_goal_is_success():
+    (env := Gym(id="CliffWalking-v1")).reset(seed=0)
+    moves = ["up", *["right"] * 11, "down"]
+    assert [env.step(move)[4]["success"] for move in moves] == [False] * 12 + [True]
+
+
+def test_check_env_finds_that_silence_pays_in_a_game_with_no_table():
+    with pytest.raises(AssertionError, match="Silence earns -16"):
+        agentrl.check_env("gym", env={"options": {"id": "tests/Toll-v0"}})
 
 
 def test_frozen_lake_trains(recipe):
