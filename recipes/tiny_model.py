@@ -1,7 +1,7 @@
-"""Write a small random Qwen3, with a tokenizer for one task: `tiny_model.py TASK FOLDER SEED`."""
+"""Write a small random Qwen3, with a tokenizer for one task."""
 
+import argparse
 import asyncio
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -68,4 +68,8 @@ def write_tiny_model(task: str, folder: Path, seed: int = 0) -> None:
 
 
 if __name__ == "__main__":
-    write_tiny_model(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]))
+    parser = argparse.ArgumentParser("python -m agentrl_recipes.tiny_model", description=__doc__)
+    parser.add_argument("task", choices=["wordle", "math", "search"])
+    parser.add_argument("folder", type=Path, help="where to write the model")
+    parser.add_argument("seed", type=int, nargs="?", default=0, help="of the weights (default: 0)")
+    write_tiny_model(**vars(parser.parse_args()))
