@@ -2,6 +2,8 @@
 
 import re
 
+from .wording import qualifiers
+
 _BOX = "\\boxed{"
 _OTHER_BOX = re.compile(r"\\(?:fbox|boxed)\s*\{")
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
@@ -46,7 +48,9 @@ def _without_prose(line: str) -> str:
     """18 from "about 18 eggs". All between stays, so that "17 or 18" is not 18."""
     words = line.lstrip("* \t").rstrip("*. \t").split()
     math = [place for place, word in enumerate(words) if not _PROSE.fullmatch(word)]
-    return " ".join(words[math[0] : math[-1] + 1] if math else words).lstrip("*").rstrip("*., ")
+    if math and not qualifiers(line):
+        words = words[math[0] : math[-1] + 1]
+    return " ".join(words).lstrip("*").rstrip("*., ")
 
 
 def _last_boxes(reply: str) -> str:

@@ -12,10 +12,10 @@ from agentrl import Action, Env, InputError, Prompt, Toolbox, ToolCall, read_tex
 
 from .answers import marked_answer
 from .calculator import calculator
-from .grading import easyr1_scores, gold_text, grade_async
-from .numerals import is_plain_number, is_worked_out
+from .grading import easyr1_scores, grade_async
+from .numerals import is_worked_out, plain_number
 from .problems import Problem, generate
-from .questions import whole_question
+from .questions import right_answers, whole_question
 
 _PROMPT = "{{ problem }}\nPut your final answer in \\boxed{}."
 
@@ -33,6 +33,7 @@ class Math(Env):
         level: Literal[1, 2, 3, 4] = 1,
         tries: PositiveInt = 1,
         use_calculator: bool = False,
+        choices_from: Literal[0, 1] | None = None,
         prompt: str = _PROMPT,
         reward_function: str | None = None,
     ) -> None:
@@ -45,7 +46,7 @@ class Math(Env):
             if name not in re.findall(r"\w+", read_text(file)):
                 raise InputError(f"reward_function: {file} has no '{name}'.")
             reward_function = f"{Path(file).expanduser().resolve()}:{name}"
-        self._level, self._tries = level, tries
+        self._level, self._tries, self._choices_from = level, tries, choices_from
         self._toolbox = Toolbox([calculator] if use_calculator else [])
         self._prompt = Prompt(prompt, ["problem"])
         self._reward_function = reward_function
@@ -61,7 +62,8 @@ class Math(Env):
             task = {"prompt": self._problem.question, "answer": self._problem.answer}
         if not task.get("prompt") or "answer" not in task:
             raise ValueError(f"a task needs a `prompt` and an `answer`; this has {', '.join(task)}")
-        self._gold, self._tried, self._calculated = gold_text(task["answer"]), 0, False
+        self._golds = right_answers(task, self._choices_from)
+        self._tried, self._calculated = 0, False
         if isinstance(opening := whole_question(task), str):  # messages bring their instructions
             opening = self._prompt.render(problem=opening)
         return opening, {"tools": self._toolbox.schemas}
@@ -74,12 +76,15 @@ class Math(Env):
             self._calculated = True
             return await self._toolbox.run(action.tool_calls), 0.0, False, False, {"success": False}
         self._tried += 1
-        right = self._commits_to_an_answer(action) and await grade_async(action, self._gold)
+        right = self._commits_to_an_answer(action) and any(
+            [await grade_async(action, gold) for gold in self._golds]
+        )
         if not right and self._tried < self._tries:
             return "That is not right. Try again.", 0.0, False, False, {"success": False}
         parts = {"overall": float(right)}
         if self._reward_function is not None:
-            parts = await easyr1_scores(self._reward_function, action, self._gold)
+            scores = [await easyr1_scores(self._reward_function, action, g) for g in self._golds]
+            parts = max(scores, key=lambda each: each["overall"])
         reward, verdict = parts.pop("overall"), "Right." if right else "Wrong."
         return verdict, reward, True, False, {"success": right, "rewards": parts}
 
@@ -87,7 +92,7 @@ class Math(Env):
         """Or a reply that only repeats "14 + 30" would be paid, since that does equal 44."""
         if reply.cut_off or (answer := marked_answer(reply)) is None:
             return False
-        if not is_plain_number(self._gold):
+        if all(plain_number(gold) is None for gold in self._golds):
             return True
         # A generated problem's answer is whole, so there a fraction only repeats the question.
         return is_worked_out(answer, allow_fraction=self._problem is None)
@@ -95,7 +100,7 @@ class Math(Env):
     def demonstrate(self, skill: float, rng: np.random.Generator) -> Action:
         """Uses the calculator if there is one, then answers rightly with probability `skill`."""
         if self._problem is None:
-            raise ValueError("the teacher knows generated problems only: use sft.chats")
+            raise NotImplementedError("the teacher knows generated problems only: use sft.chats")
         if self._toolbox.schemas and not self._calculated:
             return Action(
                 "", [ToolCall("", "calculator", {"expression": self._problem.expression})]

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from agentrl import Action, WorkerError, WorkerPool
 
+from .numerals import plain_number
+
 _SECONDS = 20
 _IN_WORKER = Path(__file__).with_name("in_worker.py")
 
@@ -19,9 +21,18 @@ def _pool(function: str) -> WorkerPool:
     return WorkerPool(f"{_IN_WORKER}:{function}", size=size, timeout=_SECONDS)
 
 
-def gold_text(gold: object) -> str:
-    if isinstance(gold, list) and len(gold) == 1:
-        gold = gold[0]
+def gold_texts(gold: object) -> list[str]:
+    """A list holds ways to write one answer."""
+    texts = [_gold_text(each) for each in (gold if isinstance(gold, list) and gold else [gold])]
+    if len({*map(plain_number, texts)} - {None}) > 1:  # or one root of two would be paid
+        raise ValueError(
+            f"the gold answers {gold!r} are different numbers. A list holds ways to write one "
+            f"answer; if all are needed, write {', '.join(texts)!r}"
+        )
+    return texts
+
+
+def _gold_text(gold: object) -> str:
     if isinstance(gold, float) and math.isfinite(gold):
         return format(Decimal(str(gold)), "f")  # math-verify takes the e of 1e-05 for Euler's
     if not isinstance(gold, str | int):
@@ -29,12 +40,12 @@ def gold_text(gold: object) -> str:
     return str(gold)
 
 
-def grade(response: str, gold: str | float) -> bool:
-    """Whether the response's final answer equals `gold`. It works in any thread.
+def grade(response: str, gold: str | float | list[str | float]) -> bool:
+    """Whether the response's final answer equals `gold`, or one in a list. It works in any thread.
 
     Where there is no verdict it raises: TimeoutError, or agentrl.WorkerError.
     """
-    return bool(_pool("is_right").call_blocking(response, gold_text(gold)))
+    return any(_pool("is_right").call_blocking(response, each) for each in gold_texts(gold))
 
 
 async def grade_async(response: str, gold: str) -> bool:

@@ -12,19 +12,19 @@ from sympy import Eq, Expr, MatrixBase, Set, Tuple
 
 from .answers import marked_answer
 from .numerals import plainly
+from .wording import as_text, unmarked, verdict_by_wording
 
 # Its own deadlines are off, and it would say so on every start.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
 
 _LEADING_ZEROS = re.compile(r"\A0+(?=\d+\Z)")
-_TEXT_MARKUP = re.compile(r"\\(?:text|textbf|mathrm)\b|[{}$]")
-_CHOICE = re.compile(r"\s*\(?([A-J])\s*(?:[:).](.*))?", re.DOTALL)
+_WORDS = re.compile(r"[a-z]{2,}(?: (?!and |or )(?:[a-z]{2,}|a))*")
+_CHOICE = re.compile(r"(?i:(?:option|choice) ?)?\(?([A-J])\s*(?:[:).](.*))?", re.DOTALL)
 _ANOTHER_CHOICE = re.compile(
     r"\A(?:\W|\bor\b|\band\b)*[A-J](?:\W|\bor\b|\band\b|[A-J])*\Z"  # nothing but letters
-    r"|\([A-J]\)|(?<![\w\\])[A-J][:).]\s*\S|\b(?:or|and) [A-J]\b"
+    r"|\([A-J]\)|(?<![\w\\])[A-J][:).]\s*\S|\b(?i:or|and|option|choice) [A-J]\b"
 )
 _EULER = re.compile(r"(?<![A-Za-z\\])e(?![A-Za-z]|[-+]?\d)")
-_TIME = re.compile(r"0?(\d{1,2}:\d\d)(?![\d:])")
 # math-verify rounds to six decimals, so to it all small numbers are equal.
 _SMALL, _RELATIVE_TOLERANCE = 0.01, 1e-4
 
@@ -32,15 +32,14 @@ _SMALL, _RELATIVE_TOLERANCE = 0.01, 1e-4
 @lru_cache(maxsize=4096)  # short answers repeat within a group
 def is_right(response: str, gold: str) -> bool:
     answer = marked_answer(response)
-    if re.fullmatch(r"[a-z]{2,}", word := _as_text(gold)):  # as math, "on" would equal "no"
-        return _as_text(response if answer is None else answer) == word
-    given_text = _TEXT_MARKUP.sub("", answer or "").strip()
+    if _WORDS.fullmatch(words := as_text(gold)):  # as math, "on" would equal "no"
+        return as_text(response if answer is None else answer) == words
+    given_text = unmarked(answer or "")
     choice = _CHOICE.fullmatch(given_text)
-    if choice and re.fullmatch(r"\(?[A-J]\)?", gold.strip()):
-        return choice[1] in gold and not _ANOTHER_CHOICE.search(choice[2] or "")
-    times = _TIME.match(given_text), _TIME.match(word)
-    if times[0] and times[1] and times[0][1] != times[1][1]:  # as ratios, 2:30 would equal 1:15
-        return False
+    if choice and (letter := re.fullmatch(r"\(?([A-J])\)?", unmarked(gold))):
+        return choice[1] == letter[1] and not _ANOTHER_CHOICE.search(choice[2] or "")
+    if answer and (verdict := verdict_by_wording(answer, gold)) is not None:
+        return verdict
     readings: list[Callable[[str], str]] = [plainly]
     if _EULER.search(f"{gold} {given_text}"):  # so the e of 2e-1 may be Euler's too
         readings.append(lambda text: text)
@@ -72,10 +71,6 @@ def _small_numbers(value: Any) -> list[Any]:
         return sorted(found) if isinstance(value, Set) else found
     number = value.doit().evalf(30) if isinstance(value, Expr) and value.is_number else None
     return [number] if number is not None and number.is_real and abs(number) < _SMALL else []
-
-
-def _as_text(answer: str) -> str:
-    return _TEXT_MARKUP.sub("", answer).strip(". \n").casefold()
 
 
 def _as_expression(text: str) -> list[Any]:

@@ -103,6 +103,45 @@ def grade_all(pairs):
         (r"\boxed{1:15}", "1:15", True),
         (r"\boxed{on}", "no", False),
         (r"\boxed{\text{No}}", "no", True),
+        (r"\boxed{4\text{ or 5 or 6}}", "4", False),
+        (r"\boxed{5\text{, 6, 7}}", "5", False),
+        (r"\boxed{5\text{ or more}}", "5", False),
+        (r"\boxed{5\text{ dozen}}", "5", False),
+        (r"\boxed{5\text{ thousandths}}", "5", False),
+        (r"\boxed{5\text{ squared}}", "5", False),
+        (r"\boxed{5\text{ and a half}}", "5", False),
+        (r"\boxed{5\text{ units squared}}", "5", True),
+        (r"\boxed{5\text{ months}}", "5", True),
+        ("Answer: not 4", "4", False),
+        ("Answer: not C", "C", False),
+        ("Answer: anything but 12", "12", False),
+        ("Answer: more than **12**", "12", False),
+        ("Answer: 12 more eggs than Ann", "12", True),
+        ("Answer: the least is 12", "12", True),
+        (r"\boxed{1 3}", "4", False),
+        (r"\boxed{1 \over 2}", "0.5", True),
+        (r"\boxed{2024-01-05}", "2023-01-04", False),
+        (r"\boxed{1/2/2024}", "2/4/2024", False),
+        (r"\boxed{01/02/2024}", "1/2/2024", True),
+        (r"\boxed{101_2}", "101_3", False),
+        (r"\boxed{101_{2}}", "101_2", True),
+        (r"\boxed{5\text{ kg}}", r"5\text{ g}", False),
+        (r"\boxed{5\text{ grams}}", r"5\text{ g}", True),
+        (r"\boxed{5}", r"5\text{ g}", True),
+        (r"\boxed{5 hours}", "5 minutes", False),
+        (r"\boxed{York New}", "New York", False),
+        (r"\boxed{\text{new york}}", "New York", True),
+        ("\\boxed{6.02\u00d710\u00b2\u00b3}", "6.02e23", True),
+        (r"\boxed{6.02*10**23}", "6.02e23", True),
+        ("\\boxed{\u00bd}", "0.5", True),
+        ("\\boxed{x\u00b2}", "x^2", True),
+        (r"\boxed{1 000}", "1000", True),
+        (r"\boxed{12000}", "12 000", True),
+        (r"\boxed{2:30 pm}", "2:30 PM", True),
+        (r"\boxed{2:30\text{ p.m.}}", "2:30 PM", True),
+        (r"\boxed{2:30 am}", "2:30 PM", False),
+        (r"\boxed{Option C}", "C", True),
+        (r"\boxed{Option C or D}", "C", False),
     ],
 )
 def test_verdicts(response, gold, right):
@@ -125,6 +164,43 @@ def test_repeating_the_question_earns_nothing():
     a, b = map(int, re.findall(r"\d+", env.reset(seed=0)[0]))
     replies = [f"It is {a} + {b}", f"\\boxed{{{a} + {b}}}", f"\\boxed{{{a} + {b} = {a + b}}}"]
     assert [step(env, reply)[1] for reply in replies] == [0, 0, 1]
+
+
+PRIMES = {"choices": ["4", "7", "8", "9"]}
+
+
+@pytest.mark.parametrize(
+    ("row", "paid", "unpaid"),
+    [
+        ({"answer": 42}, [r"42^\circ", r"\$42"], [r"17^\circ+25^\circ", r"\$17 + \$25"]),
+        ({"answer": 42}, [r"42\text{ m}^2"], [r"17\quad+\quad25", "17 + [25]", "17 ++ 25"]),
+        ({"answer": r"\$42"}, ["42"], ["17 + 25"]),
+        ({"answer": "42 apples"}, ["42", "42 apples"], ["17 + 25"]),
+        ({"answer": "x = 42"}, ["42"], ["17 + 25", "41 + e^0"]),
+        ({"answer": "2x"}, ["3x - x"], []),
+        ({"answer": ["4", "four"]}, ["4", "Four"], ["5", "2 + 2"]),
+        (PRIMES | {"answer": 1}, ["B"], ["1", "A"]),
+        (PRIMES | {"answer": "0"}, ["A"], ["0"]),
+        (PRIMES | {"answer": 7}, ["B", "7"], ["A"]),
+        ({"choices": ["2", "1"], "answer": "1"}, ["B", "1"], ["A"]),
+        ({"choices": {"label": ["1", "2"], "text": ["x", "y"]}, "answer": 1}, ["1"], ["2"]),
+    ],
+)
+def test_what_a_row_pays_for(row, paid, unpaid):
+    (env := Math()).reset(options={"task": {"prompt": "Q?"} | row})
+    assert [each for each in paid + unpaid if step(env, f"\\boxed{{{each}}}")[1]] == paid
+
+
+def test_a_gold_with_two_readings_is_an_error():
+    for row, message in [
+        ({"answer": [1, -2]}, "if all are needed, write '1, -2'"),
+        ({"choices": ["1", "2"], "answer": 1}, "number of choice B and the text of A"),
+        (two := {"choices": ["x", "y"], "answer": 2}, "choices_from=1"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            Math().reset(options={"task": {"prompt": "Q?"} | row})
+    (env := Math(choices_from=1)).reset(options={"task": {"prompt": "Q?"} | two})
+    assert step(env, r"\boxed{B}")[1] == 1
 
 
 def test_time_in_the_graders_queue_is_not_charged_to_the_environment(
@@ -258,13 +334,22 @@ def test_a_reward_function_that_gives_no_number_fails_the_episode(recipe, tmp_pa
         ({"Body": "Ann has 17."}, "Ann has 17.\n\nQ?\n"),
         ({"choices": ["4", "7"]}, "Q?\n\nA. 4\nB. 7\n"),
         ({"choices": {"label": ["1", "2"], "text": ["x", "y"]}}, "Q?\n\n1. x\n2. y\n"),
-        ({"input": "Q?", "hint": "It is 42."}, "Q?\nPut"),
+        ({"input": "Q?", "Hint": "It is 42."}, "Q?\nPut"),
+        ({"prompt": "Is it above 170?", "input": "17"}, "Is it above 170?\n\n17\n"),
+        ({"prompt": "Is it above 17?", "input": "17"}, "Is it above 17?\n\n17\n"),
+        ({"input": 0}, "Q?\n\n0\n"),
+        ({"A": 0, "B": 7}, "Q?\n\nA. 0\nB. 7\n"),
+        ({"option_a": "4", "option_b": "7"}, "Q?\n\nA. 4\nB. 7\n"),
+        (
+            {"passage": "P.", "instruction": "Read.", "question": "Why?"},
+            "Read.\n\nP.\n\nQ?\n\nWhy?",
+        ),
     ],
 )
 def test_a_question_is_shown_with_its_parts(parts, shown, caplog):
     opening, _ = Math().reset(options={"task": {"prompt": "Q?", "answer": 42} | parts})
     assert opening.startswith(shown) and "42" not in opening
-    assert ("does not see these columns: hint" in caplog.text) == ("hint" in parts)
+    assert ("does not see these columns: Hint" in caplog.text) == ("Hint" in parts)
 
 
 def test_messages_get_the_parts_that_they_lack():
