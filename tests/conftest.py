@@ -3,6 +3,7 @@ import os
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 import json
+import signal
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -21,6 +22,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, the tests' runs would ignore it too
 
 
 @pytest.fixture(scope="session")
@@ -45,7 +47,7 @@ def two(tmp_path_factory):
 @pytest.fixture(scope="session")
 def real_data():
     if not os.environ.get("AGENTRL_TEST_DATA"):
-        pytest.skip("AGENTRL_TEST_DATA does not name a folder of real templates and tokenizers")
+        pytest.skip("AGENTRL_TEST_DATA does not name a folder of real data")
     return Path(os.environ["AGENTRL_TEST_DATA"])
 
 

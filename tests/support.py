@@ -11,6 +11,8 @@ import torch
 from agentrl_agents.chat import ChatAgent
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tokenizers import Regex
+from tokenizers.pre_tokenizers import Sequence, Split
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from typer.testing import CliRunner
 
@@ -133,7 +135,7 @@ class ScriptedEngine:
 
 
 def real_template(name):
-    return (Path(__file__).parents[1] / f".venv/trl/trl/chat_templates/{name}.jinja").read_text()
+    return Path(__file__).parents[1] / f".venv/trl/trl/chat_templates/{name}.jinja"
 
 
 def qwen_tokenizer(template):
@@ -142,9 +144,11 @@ def qwen_tokenizer(template):
         tokenizer = AutoTokenizer.from_pretrained(Path(data, "qwen3_tokenizer"))
     else:
         tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
+        backend, line_ends = tokenizer.backend_tokenizer, Split(Regex(r"\n+"), "isolated")
+        backend.pre_tokenizer = Sequence([line_ends, backend.pre_tokenizer])  # as Qwen's keeps them
         tags = ("think", "tool_call", "tool_response")
         tokenizer.add_tokens([f"<{slash}{tag}>" for tag in tags for slash in ("", "/")])
-    tokenizer.chat_template = real_template(template)
+    tokenizer.chat_template = real_template(template).read_text()
     return tokenizer
 
 

@@ -90,7 +90,7 @@ def _title_lines(text: str, delimiter: str | None, known: set[str], path: Path) 
         if found := known.intersection(names):
             # Two names for the question, as in `problem,question`, make no header.
             has_two_roles = len(found) > 1 and not found <= set(PROMPT_COLUMNS)
-            if not widest or len(names) > widest or has_two_roles:
+            if not widest or len(names) > widest or has_two_roles or found == known:
                 return number if widest else 0
             _log.warning(
                 "%s, line %d: '%s' is taken as a cell. If it is a header, delete the lines above.",

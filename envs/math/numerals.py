@@ -39,12 +39,14 @@ _ORNAMENT = re.compile(
     r"\\(?:text[a-z]{0,6}|mathrm|mbox)\s*\{[^{}\d]*\}|\^\{?\\circ\}?|\\?[$%]|\\[ ,;!]"
     r"|[\u00b0\u00a3\u00a5\u20ac]|(?<![^ /])[A-Za-z]+/?"
 )
+# As in "18 (in 2 days)", whose second number is no second answer.
+_ASIDE = re.compile(r"(?<=[ {])\((?:in|after|for|per|on|by|with|from|out of) [\w .,]{1,40}\)")
 _LONGEST_RESULT = 2000
 
 
 def plainly(text: str) -> str:
     """With each number in exact decimal digits, which math-verify does not misread."""
-    text = _SUPERSCRIPT.sub(lambda found: f"^{{{_decomposed(found)}}}", text)
+    text = _SUPERSCRIPT.sub(lambda found: f"^{{{_decomposed(found)}}}", _ASIDE.sub("", text))
     text = _VULGAR_FRACTION.sub(lambda f: _as_fraction(*_decomposed(f).split("\u2044")), text)
     text = _STARRED_POWER.sub(r"^{\1}", text.translate(_FULL_WIDTH))
     text = _THOUSANDS.sub(lambda found: re.sub(r"\D", "", found[0]), text)

@@ -31,7 +31,7 @@ class Apps:
         found = [
             record
             for record in self._world[app]
-            if any(wanted in str(value).casefold() for value in record.values())
+            if not wanted or any(wanted in str(value).casefold() for value in record.values())
         ]
         pages = max(1, math.ceil(len(found) / PAGE_SIZE))
         if page > pages:

@@ -46,10 +46,11 @@ _YEAR_START = datetime.date(2024, 1, 1)
 def make_world(seed: bytes, people: int) -> World:
     """About 22 records for each person."""
     rng = Random(seed)
+    days = [str(_YEAR_START + datetime.timedelta(day)) for day in range(min(366, people))]
 
     def day() -> str:
         """A few records a day at any size, so that joins on dates find something."""
-        return str(_YEAR_START + datetime.timedelta(rng.randrange(min(366, people))))
+        return rng.choice(days)
 
     def titles(kinds: list[str], count: int) -> list[str]:
         return [

@@ -67,10 +67,8 @@ def _parse_words(text: str, path: str) -> Words:
         if len(others) > 1 and all(map(is_word, others)):
             break  # the list has begun, and a later `word` is a mistake in it
         if names := [cell for cell in cells if cell.lower() == "word"]:
-            table = read_table(path, ["word"])
-            return _checked(
-                [(f"{path}, line {n}", row[names[0]].strip()) for n, row in table], path
-            )
+            table, name = read_table(path, ["word"]), names[0].strip()
+            return _checked([(f"{path}, line {n}", row[name].strip()) for n, row in table], path)
         if is_word(others[0]):
             break
     return _checked([(place, cell) for place, cells in rows for cell in cells if cell], path)

@@ -1,11 +1,10 @@
 from contextlib import closing
 from pathlib import Path
 
-from engines.test_ascend_launch import BOTH, TRAINERS, as_c_sees_them
-
 from agentrl.cluster.connection import connected
 from agentrl.config.loading import load_recipe
 from agentrl.model.ascend_setup import set_variables
+from tests.engines.test_ascend_launch import BOTH, TRAINERS, as_c_sees_them
 
 
 def test_a_rank_takes_its_nodes_value_then_the_users_then_ours(monkeypatch):

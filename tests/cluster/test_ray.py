@@ -11,12 +11,12 @@ from pathlib import Path
 
 import psutil
 import pytest
-from recipes.test_shipped_recipes import run_one_step
 from support import PLUGINS, read_metrics
 from watching import VLLM_PYTHON, running
 
 import agentrl
 from agentrl.cluster.connection import start_head, start_node
+from tests.recipes.test_shipped_recipes import run_one_step
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,6 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from engines.test_vllm_faults import engine_on
 from support import load_oracle, oracle_logprobs, read_metrics
 from watching import VLLM_PYTHON, running
 
@@ -21,6 +20,7 @@ from agentrl.engines.vllm.client import Client
 from agentrl.engines.vllm.launch import plan_launch
 from agentrl.engines.vllm.server import AttachedServer, LocalServer
 from agentrl.preflight.api import doctor
+from tests.engines.test_vllm_faults import engine_on
 
 
 @pytest.fixture(scope="module")

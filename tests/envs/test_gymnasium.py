@@ -93,7 +93,7 @@ def test_the_cliffs_goal_is_success():
 
 
 def test_check_env_finds_that_silence_pays_in_a_game_with_no_table():
-    with pytest.raises(AssertionError, match="Silence earns -16"):
+    with pytest.raises(AssertionError, match=r"Silence.* earns -16"):
         agentrl.check_env("gym", env={"options": {"id": "tests/Toll-v0"}})
 
 

@@ -166,7 +166,7 @@ def test_a_word_list_from_a_spreadsheet(text, tmp_path):
         ("Title\nWords\napple", "line 2: is 'words' a header"),
         ("crane\nword\nslate", "line 2: 'word'"),
         ("crane,slate,word\nabout,other,plane", "line 1: 'word'"),
-        ("id,word\nslate", "line 2: ''"),
+        ("id,word\nslate", "line 2: 1 cells"),
         ("My list\ncrane", "line 1: 'My list'"),
     ],
 )

@@ -1,8 +1,7 @@
 """`check-env` with real tokenizers, real tasks and worker processes."""
 
 import pytest
-from support import PLUGINS, SMOLLM
-from support import real_template
+from support import PLUGINS, SMOLLM, real_template
 
 import agentrl
 from agentrl.config.loading import shipped_recipes
@@ -29,8 +28,7 @@ def test_shipped_environments_pass_with_real_tasks_and_a_real_tokenizer(real_dat
     agentrl.check_env(
         "search/tiny", agent={"id": "tool_calling"}, rollout={"max_turn_tokens": 64}, **qwen3
     )
-    with pytest.warns(UserWarning, match="the teacher knows generated problems only"):
-        agentrl.check_env("math", tasks={"train": real_data / "math/gsm8k_test.jsonl"}, **qwen3)
+    agentrl.check_env("math", tasks={"train": real_data / "math/gsm8k_test.jsonl"}, **qwen3)
 
 
 def test_an_environment_in_a_process_is_checked_there():

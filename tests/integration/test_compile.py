@@ -1,12 +1,12 @@
-from engines.test_engine import assert_true_logprobs, generate, request, two_letters
 from support import episode_of, load_decoder, load_oracle
 from torch._dynamo.utils import counters
-from trainer.test_gradients import assert_same_gradients, gradients_of, oracle_gradients
 
 from agentrl.config.loss import LossConfig
 from agentrl.config.training import TrainerConfig
 from agentrl.engines.embedded import EmbeddedEngine
 from agentrl.model.compute import ComputeThread
+from tests.engines.test_engine import assert_true_logprobs, generate, request, two_letters
+from tests.trainer.test_gradients import assert_same_gradients, gradients_of, oracle_gradients
 
 
 def test_compiled_layers_give_transformers_gradients_at_any_length(tiny_model):

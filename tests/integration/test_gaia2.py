@@ -11,12 +11,11 @@ import jsonschema
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from recipes.test_shipped_recipes import run_one_step
-from support import read_metrics, write_lines, write_model
+from support import read_metrics, real_template, write_lines, write_model
 from transformers import AutoTokenizer
-from support import real_template
 
 import agentrl
+from tests.recipes.test_shipped_recipes import run_one_step
 
 ARE_PYTHON = Path(__file__).parents[2] / ".venv-are/bin/python"
 APPS = ["EmailClientV2", "MessagingAppV2", "CalendarApp", "ShoppingApp", "CabApp", "CityApp"]

@@ -4,9 +4,9 @@ import json
 import shutil
 import sys
 
-from recipes.test_installing import run
 from support import read_metrics
 from test_docs import BLOCK, ROOT
+from test_installing import run
 
 
 def test_a_new_package_installs_passes_its_checks_and_trains(tmp_path):

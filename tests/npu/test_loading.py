@@ -4,12 +4,11 @@ import os
 import subprocess
 import sys
 
-from engines.test_ascend_launch import BOTH, TRAINERS
-from preflight.test_doctor import ENGINE, install
-
 from agentrl.config.engine import EngineConfig
 from agentrl.preflight.installation import engines_python, this_python
 from agentrl.preflight.versions import check_engine, check_trainer
+from tests.engines.test_ascend_launch import BOTH, TRAINERS
+from tests.preflight.test_doctor import ENGINE, install
 
 SPY = r"""
 #define _GNU_SOURCE

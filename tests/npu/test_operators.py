@@ -6,7 +6,6 @@ import torch
 import torch_npu
 from host_operators import FORWARD, take_calls
 from support import episode_of, load_decoder, load_oracle, write_model
-from trainer.test_gradients import assert_same_gradients, gradients_of, oracle_gradients
 
 from agentrl import RunError
 from agentrl.config.loss import LossConfig
@@ -15,6 +14,7 @@ from agentrl.model.attention import Layout, Segment
 from agentrl.model.devices import kernels_for
 from agentrl.model.kernel_check import check_kernels, require_right_kernels
 from agentrl.model.sdpa import SdpaAttention
+from tests.trainer.test_gradients import assert_same_gradients, gradients_of, oracle_gradients
 
 CPU = torch.device("cpu")
 NAMES = list(KernelsConfig.model_fields)

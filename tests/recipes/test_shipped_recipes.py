@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 from huggingface_hub import constants
-from support import MOE, read_metrics, write_lines, write_model
+from support import MOE, write_lines, write_model
 
 import agentrl
 from agentrl import InputError
@@ -43,29 +43,27 @@ def run_one_step(name, tokenizer_from, tmp_path, **more):
     if recipe.tasks.train or recipe.tasks.eval:
         held_out = write_lines(tmp_path / "e.jsonl", [{"prompt": "3+1?", "answer": 4}])
         small["tasks"] = {"train": rows, "eval": held_out}
-    if (
-        recipe.env and recipe.env.id == "math"
-    ):  # a random model is never right, so this pays for length
-        (file := tmp_path / "reward.py").write_text(
-            "def score(rows):\n    return [{'overall': len(r['response']) / 99} for r in rows]\n"
-        )
-        small["env.options.reward_function"] = f"{file}:score"
     if recipe.trainer.mini_batch_tasks:
         small["trainer.mini_batch_tasks"] = 1
     if recipe.advantage.overlong_buffer:
         small["advantage.overlong_buffer"] = 8
-    agentrl.train(name, **small | more)
-    (line,) = read_metrics(tmp_path / "run")
+    with agentrl.Session(name, **small | more) as session:
+        groups = session.rollout(keep=lambda group: True)
+        for group in groups:  # a random model's episodes often earn alike
+            group[0].turns[-1].rewards["first"] = 10
+        session.score(groups)
+        session.credit(groups)
+        line = session.update(groups)
+        assert session.finish()["after"]["failed"] == 0
     assert line["failed"] == 0 and line["logprob_gap"] < 0.1
-    assert line["grad_norm"] > 0 or not line["groups_with_signal"]
+    assert line["grad_norm"] > 0 and line["groups_with_signal"] == 2
     return line
 
 
 # The other has an integration test, since it needs a Python of its own.
 @pytest.mark.parametrize("name", [n for n in shipped_recipes() if n != "gaia2/qwen3-4b"])
 def test_one_step(name, tiny_model, tmp_path):
-    line = run_one_step(name, tiny_model, tmp_path)
-    assert line["grad_norm"] > 0 or not re.search(r"qwen", name)
+    run_one_step(name, tiny_model, tmp_path)
 
 
 @pytest.mark.parametrize("name", shipped_recipes())

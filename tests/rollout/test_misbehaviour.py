@@ -165,7 +165,7 @@ def test_half_of_a_wrong_answer_is_not_a_right_one(saying):
 
 def test_length_is_charged_against_the_room_that_a_reply_had(saying):
     (turn,) = saying(RAMBLING, PaysAtTheEnd, max_turn_tokens=96, max_context=96).turns
-    turn.rewards = {"overlong": 0.25}  # an environment's own part of that name
+    turn.add_reward(0, {"overlong": 0.25})  # an environment's own part of that name
     for _ in range(2):
         OverlongPenalty(96, buffer=24, factor=1).charge(turn)
     assert len(turn.sampled_ids) < 96 and turn.reward == -1 and turn.rewards["overlong"] == -0.75
@@ -210,7 +210,7 @@ class Counting(agentrl.Env):
         bonus = {
             "Silence": 2 * (not action),
             "Rambling": 2 * action.cut_off,
-            "Padding": 0.5 * (len(action) > 50 and not action.cut_off),
+            "Padding": 0.5 * (len(action) > 50 and not action.cut_off and said != ["7"]),
         }
         info = {"success": said == ["7"]}
         return "Well.", reward + bonus.get(self.flaw, 0), over or said == ["7"], False, info
