@@ -92,7 +92,7 @@ def read_tasks(config: TasksConfig, split: Split, first_order: bool = False) -> 
         for place in ([places] if isinstance(places, str) else places)
         for file in open_tasks(place, part, known, objections.append)
     ]
-    if split == "train" and config.eval is None and len(files) > 1:
+    if split == "train" and config.eval is None and not objections:
         objections += unnamed_test_files(places, [name for name, _ in files])
     names = Counter(Path(name).name for name in dict(files))
     for name, rows in files:
