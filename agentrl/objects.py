@@ -1,8 +1,11 @@
 """Python objects that a recipe was given in place of names. The recipe itself stays plain data."""
 
+import json
 import re
 import sys
+import zlib
 from collections.abc import Mapping
+from functools import partial
 
 from agentrl.errors import InputError
 
@@ -21,6 +24,9 @@ def name_for(value: object, neighbours: dict[str, object], label: str | None = N
     is_importable = isinstance(module, str) and not module.startswith(("__main__", "_agentrl"))
     if own and is_importable and getattr(sys.modules.get(module), own, None) is value:
         return f"{module}:{own}"
+    if isinstance(value, partial):  # its arguments are part of the recipe
+        arguments = json.dumps([value.args, value.keywords], default=lambda of: type(of).__name__)
+        own = f"{getattr(value.func, '__name__', '')}_{zlib.crc32(arguments.encode()):x}"
     name = _PREFIX + re.sub(r"\W", "", label or own or type(value).__name__)
     while neighbours.setdefault(name, value) is not value:
         name += "_"
@@ -28,11 +34,13 @@ def name_for(value: object, neighbours: dict[str, object], label: str | None = N
     return name
 
 
-def object_named(key: str, name: str, as_a_file: str = "file.py:Name") -> object:
+def object_named(key: str, name: str, is_code: bool = True) -> object:
     if name not in OBJECTS:
+        own = name.removeprefix(_PREFIX)
+        other_way = f", or save it in a file and set {key}=file.py:{own}" if is_code else "."
         raise InputError(
-            f"{key}: the run was given {name.removeprefix(_PREFIX)} as a Python object, which is "
-            f"not stored. Pass it again from Python, or save it and set {key}={as_a_file}"
+            f"{key}: the run was given {own} as a Python object, which is not stored. "
+            f"Pass it again from Python{other_way}"
         )
     return OBJECTS[name]
 

@@ -22,8 +22,9 @@ from agentrl.advantages.trajectory import (
 from agentrl.config.credit import SHARED_OPTIONS, AdvantageConfig
 from agentrl.config.problems import explain
 from agentrl.config.schema import Recipe
+from agentrl.env.worker_main import raised
 from agentrl.episode import Episode, Group, played, played_turns
-from agentrl.errors import InputError, describe
+from agentrl.errors import InputError
 from agentrl.plugins import check_option_names, load_plugin
 
 
@@ -54,7 +55,7 @@ class Estimator:
         try:
             result = self.function(filled, **self.options) if filled else []
         except Exception as error:
-            raise InputError(f"The estimator {self.name} raised {describe(error)}") from error
+            raise InputError(f"The estimator {self.name} {raised(error)}") from error
         checked = iter(self._checked(result, filled))
         return [next(checked) if group else [] for group in groups]
 

@@ -31,7 +31,7 @@ def plain(value: Any, key: str, objects: dict[str, object]) -> Any:
         return name_for(value, objects)
     if outside_mix(key) in ROWS_KEYS and isinstance(value, Iterable) and not isinstance(value, str):
         items = list(value)
-        if any(isinstance(item, Mapping) for item in items):
+        if any(isinstance(item, Mapping | list) for item in items):
             return _name_for_rows(items, key)
         if not isinstance(value, list | tuple):
             raise InputError(f"{key}: give a file's name, or a list with a dict for each row.")
@@ -51,7 +51,7 @@ def json_rows(rows: Iterable[object], key: str) -> list[dict[str, Any]]:
     copies = []
     for number, row in enumerate(rows, start=1):
         if not isinstance(row, Mapping):
-            raise InputError(f"{key}, row {number}: expected a dict, as in {{'prompt': ...}}.")
+            raise InputError(f"{key}, row {number}: expected a dict, got a {type(row).__name__}.")
         try:
             copies.append(to_jsonable_python(dict(row), fallback=lambda array: array.tolist()))
         except (AttributeError, ValueError) as error:

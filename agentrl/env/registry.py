@@ -14,7 +14,6 @@ from agentrl.config.playing import EnvConfig
 from agentrl.errors import InputError, suggest
 from agentrl.objects import is_object_name
 from agentrl.plugins import check_option_names, import_source, load_plugin
-from agentrl.textfiles import read_text
 
 EnvClass = TypeVar("EnvClass", bound=type[gymnasium.Env[Any, Any]])
 EnvFactory = Callable[[], Any]
@@ -94,11 +93,11 @@ def _importable(creator: Any, config: EnvConfig) -> str:
     module, name = sys.modules.get(creator.__module__), getattr(creator, "__qualname__", "<")
     has_name = not creator.__module__.startswith(("__main__", "_agentrl"))
     source = creator.__module__ if has_name else getattr(module, "__file__", None)
-    # Without its guard, a script would start its run again in each process that imports it.
-    runs_again = creator.__module__ == "__main__" and source and "__main__" not in read_text(source)
-    if source is None or runs_again or getattr(module, name, None) is not creator:
+    # A script would run again there, and without what it set under its `__main__` guard.
+    is_in_script = is_object_name(config.id) and creator.__module__ == "__main__"
+    if source is None or is_in_script or getattr(module, name, None) is not creator:
         raise InputError(
             f"env.runs_in: another process cannot import {config.id}. Define it at the top level "
-            "of a file of its own, or set env.runs_in=thread."
+            "of a module, apart from your script, or set env.runs_in=thread."
         )
     return f"{source}:{name}"

@@ -74,7 +74,7 @@ def unnamed_test_files(places: str | list[str], files: list[str]) -> list[str]:
 
 def given_rows(key: str, name: str) -> Rows:
     """Those that a recipe was given from Python."""
-    return enumerate(cast(list[dict[str, Any]], object_named(key, name, "FILE")), start=1)
+    return enumerate(cast(list[dict[str, Any]], object_named(key, name, is_code=False)), start=1)
 
 
 def _is_task_file(file: Path, folder: Path) -> bool:

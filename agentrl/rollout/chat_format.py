@@ -13,7 +13,7 @@ from typing import Any
 from agentrl.episode import Action, Message, ToolCall
 from agentrl.errors import InputError, describe
 from agentrl.rollout.encoder import REPLY_SLOT, ChatEncoder
-from agentrl.rollout.reply_format import THINK_TAGS, Reply, ReplyFormat
+from agentrl.rollout.reply_format import THINK_TAGS, Reply, reply_format_of
 
 REPLY = Message("assistant", "")
 """In a chat that is given to `ChatFormat`, this very object stands for a sampled reply."""
@@ -32,14 +32,9 @@ _SOME_TOOLS: Tools = [{"type": "function", "function": _A_TOOL}]
 
 
 class ChatFormat:
-    def __init__(
-        self,
-        tokenizer: Any,
-        eos_ids: frozenset[int],
-        options: Mapping[str, Any],
-        replies: ReplyFormat = THINK_TAGS,
-    ) -> None:
-        self._tokenizer, self.replies = tokenizer, replies
+    def __init__(self, tokenizer: Any, eos_ids: frozenset[int], options: Mapping[str, Any]) -> None:
+        self._tokenizer = tokenizer
+        self.replies = reply_format_of(str(tokenizer.chat_template))
         self._options = options
         variables = set(re.findall(r"\w+", str(tokenizer.chat_template)))
         if unknown := sorted(options.keys() - variables):
@@ -110,6 +105,9 @@ class ChatFormat:
 
     def written_reply(self, text: str) -> list[int]:
         """The ids that the model would have to sample to say `text`, with a stop token."""
+        if self.replies is not THINK_TAGS:
+            written = THINK_TAGS.parse(text)
+            text = self.replies.render(written.answer, THINK_TAGS.reasoning(written))
         content = self._encoder.escape(text, only_special=True)
         whole = self._render([_QUESTION, {"role": "assistant", "content": content}], prompt=False)
         if whole.startswith(self._prompt):

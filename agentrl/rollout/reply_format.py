@@ -54,6 +54,12 @@ class ReplyFormat:
 
 
 THINK_TAGS = ReplyFormat()
+"""Also the form of a reply that was written for no model in particular."""
+_FORMATS = (THINK_TAGS, ReplyFormat("[THINK]", "[/THINK]"))
+
+
+def reply_format_of(chat_template: str) -> ReplyFormat:
+    return next((each for each in _FORMATS if each.close in chat_template), THINK_TAGS)
 
 
 def strip_reasoning(text: str) -> str:

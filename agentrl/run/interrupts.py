@@ -1,6 +1,7 @@
 """Running coroutines for a synchronous caller, so that a signal lets them save first."""
 
 import asyncio
+import os
 import signal
 import sys
 import threading
@@ -24,43 +25,59 @@ class InterruptibleLoop:
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
         self._usual: dict[signal.Signals, Any] = {}
         self._task: asyncio.Task[Any] | None = None
-        self._signalled = self._closing = False
+        self._signalled = self._cancels = self._owes_interrupt = False
+        self._process = os.getpid()
 
-    def run(self, work: Coroutine[Any, Any, T]) -> T:
-        """A signal cancels the work, and is raised once that has ended."""
-        self._signalled = False
+    def run(self, work: Coroutine[Any, Any, T], to_its_end: bool = False) -> T:
+        """A signal cancels the work. `to_its_end`, the work returns, and the next call raises."""
+        if self._owes_interrupt:
+            work.close()
+            self._interrupt_if_owed()
+        self._signalled, self._cancels = False, not to_its_end
         self._listen()  # again each time: a notebook sets its own handler for each cell
-        return self._run(work)
+        result = self._run(work)
+        if not to_its_end:
+            self._interrupt_if_owed()  # it came too late to cancel
+        return result
 
     def close(self, last: Coroutine[Any, Any, None] | None = None) -> None:
         """No first signal cancels `last`."""
-        self._closing = True
+        self._cancels = False
         try:
             if last is not None:
                 self._run(last)
         finally:
             self._restore(*_SIGNALS)
             _outside_any_loop(self._runner.close)
+        self._interrupt_if_owed()
 
     def _run(self, work: Coroutine[Any, Any, T]) -> T:
-        loop, was_signalled = self._runner.get_loop(), self._signalled
+        loop = self._runner.get_loop()
         self._task = task = loop.create_task(work)
         try:
-            result = _outside_any_loop(lambda: loop.run_until_complete(task))
-        except asyncio.CancelledError:
-            raise KeyboardInterrupt from None
+            return _outside_any_loop(lambda: loop.run_until_complete(task))
+        except BaseException as error:
+            self._owes_interrupt = False
+            if isinstance(error, asyncio.CancelledError):
+                raise KeyboardInterrupt from None
+            raise
         finally:
             self._task = None
-        if self._signalled and not was_signalled:  # too late to cancel it
+
+    def _interrupt_if_owed(self) -> None:
+        if self._owes_interrupt:
+            self._owes_interrupt = False
             raise KeyboardInterrupt
-        return result
 
     def _listen(self) -> None:
         for number in _SIGNALS if _in_main_thread() else ():
             usual = signal.getsignal(number)
             under_nohup = number is signal.SIGHUP and usual is signal.SIG_IGN
             if usual not in (self._on_signal, None) and not under_nohup:
-                self._usual[number] = signal.signal(number, self._on_signal)
+                other = getattr(usual, "__self__", None)  # another session's may be gone by then
+                is_ours = isinstance(other, InterruptibleLoop)
+                self._usual[number] = other._usual[number] if other and is_ours else usual
+                signal.signal(number, self._on_signal)
 
     def _restore(self, *numbers: signal.Signals) -> None:
         for number in numbers if _in_main_thread() else ():
@@ -68,16 +85,21 @@ class InterruptibleLoop:
                 signal.signal(number, self._usual[number])
 
     def _on_signal(self, number: int, frame: object) -> None:
+        if os.getpid() != self._process:  # a forked child has nothing to save
+            self._restore(*_SIGNALS)
+            signal.raise_signal(number)
+            return
         if self._signalled and number == signal.SIGHUP:  # the shell and the kernel each send one
             return
         self._signalled = True
         self._restore(signal.SIGINT, signal.SIGTERM)
         if self._task is None:
             raise KeyboardInterrupt
-        if not self._closing:
+        self._owes_interrupt = True
+        if self._cancels:
             self._task.get_loop().call_soon_threadsafe(self._task.cancel)
         with suppress(OSError, RuntimeError):  # nobody may be reading any more
-            print("Stopping. Whole steps are saved first.", file=sys.stderr)
+            print("Stopping. Whole steps are saved as the run closes.", file=sys.stderr)
 
 
 def run_interruptibly(work: Coroutine[Any, Any, T]) -> T:

@@ -47,7 +47,8 @@ class MixedEnv:
 async def make_mixed_env(recipe: Recipe, needs_teacher: bool) -> MixedEnv:
     """It starts no process until it plays."""
     if recipe.env is None:
-        raise InputError("env.id: required, but not set.")
+        hint = " Only `sft` reads sft.chats." if recipe.sft.chats else ""
+        raise InputError(f"env.id: required, but not set.{hint}")
     function = agent_function(recipe, needs_teacher)
     pool = None if function else await checked_pool(recipe, needs_teacher)
     make_agent = agent_factory(recipe.agent)

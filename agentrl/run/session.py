@@ -1,5 +1,6 @@
 """A training run, one stage at a time. RL and SFT differ only in who plays, and in the loss."""
 
+import os
 import threading
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from contextlib import AsyncExitStack
@@ -10,15 +11,15 @@ from agentrl.episode import Episode, Group
 from agentrl.errors import InputError
 from agentrl.metrics.statistics import Evaluation
 from agentrl.metrics.terminal import Display
-from agentrl.run.given import GivenTasks, checked_groups
 from agentrl.run.interrupts import InterruptibleLoop
 from agentrl.run.record import RunRecord, Summary
+from agentrl.run.session_inputs import GivenTasks, checked_groups
 from agentrl.run.setup import make_setup
 from agentrl.run.stages import credit
 from agentrl.store.saved_run import Metrics
 
 if TYPE_CHECKING:  # it imports torch
-    from agentrl.run.stages.running import RunningStages
+    from agentrl.run.stage_runner import StageRunner
 
 T = TypeVar("T")
 
@@ -34,10 +35,12 @@ class Session:
     def __init__(
         self, recipe: RecipeSource, command: Literal["train", "sft"] = "train", /, **overrides: Any
     ) -> None:
-        if command not in ("train", "sft"):
-            raise InputError("After the recipe comes 'sft', or overrides as keywords.")
+        if command not in ("train", "sft") or "command" in overrides:
+            raise InputError(
+                'Write Session(recipe, key=value) or Session(recipe, "sft", key=value).'
+            )
         self._loop, self._opened, self._display = InterruptibleLoop(), AsyncExitStack(), Display()
-        self._stages: RunningStages | None = None  # a finished run loads no model
+        self._stages: StageRunner | None = None  # a finished run loads no model
         self._summary: Summary | None = None
         self._is_closed = False
         try:
@@ -61,6 +64,10 @@ class Session:
         """Your own JSON data, which checkpoints keep."""
         return self._record.state
 
+    @state.setter
+    def state(self, state: dict[str, Any]) -> None:
+        self._record.state = dict(state)
+
     @property
     def tasks(self) -> Any:
         """Copies of the training rows, or None if tasks are seeds. For a mix, a dict of those."""
@@ -70,9 +77,9 @@ class Session:
     def rollout(
         self, *, tasks: GivenTasks | None = None, keep: Callable[[Group], bool] | None = None
     ) -> list[Group]:
-        """Play the next tasks, or `tasks`. Returns a group for each, without failed episodes.
+        """Play the next tasks, or `tasks`. Returns their groups, without failed episodes.
 
-        A group that `keep` rejects is replaced, unless the tasks are your own.
+        A group that is then empty, or that `keep` rejects, is replaced, unless you gave `tasks`.
         """
         if self.finished:
             raise InputError(
@@ -92,9 +99,12 @@ class Session:
         credit.assign(self._setup, checked_groups("credit", groups), played)
 
     def update(self, groups: Groups) -> Metrics:
-        """Train on exactly these, store the step, and save if that is due. Returns its metrics."""
+        """Train on exactly these, store the step, and save if that is due. Returns its metrics.
+
+        An interrupt waits for the next call, so that the rest of the loop's body runs too.
+        """
         stages = self._running("update")
-        return self._call(stages.update(checked_groups("update", groups)))
+        return self._call(stages.update(checked_groups("update", groups)), to_its_end=True)
 
     def evaluate(self) -> Evaluation:
         """The current weights on the evaluation tasks. A step is evaluated once, and stored."""
@@ -116,7 +126,7 @@ class Session:
         self._require_open("save")
         self._note_between_steps()
         if self._stages is not None:
-            self._call(self._stages.save())
+            self._call(self._stages.save(), to_its_end=True)
 
     def finish(self) -> Summary:
         """Save, export and evaluate, even before the last step. Returns the summary."""
@@ -150,14 +160,14 @@ class Session:
             self._record = self._opened.enter_context(RunRecord.opened(setup, self._display))
             self._setup = self._record.setup
             if not self._record.is_complete:
-                from agentrl.run.stages.running import open_stages
+                from agentrl.run.stage_runner import open_stages
 
                 self._stages = await self._opened.enter_async_context(open_stages(self._record))
         self._opened.callback(self._note_between_steps)
 
-    def _call(self, work: Coroutine[Any, Any, T]) -> T:
+    def _call(self, work: Coroutine[Any, Any, T], to_its_end: bool = False) -> T:
         with self._display.live():
-            return self._loop.run(work)
+            return self._loop.run(work, to_its_end)
 
     @property
     def _step_has_begun(self) -> bool:
@@ -172,7 +182,7 @@ class Session:
         if self._is_closed:
             raise InputError(f"{call}: the session is closed. A new Session resumes the run.")
 
-    def _running(self, call: str, within_a_step: bool = True) -> "RunningStages":
+    def _running(self, call: str, within_a_step: bool = True) -> "StageRunner":
         self._require_open(call)
         if self._stages is None or self._summary is not None:
             raise InputError(f"{call}: the run is finished.")
@@ -194,3 +204,4 @@ def _close_the_rest() -> None:
 _OPEN: set[Session] = set()
 # With `atexit` it would be too late: the threads that save have been shut down by then.
 threading._register_atexit(_close_the_rest)  # type: ignore[attr-defined]
+os.register_at_fork(after_in_child=_OPEN.clear)  # a forked child runs that hook too

@@ -91,7 +91,10 @@ def episode_files(folder: Path) -> list[tuple[int, Path]]:
 
 
 def write_episodes(path: Path, episodes: Sequence[Episode]) -> None:
-    table = pa.Table.from_pylist([_episode_row(episode) for episode in episodes], _SCHEMA)
+    try:
+        table = pa.Table.from_pylist([_episode_row(episode) for episode in episodes], _SCHEMA)
+    except (pa.ArrowException, TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"A field of an episode holds what cannot be stored: {error}") from error
     with replacing(path) as partial:
         pq.write_table(table, partial, compression="zstd")
 

@@ -171,11 +171,14 @@ class RunFolder:
             heading = (
                 f"{self.path} holds a run of another recipe. Choose another run.dir, or match:"
             )
+            if any("'object:" in difference for difference in differences):
+                differences.append("An object: is passed from Python. Pass the same one again.")
             raise InputError("\n".join([heading, *differences]))
 
 
 def _may_change(key: str, old: object, new: object) -> bool:
-    has_moved_to_a_file = is_object_name(old) and isinstance(new, str) and not is_object_name(new)
+    is_namesake = str(old).rpartition(":")[1:] == str(new).rpartition(":")[1:]
+    has_moved_to_a_file = is_object_name(old) and is_namesake
     return has_moved_to_a_file or outside_mix(key).startswith(_MAY_CHANGE)
 
 

@@ -1,4 +1,4 @@
-"""Dealing micro-batches to ranks. Every rank has all the rows, and comes to the same plan."""
+"""Assigning micro-batches to ranks. Every rank has all the rows, and comes to the same plan."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class RankBatches(Generic[R]):
         return map(expand, self.own)
 
 
-def deal(rows: Sequence[R], model: Decoder, config: TrainerConfig) -> RankBatches[R]:
+def rank_batches(rows: Sequence[R], model: Decoder, config: TrainerConfig) -> RankBatches[R]:
     longest = max((len(row.ids) for row in rows), default=0)
     mesh, free = model.mesh, free_bytes(model.device)
     kind = cast(DeviceKind, model.device.type)

@@ -13,7 +13,7 @@ from agentrl.episode import Ending, Episode, Group, played
 from agentrl.model.attention import Ints
 from agentrl.model.decoder import Decoder
 from agentrl.trainer import head
-from agentrl.trainer.balancing import RankBatches, deal
+from agentrl.trainer.balancing import RankBatches, rank_batches
 from agentrl.trainer.optimizer import Optimizer
 from agentrl.trainer.packing import by_row
 from agentrl.trainer.report import mean
@@ -41,7 +41,7 @@ class Critic:
         episodes = played(groups)
         ends = np.cumsum([len(episode.turns) + 1 for episode in episodes], dtype=np.int64)
         found = np.zeros(ends.max(initial=0))
-        for batch in self._deal(episodes):
+        for batch in self._batches(episodes):
             for row, values in by_row(batch, head.values(self._model, batch)):
                 wanted = (row.is_start == 1) | np.isin(row.places + 1, ends)
                 found[row.places[wanted]] = values[wanted]
@@ -54,7 +54,9 @@ class Critic:
         batches = []
         for start in range(0, len(groups), size):
             if episodes := played(groups[start : start + size]):
-                batches.append((self._deal(episodes), np.concatenate([*map(_targets, episodes)])))
+                batches.append(
+                    (self._batches(episodes), np.concatenate([*map(_targets, episodes)]))
+                )
         losses, norms = [], []
         for rows, wanted in batches * self._config.passes:
             count = sum(np.isfinite(wanted[b.row.places]).sum() for t in rows.trees for b in t)
@@ -69,7 +71,7 @@ class Critic:
             norms.append(self.optimizer.step(lr))
         return {"loss": mean(losses), "grad_norm": mean(norms)}
 
-    def _deal(self, episodes: Sequence[Episode]) -> RankBatches[_Row]:
+    def _batches(self, episodes: Sequence[Episode]) -> RankBatches[_Row]:
         rows = []
         firsts = accumulate((len(episode.turns) + 1 for episode in episodes), initial=0)
         for episode, place in zip(episodes, firsts, strict=False):
@@ -85,7 +87,7 @@ class Critic:
                     is_start=np.repeat([1, 0], len(turns)),
                 )
                 rows.append(row)
-        return deal(rows, self._model, self._config)
+        return rank_batches(rows, self._model, self._config)
 
 
 def _targets(episode: Episode) -> list[float]:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from agentrl.config.loss import BUILT_IN_CLIPS, LossConfig
-from agentrl.errors import InputError, describe
+from agentrl.env.worker_main import raised
+from agentrl.errors import InputError
 from agentrl.plugins import check_option_names, load_plugin
 
 _MAX_EXPONENT = 20.0
@@ -120,7 +121,7 @@ def _users(config: LossConfig) -> Callable[[Tokens], Loss]:
         try:
             values = function(tokens, **config.options)
         except Exception as error:
-            raise InputError(f"The loss {name} raised {describe(error)}") from error
+            raise InputError(f"The loss {name} {raised(error)}") from error
         if not isinstance(values, Tensor) or values.shape != tokens.logprobs.shape:
             raise InputError(f"The loss {name} must return a tensor with a loss for each token.")
         if tokens.logprobs.requires_grad and not values.requires_grad:

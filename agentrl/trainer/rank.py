@@ -142,8 +142,9 @@ class Rank:
             report.critic = self._critic.update(groups, schedule * peak)
         return report
 
-    def is_as_before(self) -> bool:
-        """After an update that raised: whether the last step's state is still whole."""
+    def abandon_update(self) -> bool:
+        """After one that raised. Returns whether the last step's state is still whole."""
+        self.trainer.optimizer.clear()
         # FSDP is left in the middle of a pass.
         return not (self.trainer.optimizer.has_moved or self._setup.is_sharded)
 

@@ -15,7 +15,7 @@ from agentrl.config.training import TrainerConfig
 from agentrl.engines.protocol import PLAIN, Sampling
 from agentrl.episode import Group, played
 from agentrl.model.decoder import Decoder
-from agentrl.trainer.balancing import RankBatches, deal
+from agentrl.trainer.balancing import RankBatches, rank_batches
 from agentrl.trainer.head import Scores, score
 from agentrl.trainer.losses import PolicyLoss, Tokens, likelihood_loss
 from agentrl.trainer.optimizer import Optimizer
@@ -54,12 +54,12 @@ class Trainer:
             mini_batch(groups[start : start + size], self._loss)
             for start in range(0, len(groups), size)
         ]
-        deals = [self._deal(batch.rows) for batch in batches if batch.rows]
+        planned = [self._batches(batch.rows) for batch in batches if batch.rows]
         if self._loss is not None:
-            report.total = self._score_before_updating(deals, groups)
+            report.total = self._score_before_updating(planned, groups)
         report.counters.skipped_rows = sum(batch.skipped_rows for batch in batches)
-        report.gap_too_wide = not deals and (report.total.gap or 0) > self._max_gap
-        for number, rows in enumerate(deals * self._config.passes):
+        report.gap_too_wide = not planned and (report.total.gap or 0) > self._max_gap
+        for number, rows in enumerate(planned * self._config.passes):
             tally = self._accumulate_gradient(rows, weights_moved=number > 0)
             report.total = Tally.sum_of([report.total, tally])
             report.losses.append(tally.loss)
@@ -86,7 +86,7 @@ class Trainer:
         for ids, turns in (row for episode in played(groups) for row in turns_by_row(episode)):
             rows.append(row_of(ids, turns, sequences=range(count, count + len(turns))))
             count += len(turns)
-        for batch in self._deal(rows):
+        for batch in self._batches(rows):
             for row, own in by_row(batch, score(model, batch, self._sampling.temperature).logprobs):
                 numbers, starts = np.unique(row.sequences, return_index=True)
                 found |= zip(numbers.tolist(), np.split(own, starts[1:]), strict=True)
@@ -149,25 +149,25 @@ class Trainer:
 
     @torch.no_grad()
     def _score_before_updating(
-        self, deals: list[RankBatches[Row]], groups: Sequence[Group]
+        self, planned: list[RankBatches[Row]], groups: Sequence[Group]
     ) -> Tally:
         """The passes without gradients, each only where something needs it."""
         assert self._loss is not None
         # The first mini-batch is trained on the old weights, so it scores itself.
-        tally, unscored = Tally(), deals[1:]
-        if not deals:  # nothing to train, but the gap to the engine is measured on every step
+        tally, unscored = Tally(), planned[1:]
+        if not planned:  # nothing to train, but the gap to the engine is measured on every step
             first = islice((row for group in groups for ep in group for row in turns_by_row(ep)), 1)
-            unscored = [self._deal([row_of(ids, turns[:1]) for ids, turns in first])]
+            unscored = [self._batches([row_of(ids, turns[:1]) for ids, turns in first])]
         for batch in (batch for rows in unscored for batch in rows):
             self._record_old_logprobs(batch, self._score_policy(_counted(batch, tally)), tally)
         if self._reference is not None and self._loss.kl_in == "loss":
-            self._score_reference(deals, tally)
+            self._score_reference(planned, tally)
         return Tally.sum_of(self._model.mesh.from_data_ranks(tally))
 
-    def _score_reference(self, deals: list[RankBatches[Row]], tally: Tally) -> None:
+    def _score_reference(self, planned: list[RankBatches[Row]], tally: Tally) -> None:
         assert self._reference is not None
         with self._reference() as reference:
-            for batch in (batch for rows in deals for batch in rows):
+            for batch in (batch for rows in planned for batch in rows):
                 scores = score(reference, _counted(batch, tally), self._sampling.temperature)
                 for row, logprobs in by_row(batch, scores.logprobs):
                     row.reference_logprobs = logprobs
@@ -203,8 +203,8 @@ class Trainer:
             if row.engine_drawn_logprobs is not None:
                 row.engine_log_ratio = drawn - row.engine_drawn_logprobs
 
-    def _deal(self, rows: Sequence[Row]) -> RankBatches[Row]:
-        return deal(rows, self._model, self._config)
+    def _batches(self, rows: Sequence[Row]) -> RankBatches[Row]:
+        return rank_batches(rows, self._model, self._config)
 
     def _joined(self, arrays: Sequence[Any]) -> Tensor:
         return torch.tensor(np.concatenate(arrays), dtype=torch.float32, device=self._model.device)

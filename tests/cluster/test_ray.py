@@ -154,3 +154,26 @@ def test_two_runs_start_their_rays_at_once_and_stop_while_starting(recipe, tmp_p
 def test_a_cluster_that_is_not_there(recipe):
     with pytest.raises(agentrl.RunError, match=r"nothing answers at 127\.0\.0\.1:9"):
         agentrl.train(recipe, cluster={"address": "127.0.0.1:9"})
+
+
+def test_a_users_loop_and_a_loss_from_a_notebook_train_alike_on_two_ranks(recipe, tmp_path):
+    scale = 2.0
+
+    def weighted(tokens):
+        return -scale * tokens.ratio * tokens.advantages * tokens.columns["mine"]
+
+    def first_step(**overrides):
+        with agentrl.Session(recipe, eval={"tasks": 0}, **overrides) as session:
+            groups = [group[1:] for group in session.rollout()]
+            session.score(groups)
+            session.credit(groups)
+            for turn in (turn for group in groups for episode in group for turn in episode.turns):
+                turn.columns["mine"] = range(len(turn.sampled_ids))
+            return session.update(groups)
+
+    recipe["loss"] = {"policy": weighted, "kl": 0.1, "kl_in": "reward"}
+    recipe["advantage"] = {"estimator": "turn_gae"}
+    alone = first_step()
+    sharded = first_step(trainer={"parallel": {"fsdp": 2}}, run={"dir": tmp_path / "sharded"})
+    for name in ("grad_norm", "critic/loss"):
+        assert sharded[name] == pytest.approx(alone[name], rel=1e-4) and alone[name] > 0

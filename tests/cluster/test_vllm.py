@@ -148,7 +148,7 @@ def test_an_update_while_a_request_runs_on_a_cached_prompt(attached, player, tmp
             crowd = [Request(prompt, 110, seed, Sampling()) for seed in range(16)]
             replies = asyncio.gather(*map(engine.generate, crowd))
             await asyncio.sleep(0.3)
-            weights = engine.sync._weights.team.rank.model
+            weights = engine.sync._weights.trainers.rank.model
             models = [load_oracle(player), load_oracle(player)]
             models[0].load_state_dict(dict(weights.whole_tensors(models[0].dtype)), strict=False)
             change(1.5, "layers.0.attention.qkv_linear.wv.weight")  # which changes what is cached

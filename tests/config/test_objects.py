@@ -1,5 +1,7 @@
 """Classes, functions and rows in a recipe, in place of names."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from plugins import Vowels
@@ -40,7 +42,7 @@ def test_objects_train_as_their_names_do_and_a_stored_run_asks_for_them(recipe, 
     assert same_weights(tmp_path / "run", tmp_path / "named")
 
     OBJECTS.clear()  # as in another process
-    with pytest.raises(InputError, match=r"given Game as a Python object.*env\.id=file\.py:Name"):
+    with pytest.raises(InputError, match=r"given Game as a Python object.*env\.id=file\.py:Game"):
         command("ground-truth", tmp_path / "run")
     assert "of 2 turns" in command(
         "ground-truth",
@@ -50,7 +52,10 @@ def test_objects_train_as_their_names_do_and_a_stored_run_asks_for_them(recipe, 
     )
     with pytest.raises(InputError, match=r"another recipe.*\n  tasks\.train"):
         agentrl.train(recipe, **objects, **{"tasks.train": [{"n": 5}]})
-    in_a_file = objects | {"env.id": recipe["env"]["id"], "run.steps": 3}
+    with pytest.raises(InputError, match=r"'object:centred' there, 'grpo' here\n.*Pass the same"):
+        agentrl.train(recipe, **objects | {"advantage.estimator": "grpo"})
+    (tmp_path / "game.py").write_text("from plugins import Vowels as Game\n")
+    in_a_file = objects | {"env.id": f"{tmp_path}/game.py:Game", "run.steps": 3}
     assert agentrl.train(recipe, **in_a_file)["steps"] == 3
 
 
@@ -76,3 +81,10 @@ def test_each_object_of_a_recipe_has_a_name_of_its_own():
 def test_what_cannot_stand_for_a_name_is_refused(recipe, overrides, message):
     with pytest.raises(InputError, match=message):
         agentrl.train(recipe, **overrides)
+
+
+def test_a_partials_arguments_are_part_of_its_name():
+    def name(scale):
+        return load_recipe({"model": {"path": "x"}, "env": {"id": partial(Vowels, scale)}}).env.id
+
+    assert name(1) == name(1) != name(-1)

@@ -2,6 +2,8 @@
 
 import asyncio
 import shutil
+import signal
+import threading
 from collections import Counter
 from contextlib import aclosing, asynccontextmanager
 from itertools import count
@@ -460,3 +462,21 @@ def test_a_server_with_other_weights_is_not_scored_as_the_model(recipe, tiny_mod
             agentrl.evaluate(recipe)
     finally:
         server.stop()
+
+
+def test_an_interrupt_while_the_engine_falls_asleep_leaves_the_session_usable(servers, recipe):
+    async def interrupt(route, body):
+        if route == "/sleep" and armed:
+            armed.clear()
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            await asyncio.sleep(0.2)
+
+    armed, servers.options = [], {"fault": interrupt}
+    colocated = {"placement": {"trainer,engine": "all"}}
+    with agentrl.Session(recipe, cluster=colocated, eval={"tasks": 0}) as session:
+        groups = session.rollout()
+        armed.append(True)
+        with pytest.raises(KeyboardInterrupt):
+            session.score(groups)
+        session.credit(groups := groups + session.rollout())
+        assert session.update(groups)["logprob_gap"] < 1e-4

@@ -16,7 +16,7 @@ def questions(numbers, **more):
 
 
 @pytest.fixture
-def plan(tmp_path, monkeypatch):
+def set_up(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def make(command="train", **overrides):
@@ -30,38 +30,38 @@ def prompts(tasks):
     return {task.row["prompt"] for task in tasks}
 
 
-def test_without_a_file_for_it_rows_are_held_out(plan, tmp_path, caplog):
+def test_without_a_file_for_it_rows_are_held_out(set_up, tmp_path, caplog):
     rows = [row for copy in range(2) for row in questions(range(50), index=copy)]
     tasks = {"train": write_lines(tmp_path / "t.jsonl", rows)}
-    training = plan(tasks=tasks)
+    training = set_up(tasks=tasks)
     held, trained = prompts(training.eval_tasks), prompts(training.tasks.peek(200))
     assert (len(training.eval_tasks), len(trained)) == (5, 45) and not held & trained
     assert "5 tasks of tasks.train are kept for evaluation" in caplog.text
-    assert plan("eval", tasks=tasks, run={"seed": 1}).eval_tasks == training.eval_tasks
-    assert len(prompts(plan(tasks=tasks, eval={"tasks": 0}).tasks.peek(200))) == 50
+    assert set_up("eval", tasks=tasks, run={"seed": 1}).eval_tasks == training.eval_tasks
+    assert len(prompts(set_up(tasks=tasks, eval={"tasks": 0}).tasks.peek(200))) == 50
 
     tasks = {"train": write_lines(tmp_path / "few.jsonl", questions(range(3)))}
-    assert not plan(tasks=tasks).eval_tasks
+    assert not set_up(tasks=tasks).eval_tasks
     with pytest.raises(agentrl.InputError, match=r"Set tasks\.eval"):
-        plan("eval", tasks=tasks)
+        set_up("eval", tasks=tasks)
 
 
-def test_evaluation_rows_leave_the_training_set(plan, tmp_path, caplog):
+def test_evaluation_rows_leave_the_training_set(set_up, tmp_path, caplog):
     write_lines(tmp_path / "a.jsonl", questions(range(4), index=0))
     write_lines(tmp_path / "b.jsonl", questions(range(3, 6), index=1, level=5))
-    training = plan(tasks={"train": "*.jsonl", "eval": "b.jsonl"})
+    training = set_up(tasks={"train": "*.jsonl", "eval": "b.jsonl"})
     assert prompts(training.tasks.peek(9)) == {"0+1?", "1+1?", "2+1?"}
     assert "4 rows of tasks.train are in tasks.eval" in caplog.text
     with pytest.raises(agentrl.InputError, match="none is left"):
-        plan(tasks={"train": "b.jsonl", "eval": "b.jsonl"})
+        set_up(tasks={"train": "b.jsonl", "eval": "b.jsonl"})
 
 
-def test_a_run_that_began_without_holding_out_keeps_its_tasks(plan, tmp_path):
+def test_a_run_that_began_without_holding_out_keeps_its_tasks(set_up, tmp_path):
     (tmp_path / "old/checkpoints/000002").mkdir(parents=True)
     (tmp_path / "old/run.json").write_text(json.dumps({"format": 1, "command": "train"}))
     rows = questions(range(20), images=["a.png"]) + questions([0], images=["b.png"])
     tasks = {"train": write_lines(tmp_path / "t.jsonl", rows), "drop_duplicates": True}
-    old = plan(tasks=tasks, run={"dir": "old", "epochs": 1}, loss={"clip_high": 0.3})
+    old = set_up(tasks=tasks, run={"dir": "old", "epochs": 1}, loss={"clip_high": 0.3})
     assert old.tasks.limit == len(old.eval_tasks) == 20
 
 
@@ -107,7 +107,7 @@ def test_a_sample_spans_the_files_and_copies_are_one_task(recipe, tmp_path):
         ({"tasks.train": "bare.csv"}, "line 1 looks like a task"),
     ],
 )
-def test_what_would_mislead_is_refused_before_a_new_run(plan, tmp_path, overrides, said):
+def test_what_would_mislead_is_refused_before_a_new_run(set_up, tmp_path, overrides, said):
     (tmp_path / "d").mkdir()
     for number, name in enumerate(("train", "val")):
         write_lines(tmp_path / f"d/{name}.jsonl", questions([number]))
@@ -119,22 +119,22 @@ def test_what_would_mislead_is_refused_before_a_new_run(plan, tmp_path, override
     write_lines(tmp_path / "begun.jsonl", [{"prompt": json.dumps(begun), "answer": 4}])
     (tmp_path / "bare.csv").write_text("What is 2+2?,4\nWhat is 3+3?,6\n")
     with pytest.raises(agentrl.InputError, match=said):
-        plan(**overrides)
+        set_up(**overrides)
 
 
-def test_one_question_is_one_task_in_any_file_and_beside_any_column(plan, tmp_path):
+def test_one_question_is_one_task_in_any_file_and_beside_any_column(set_up, tmp_path):
     rows = [
         {"question": f"{n}+1?", "answer": n, "solution": way} for n in range(20) for way in "ab"
     ]
-    training = plan(tasks={"train": write_lines(tmp_path / "t.jsonl", rows)})
+    training = set_up(tasks={"train": write_lines(tmp_path / "t.jsonl", rows)})
     assert prompts(training.eval_tasks).isdisjoint(prompts(training.tasks.peek(40)))
     (tmp_path / "e.csv").write_text("question,answer,solution\n0+1?,0,c\n")
-    assert "0+1?" not in prompts(plan(tasks={"train": "t.jsonl", "eval": "e.csv"}).tasks.peek(40))
+    assert "0+1?" not in prompts(set_up(tasks={"train": "t.jsonl", "eval": "e.csv"}).tasks.peek(40))
 
 
-def test_messages_as_pandas_saves_them_are_messages(plan, tmp_path):
+def test_messages_as_pandas_saves_them_are_messages(set_up, tmp_path):
     (tmp_path / "t.csv").write_text("""prompt\n"[{'role': 'user', 'content': '2+2?'}]"\n""")
-    (task,) = plan(tasks={"train": "t.csv"}).tasks.peek(1)
+    (task,) = set_up(tasks={"train": "t.csv"}).tasks.peek(1)
     assert task.row["prompt"] == [{"role": "user", "content": "2+2?"}]
 
 

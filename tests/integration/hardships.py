@@ -13,7 +13,7 @@ from pathlib import Path
 
 import transformers.models.qwen3.configuration_qwen3  # noqa: F401
 
-import agentrl.run.stages.running  # noqa: F401
+import agentrl.run.stage_runner  # noqa: F401
 from agentrl.cli import main
 from agentrl.config.loading import load_recipe
 

@@ -43,16 +43,16 @@ def train(player, tmp_path, monkeypatch):
     def run_recipe(*overrides):
         build, run, beside, found = RayTrainerGroup.build, RayTrainerGroup.run, [], []
 
-        def build_all(team, setup):
-            team._on_all(prepare)
-            build(team, setup)
+        def build_all(trainers, setup):
+            trainers._on_all(prepare)
+            build(trainers, setup)
             beside.append(Rank(replace(setup, trainer=setup.trainer.model_copy(update=PLAIN))))
 
-        def run_all(team, method, *arguments):
-            result = run(team, method, *arguments)
+        def run_all(trainers, method, *arguments):
+            result = run(trainers, method, *arguments)
             if method is Rank.update:
                 method(*beside, *arguments)
-                found.append(run(team, results))
+                found.append(run(trainers, results))
             return result
 
         monkeypatch.setattr(RayTrainerGroup, "build", build_all)

@@ -1,6 +1,7 @@
 """What features plug into: a way to play a group, messages with calls, other reasoning tags."""
 
 import asyncio
+from copy import deepcopy
 from functools import partial
 
 import pytest
@@ -13,8 +14,6 @@ from transformers import AutoTokenizer
 import agentrl
 from agentrl.env.tasks import Task
 from agentrl.episode import Parent
-from agentrl.rollout.chat_format import ChatFormat
-from agentrl.rollout.reply_format import ReplyFormat
 from agentrl.rollout.scheduler import Scheduler
 from agentrl.store.episode_files import write_episodes
 
@@ -81,8 +80,8 @@ def test_react_spells_them_and_a_template_that_would_drop_them_is_refused(tiny):
     assert "ignores tool calls" in play(saying(chat, "5", partial(Begun, []))).error
 
 
-def test_reasoning_can_have_other_tags(tiny):
-    tags = ReplyFormat("[THINK]", "[/THINK]")
-    chat = ChatFormat(tiny, frozenset([tiny.eos_token_id]), {}, tags)
-    turn = play(saying(chat, tags.render("<think>ok", "Hmm."), Vowels)).turns[0]
-    assert turn.action == "<think>ok" and tags.reasoning(tags.parse(turn.reply)) == "Hmm."
+def test_reasoning_has_the_tags_of_the_template(tiny):
+    tokenizer = deepcopy(tiny)
+    tokenizer.chat_template += "{# [THINK] [/THINK] #}"
+    turn = play(saying(chat_format(tokenizer), "<think>Hmm.</think>ok", Vowels)).turns[0]
+    assert (turn.reply, turn.action) == ("[THINK]\nHmm.\n[/THINK]\n\nok", "ok")

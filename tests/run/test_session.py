@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+import multiprocessing
 import os
 import pty
 import signal
 import subprocess
 import sys
 import threading
+import time
 from contextlib import closing
 from copy import deepcopy
 
@@ -139,8 +141,9 @@ def test_mistakes_get_a_message_and_leave_the_session_usable(recipe):
             session.credit(groups)
         with pytest.raises(InputError, match="group 0, episode 0, turn 1 has no advantage"):
             session.update(groups)
-        with pytest.raises(InputError, match="a list of groups"):
-            session.score(groups[0])
+        for wrong in (groups[0], iter(groups), None):
+            with pytest.raises(InputError, match="a list of groups"):
+                session.score(wrong)
         session.score(groups)
         session.credit(groups)
         for spoil, message in [
@@ -150,6 +153,8 @@ def test_mistakes_get_a_message_and_leave_the_session_usable(recipe):
             (lambda ep: ep.turns.pop(0), "lost the turn before it"),
             (lambda ep: ep.turns[-1].sampled_ids.pop(), "other tokens than were sampled"),
             (lambda ep: setattr(ep, "split", "eval"), "from an evaluation"),
+            (lambda ep: setattr(ep, "advantage", 5), ".advantage, which nothing reads"),
+            (lambda ep: ep.metrics.update(verdict="good"), "cannot be stored"),
         ]:
             spoil((spoiled := deepcopy(groups))[1][2])
             with pytest.raises(InputError, match=message):
@@ -172,7 +177,9 @@ def test_mistakes_get_a_message_and_leave_the_session_usable(recipe):
 def test_keep_replaces_the_groups_that_it_rejects(recipe, tmp_path):
     with Session(recipe) as session:
         groups, metrics = one_step(session, keep=lambda group: group[0].group % 2 == 1)
-        assert session.rollout(keep=lambda group: False) == []
+        assert session.rollout(tasks=[7], keep=lambda group: group[0].seed != 7) == []
+        with pytest.raises(InputError, match="keep returned None"):
+            session.rollout(keep=lambda group: None)
     assert [group[0].group for group in groups] == [1, 3]
     assert (metrics["groups"], metrics["episodes"], len(stored(tmp_path))) == (2, 16, 16)
 
@@ -183,19 +190,18 @@ def test_own_tasks_get_fresh_numbers_also_after_resuming(recipe, tmp_path):
     for _ in range(2):
         with Session(recipe) as session:
             (first,) = session.rollout(tasks=session.tasks[:1])
-            again, seeded = session.rollout(tasks=[first[0], 7])
-            session.credit(groups := [first, again, seeded])
+            again, new = session.rollout(tasks=[first[0], {"question": "Why?"}])
+            session.credit(groups := [first, again, new])
             assert session.update(groups)["episodes"] == 12
             numbers += [group[0].group for group in groups]
-            assert (again[0].task, again[0].seed, seeded[0].seed) == (
-                first[0].task,
-                first[0].seed,
-                7,
-            )
+            assert (again[0].task, again[0].seed) == (first[0].task, first[0].seed)
+            assert new[0].task["prompt"] == "Why?"
             assert again[0].turns[0].sampled_ids != first[0].turns[0].sampled_ids
             if session.step == 1:
                 with pytest.raises(InputError, match="kept for evaluation"):
                     session.rollout(tasks=rows)
+                with pytest.raises(InputError, match="this run has rows"):
+                    session.rollout(tasks=[1])
                 with pytest.raises(InputError, match="task 1 is not a row"):
                     session.rollout(tasks=["2+2?"])
     assert len(set(numbers)) == 6
@@ -241,12 +247,43 @@ def test_a_loss_that_raises_costs_no_earlier_step(recipe, tmp_path):
         is_broken = True
         with pytest.raises(InputError, match="raised AssertionError"):
             one_step(session)
-        with pytest.raises(InputError, match="an update broke off"):
-            session.rollout()
     assert saved_steps(tmp_path) == [1]
     is_broken = False
     agentrl.train(recipe)
     assert_same_as_unbroken(recipe, tmp_path)
+
+
+def test_half_an_update_is_never_saved(recipe, tmp_path):
+    def fragile(tokens):
+        assert not is_broken or (tokens.ratio == 1).all()  # until the first optimizer step
+        return -tokens.ratio * tokens.advantages
+
+    recipe |= {"loss": {"policy": fragile}, "trainer": {"lr": 1e-3, "passes": 2}}
+    is_broken = False
+    with Session(recipe) as session:
+        one_step(session)
+        is_broken = True
+        with pytest.raises(InputError, match=r"test_session\.py, line"):
+            one_step(session)
+        with pytest.raises(InputError, match="an update broke off"):
+            session.rollout()
+    assert saved_steps(tmp_path) == []
+
+
+def test_an_interrupt_in_an_update_lets_the_loops_body_finish(recipe):
+    def interrupting(tokens):
+        if armed:
+            signal.pthread_kill(threading.main_thread().ident, armed.pop())
+        return -tokens.ratio * tokens.advantages
+
+    recipe["loss"], armed = {"policy": interrupting}, []
+    with pytest.raises(KeyboardInterrupt), Session(recipe) as session:
+        armed.append(signal.SIGTERM)
+        while not session.finished:
+            one_step(session)
+            session.state["level"] = session.step
+    with Session(recipe) as session:
+        assert (session.step, session.state) == (1, {"level": 1})
 
 
 def test_in_a_notebook_an_interrupted_rollout_gives_its_tasks_back(recipe, tmp_path):
@@ -327,3 +364,22 @@ def test_a_script_that_never_closes_resumes_as_train_after_any_ending(ending, re
     assert script.returncode and saved_steps(tmp_path)[-1] == 2
     agentrl.train(recipe)
     assert_same_as_unbroken(recipe, tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_and_a_second_session_leave_no_trace(recipe, tmp_path):
+    usual, fork = signal.getsignal(signal.SIGTERM), multiprocessing.get_context("fork")
+    with Session(recipe) as first, Session(recipe, run={"dir": tmp_path / "b"}) as second:
+        for seconds, status in ((0, 0), (60, -signal.SIGTERM)):
+            started = fork.Event()
+            child = fork.Process(
+                target=lambda e, s: e.set() or time.sleep(s), args=(started, seconds)
+            )
+            child.start()
+            if started.wait(30) and seconds:
+                child.terminate()
+            child.join(30)
+            assert child.exitcode == status
+        for session in (first, second, first):
+            one_step(session)
+    assert signal.getsignal(signal.SIGTERM) is usual

@@ -52,3 +52,11 @@ def test_it_resumes(run):
         assert turn.logprobs == pytest.approx(expected, abs=1e-4)
     dcp_to_torch_save(run / "checkpoints/000003", "state.pt")
     assert torch.load("state.pt")["steps"] == 3  # AdamW went on from its stored state
+
+
+@pytest.mark.parametrize("run", [Path(__file__).parents[1] / "stored/format2"], indirect=True)
+def test_what_a_users_loop_added_is_still_there(run):
+    turn = agentrl.read_episodes(run / "episodes/000001-train.parquet")[0].turns[0]
+    assert turn.scores == {"mine": 0.5} and turn.columns == {"weight": [2] * len(turn.sampled_ids)}
+    with agentrl.Session(run / "recipe.yaml") as session:
+        assert session.state == {"steps": [1, 2]}

@@ -9,15 +9,15 @@ from functools import partial
 
 from agentrl.env.tasks import Task
 from agentrl.episode import Group, played
-from agentrl.errors import RunError
+from agentrl.errors import InputError, RunError
 from agentrl.metrics.failures import FailureWatch
 from agentrl.metrics.statistics import failure_causes
 from agentrl.rollout.groups import independently
 from agentrl.rollout.policies import Policy, TeacherPolicy
 from agentrl.rollout.scheduler import Play, Scheduler, steps_ahead
 from agentrl.rollout.written_chats import WrittenChats
-from agentrl.run.given import GivenTasks, numbered_tasks
 from agentrl.run.runtime import Runtime
+from agentrl.run.session_inputs import GivenTasks, numbered_tasks
 from agentrl.store.saved_run import Metrics
 
 Keep = Callable[[Group], bool]
@@ -128,12 +128,15 @@ class Rollouts:
             raise RunError("\n".join(filter(None, [heading, causes, hint if whole else ""])))
         if causes:
             _log.warning("Episodes failed in step %d:\n%s", step, causes)
-        if self._is_rl:
+        if self._is_rl and not self.has_begun:  # once a step
             self._failures.check(step, episodes)
 
 
 def _kept(groups: list[Group], keep: Keep) -> list[Group]:
-    return [whole for group in groups if (whole := played([group])) and keep(whole)]
+    verdicts = [(whole, keep(whole)) for group in groups if (whole := played([group]))]
+    if any(verdict is None for _, verdict in verdicts):
+        raise InputError("rollout: keep returned None. It must return True or False.")
+    return [whole for whole, verdict in verdicts if verdict]
 
 
 def _player(runtime: Runtime) -> Play:

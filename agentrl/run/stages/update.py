@@ -13,9 +13,9 @@ from agentrl.episode import Episode, Group, Turn, played, played_turns
 from agentrl.errors import InputError, RunError
 from agentrl.metrics.log import MetricsLog
 from agentrl.metrics.statistics import step_metrics
-from agentrl.run.given import place_of
 from agentrl.run.record import RunRecord
 from agentrl.run.runtime import Runtime
+from agentrl.run.session_inputs import place_of
 from agentrl.run.stages.rollout import Rollouts
 from agentrl.store.episode_files import episode_file, write_episodes
 from agentrl.store.saved_run import Metrics
@@ -34,7 +34,7 @@ class Updater:
         self._runtime, self._trainers, self._setup = runtime, runtime.trainers, runtime.setup
         self._record, self._log = record, log
         self.broke_off = False
-        self._is_whole = True  # whether the ranks hold the state of `record.progress`
+        """Whether the ranks are between the state of `record.progress` and the next step's."""
 
     def check(self, groups: list[Group]) -> None:
         """Before anything changes, so that the user can mend the groups and try again."""
@@ -47,18 +47,20 @@ class Updater:
 
     def train(self, groups: list[Group], rollouts: Rollouts) -> Metrics:
         setup, record, before = self._setup, self._record, self._record.progress
-        step, started = before.step + 1, time.monotonic()
+        step = before.step + 1
         record.display.phase("Training")
         share = schedule(setup.recipe.trainer, step, setup.steps)
-        self.broke_off, self._is_whole = True, False  # until the step is recorded
-        report = self._update(groups, share, step)
-        rollouts.seconds["time/training"] += time.monotonic() - started
-
+        # First, since all that fails after the weights have moved costs the unsaved steps.
         episodes = _to_store(rollouts.played, groups, step)
         write_episodes(episode_file(record.folder.episodes, step, "train"), episodes)
+        of_episodes = step_metrics(episodes)
+
+        self.broke_off, started = True, time.monotonic()
+        report = self._update(groups, share, step)
+        rollouts.seconds["time/training"] += time.monotonic() - started
         metrics = {
             "seconds": sum(rollouts.seconds.values()),
-            **step_metrics(episodes),
+            **of_episodes,
             **({} if setup.chats is None else {"reward": None}),
             **rollouts.metrics(),
             **report.metrics(),
@@ -86,16 +88,22 @@ class Updater:
             state=record.checked_state(),
             logged={},
         )
-        self.broke_off, self._is_whole = False, True
+        self.broke_off = False
         record.display.step(step, setup.steps, metrics)
+        if not groups:
+            _log.warning("Step %d had no episodes to train on.", step)
         self._report_skips(step, counters)
         if step % setup.recipe.run.save_every == 0:
             self.save()
         return line
 
     def save(self) -> None:
-        if self._is_whole:
+        if not self.broke_off:
             self._record.save(lambda folder: self._trainers.run(Rank.save, folder.resolve()))
+        else:
+            _log.warning(
+                "An update broke off halfway, so the run resumes from its last checkpoint."
+            )
 
     def _update(self, groups: list[Group], share: float, step: int) -> UpdateReport:
         version = self._record.progress.policy_version
@@ -103,10 +111,10 @@ class Updater:
             report = self._trainers.run(Rank.update, groups, share, version)
         except Exception:
             with suppress(Exception):  # the ranks may be gone
-                self._is_whole = self._trainers.run(Rank.is_as_before)
+                self.broke_off = not self._trainers.run(Rank.abandon_update)
             raise
         if report.gap_too_wide:
-            self._is_whole = True
+            self.broke_off = False
             raise gap_error(f"Step {step}", report.total.gap or 0, self._runtime.gap_limit)
         return report
 
@@ -114,6 +122,8 @@ class Updater:
         has_advantage = turn.advantage is not None or "advantage" in turn.columns
         if missing := columns - turn.columns.keys():
             yield f"lacks columns[{min(missing)!r}], which other turns have"
+        if misspelt := turn.columns.keys() & {"advantages", "weights"}:
+            yield f"has columns[{min(misspelt)!r}], which the loss knows as {min(misspelt)[:-1]!r}"
         if min(turn.columns.get("weight", [0])) < 0:
             yield "has a weight below 0"
         if self._setup.command != "train":
@@ -169,12 +179,11 @@ def _to_store(all_played: list[Group], trained: list[Group], step: int) -> list[
         columns = {name: of for name, of in turn.columns.items() if name != "advantage"}
         return replace(turn, advantage=None, columns=columns)
 
-    given = {id(episode): replace(episode, step=step) for episode in played(trained)}.values()
-    places = {(episode.group, episode.index) for episode in given}
+    given = {(ep.group, ep.index): replace(ep, step=step) for ep in reversed(played(trained))}
     dropped = [
         replace(episode, turns=list(map(untrained, episode.turns)))
         for group in all_played
         for episode in group
-        if (episode.group, episode.index) not in places
+        if (episode.group, episode.index) not in given
     ]
-    return sorted([*given, *dropped], key=lambda episode: (episode.group, episode.index))
+    return sorted([*given.values(), *dropped], key=lambda episode: (episode.group, episode.index))

@@ -2,21 +2,22 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
-from concurrent.futures import wait
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import aclosing, asynccontextmanager, closing
 from dataclasses import replace
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 from agentrl.episode import Group
 from agentrl.errors import InputError
 from agentrl.metrics.log import MetricsLog
 from agentrl.metrics.statistics import Evaluation, evaluation_of
 from agentrl.model.weights import weights_checksum
+from agentrl.rollout.groups import cancel_all
 from agentrl.run.exporting import export_trained
-from agentrl.run.given import GivenTasks
 from agentrl.run.record import RunRecord
 from agentrl.run.runtime import Runtime, open_runtime
+from agentrl.run.session_inputs import GivenTasks
 from agentrl.run.stages.rollout import Keep, Rollouts
 from agentrl.run.stages.score import scorers_for
 from agentrl.run.stages.update import Updater
@@ -29,7 +30,7 @@ T = TypeVar("T")
 
 
 @asynccontextmanager
-async def open_stages(record: RunRecord) -> AsyncIterator["RunningStages"]:
+async def open_stages(record: RunRecord) -> AsyncIterator["StageRunner"]:
     """However it ends, the last whole step is saved."""
     setup, step = record.setup, record.progress.step
     async with open_runtime(setup, record.display) as runtime:
@@ -38,23 +39,25 @@ async def open_stages(record: RunRecord) -> AsyncIterator["RunningStages"]:
         if runtime.engine is not None:
             await runtime.engine.release()  # which also waits for its start
         with closing(MetricsLog(record.folder, step, setup.recipe)) as log:
-            stages = RunningStages(runtime, record, log)
+            stages = StageRunner(runtime, record, log)
             try:
                 async with aclosing(stages.rollouts.scheduler):
                     yield stages
             finally:
                 try:
+                    await cancel_all(stages.handovers)
                     if runtime.engine is not None:  # saving may need its memory
                         await runtime.engine.aclose()
                 finally:
                     runtime.compute.submit(stages.updater.save).result()
 
 
-class RunningStages:
+class StageRunner:
     def __init__(self, runtime: Runtime, record: RunRecord, log: MetricsLog) -> None:
         self._runtime, self._record, self._log, self._setup = runtime, record, log, runtime.setup
         self.rollouts = Rollouts(runtime, record.progress.given_tasks)
         self.updater = Updater(runtime, record, log)
+        self.handovers: list[asyncio.Task[None]] = []
 
     async def rollout(self, tasks: GivenTasks | None, keep: Keep | None) -> list[Group]:
         now, every = self._record.progress, self._setup.recipe.eval.every
@@ -79,7 +82,9 @@ class RunningStages:
         await self._release()
         step = self._record.progress.step
         try:
-            return await self._whole(lambda: self.updater.train(groups, self.rollouts))
+            return await self._runtime.compute.run(
+                lambda: self.updater.train(groups, self.rollouts)
+            )
         finally:
             if self._record.progress.step > step:
                 await self.rollouts.end_step()
@@ -98,11 +103,11 @@ class RunningStages:
 
     async def save(self) -> None:
         await self._release()
-        await self._whole(self.updater.save)
+        await self._runtime.compute.run(self.updater.save)
 
     async def finish(self) -> None:
         await self.rollouts.scheduler.aclose()
-        await self._whole(lambda: export_trained(self._runtime, self._record.folder))
+        await self._runtime.compute.run(lambda: export_trained(self._runtime, self._record.folder))
         if self._lacks_evaluation:
             await self.evaluate(is_last=True)
 
@@ -115,23 +120,22 @@ class RunningStages:
         assert self._runtime.engine is not None
         self._record.display.phase("Syncing")
         started = time.monotonic()
-        await self._runtime.engine.publish(self._record.progress.policy_version)
+        version = self._record.progress.policy_version
+        await self._hand_over(partial(self._runtime.engine.publish, version))
         self.rollouts.seconds["time/syncing"] += time.monotonic() - started
 
     async def _release(self) -> None:
         started = time.monotonic()
         if self._runtime.engine is not None:
-            await self._runtime.engine.release()
+            await self._hand_over(self._runtime.engine.release)
         self.rollouts.seconds["time/waiting"] += time.monotonic() - started
 
-    async def _whole(self, job: Callable[[], T]) -> T:
-        """On the compute thread. An interrupt takes effect once it is over."""
-        future = self._runtime.compute.submit(job)
-        try:
-            return await asyncio.wrap_future(future)
-        finally:
-            if not future.cancel():
-                wait([future])
+    async def _hand_over(self, start: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """One that an interrupt cuts short goes on first, or the engine would be left halfway."""
+        if self.handovers and not self.handovers[0].done():
+            await asyncio.shield(self.handovers[0])
+        self.handovers = [asyncio.create_task(start())]
+        await asyncio.shield(self.handovers[0])
 
 
 def _load_checkpoint(runtime: Runtime, record: RunRecord) -> None:

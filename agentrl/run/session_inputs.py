@@ -1,7 +1,8 @@
 """Checking the tasks and groups that a user's loop hands to a Session."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+import reprlib
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import count
 from numbers import Integral
 from typing import Any
@@ -33,7 +34,8 @@ def numbered_tasks(setup: RunSetup, given: GivenTasks, earlier: int) -> list[Tas
     tasks = []
     for member, own in by_member:
         if isinstance(own, str | Mapping) or not isinstance(own, Iterable):
-            raise InputError("rollout: tasks must be a list of rows, seeds or episodes.")
+            of = "tasks" if member is None else f"tasks[{member!r}]"
+            raise InputError(f"rollout: {of} must be a list of rows, seeds or episodes.")
         for place, each in enumerate(own, start=1):
             tasks.append(_task(setup, each, member, next(numbers), f"rollout: task {place}"))
     return tasks
@@ -51,6 +53,10 @@ def _task(setup: RunSetup, given: object, member: Any, number: int, place: str) 
             raise InputError(f"{place} is from an evaluation, which is never trained on.")
         return Task("train", number, given.seed, given.task, given.source, member)
     if isinstance(given, Integral) and int(given) >= 0:
+        if setup.training_rows[member] is not None:
+            raise InputError(f"{place} is a number, but this run has rows. See session.tasks.")
+        if any((task.member, task.seed) == (member, int(given)) for task in setup.eval_tasks):
+            raise InputError(f"{place} is the seed of an evaluation task.")
         return Task("train", number, int(given), None, member=member)
     if not isinstance(given, Mapping):
         raise InputError(f"{place} is not a row such as {{'prompt': ...}}, a seed or an episode.")
@@ -65,20 +71,23 @@ def _task(setup: RunSetup, given: object, member: Any, number: int, place: str) 
 
 def checked_groups(call: str, given: Any) -> list[Group]:
     """Without the emptied ones, and with each of the turns' numbers as a float."""
-    wrong_shape = InputError(f"{call} takes a list of groups, each a list of episodes.")
-    try:
-        groups = [episodes for group in given if (episodes := list(group))]
-    except TypeError:
-        raise wrong_shape from None
+    # No iterators: the first call would use one up, and leave the next with nothing.
+    if not isinstance(given, Collection) or not all(
+        isinstance(group, Collection) and all(isinstance(each, Episode) for each in group)
+        for group in given
+    ):
+        got = reprlib.repr(given)
+        raise InputError(f"{call} takes a list of groups, each a list of episodes. It got {got}.")
+    groups = [list(group) for group in given if len(group)]
     for group in groups:
-        if not all(isinstance(episode, Episode) for episode in group):
-            raise wrong_shape
         if len({episode.member for episode in group}) > 1:
             raise InputError(f"{call}: a group holds episodes of several members of the mix.")
         for episode in group:
             if episode.failed or episode.split != "train" or not episode.turns:
                 why = "failed, has no turns, or is from an evaluation. Drop it"
                 raise InputError(f"{call}: {place_of(episode)} {why}.")
+            if stray := _stray_field(episode):
+                raise InputError(f"{call}: {place_of(episode)} {stray}.")
             for turn, before in zip(episode.turns, [None, *episode.turns], strict=False):
                 if problem := next(_problems(turn, before), None):
                     raise InputError(f"{call}: {place_of(episode, turn)} {problem}.")
@@ -94,6 +103,8 @@ def _problems(turn: Turn, before: Turn | None) -> Iterator[str]:
     def ending(of: Turn | None) -> object:
         return of and (of.context_length, of.sampled_ids)
 
+    if stray := _stray_field(turn):
+        yield stray
     if turn.previous is not before and ending(turn.previous) != ending(before):
         yield "has lost the turn before it, which is its context. Give that weights of 0 instead"
     if turn.logprobs and len(turn.logprobs) != len(turn.sampled_ids):
@@ -110,7 +121,16 @@ def _problems(turn: Turn, before: Turn | None) -> Iterator[str]:
             setattr(turn, name, float(number))
     for name, column in turn.columns.items():
         if not _has_finite_numbers(column, len(turn.sampled_ids)):
-            yield f"needs {len(turn.sampled_ids)} finite numbers in columns[{name!r}], one a token"
+            count = len(turn.sampled_ids)
+            yield f"needs {count} finite numbers in columns[{name!r}], one a token, detached"
+
+
+def _stray_field(record: Episode | Turn) -> str | None:
+    strays = (name for name in vars(record).keys() - record.__dataclass_fields__ if name[0] != "_")
+    return (name := min(strays, default=None)) and (
+        f"has .{name}, which nothing reads. A turn has reward, rewards, advantage, scores and "
+        "columns. Begin a name of your own with _"
+    )
 
 
 def _is_finite(value: Any) -> bool:
