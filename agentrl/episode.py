@@ -9,6 +9,10 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Literal, NamedTuple, Self
 
+from agentrl.errors import shortened
+from agentrl.redaction import redacted
+from agentrl.textfiles import valid_unicode
+
 Split = Literal["train", "eval"]
 FinishReason = Literal["stop", "length"]
 
@@ -221,6 +225,8 @@ class Episode:
     """Which side it played, in a group whose episodes play each other."""
     parent: Parent | None = None
     """What it branched from, in a group whose episodes share their first turns."""
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    """The schemas that its environment offered."""
     turns: list[Turn] = field(default_factory=list)
     final_observation: Observation | None = None
     final_value: float | None = None
@@ -257,5 +263,5 @@ class EpisodeError(Exception):
     """Ends one episode as failed, and no other."""
 
     def __init__(self, ending: Ending, message: str) -> None:
-        super().__init__(message)
+        super().__init__(shortened(redacted(valid_unicode(message))))
         self.ending = ending

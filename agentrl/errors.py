@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+_MAX_MESSAGE = 4000
+
 
 class InputError(ValueError):
     """A recipe, file or argument is wrong. Commands print it and exit with 2."""
@@ -22,6 +24,14 @@ def suggest(name: str, known: Iterable[str]) -> str:
     if close := get_close_matches(name, choices, n=1):
         return f"Did you mean '{close[0]}'?"
     return f"Choose from: {', '.join(choices)}." if choices else "There are none to choose from."
+
+
+def shortened(message: str) -> str:
+    """Its end stays too, since that often says where it happened."""
+    if (extra := len(message) - _MAX_MESSAGE) <= 0:
+        return message
+    half = _MAX_MESSAGE // 2
+    return f"{message[:half]} [cut: {extra:,} characters] {message[-half:]}"
 
 
 def describe(error: BaseException) -> str:

@@ -30,6 +30,18 @@ def read_text(path: str | os.PathLike[str]) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def valid_unicode(text: str) -> str:
+    """Lone surrogates can be neither tokenized nor stored."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def plain_number(value: Any) -> Any:
+    """For `json.dumps(default=)`: NumPy's and torch's numbers and arrays are JSON data too."""
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"a {type(value).__name__} is not JSON data")
+    return value.tolist()
+
+
 def parse_json(text: str, place: str) -> Any:
     """Refuses what `json` would misread or choke on. Bad syntax stays a JSONDecodeError."""
     try:

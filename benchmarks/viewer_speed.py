@@ -18,7 +18,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from agentrl.store.episode_files import episode_file, read_table
+from agentrl.store.episode_files import episode_file
 from agentrl.store.saved_run import SavedRun
 from agentrl.viewer.site import CurvesQuery, EpisodeQuery, EpisodesQuery, GroupQuery, Site
 
@@ -29,7 +29,7 @@ def measure(run: SavedRun, folder: Path) -> None:
     for name in ("run.json", "recipe.yaml"):
         shutil.copy(run.folder.path / name, folder)
     (folder / "episodes").mkdir()
-    table, metrics = read_table(run.played()[1]), run.metrics()[1]
+    table, metrics = pq.read_table(run.played()[1]), run.metrics()[1]
 
     def add(step: int) -> None:
         column = pa.array([step] * len(table), pa.int32())

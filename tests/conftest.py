@@ -66,7 +66,7 @@ def recipe(tiny_model, tmp_path):
 
 @pytest.fixture
 def endpoint():
-    """A stand-in server on loopback. Set `.answer(body)` to give text, a JSON body or a status."""
+    """A stand-in server on loopback. Set `.answer(body)` to give text, a body or a status."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -79,8 +79,9 @@ def endpoint():
                 answer = {"choices": [{"message": {"content": answer}, "finish_reason": "stop"}]}
             self.send_response(status)
             self.send_header("Content-Type", "application/json")
+            self.send_header("Retry-After", "0.05")
             self.end_headers()
-            self.wfile.write(json.dumps(answer).encode())
+            self.wfile.write(answer if isinstance(answer, bytes) else json.dumps(answer).encode())
 
         def log_message(self, *arguments):
             pass

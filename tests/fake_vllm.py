@@ -20,6 +20,8 @@ _LOADING = threading.Lock()  # transformers patches its classes while it loads
 class FakeVllm:
     """It is a `Server`. `fault(route, body)` may return a response to give instead of the real."""
 
+    key = None
+
     def __init__(self, folder, fault=lambda route, body: None, token_seconds=0.0):
         self.folder, self.fault, self.token_seconds = folder, fault, token_seconds
         self.calls, self.starts, self.busy, self.most_busy = [], 0, 0, 0

@@ -122,6 +122,11 @@ class Indiscreet(Vowels):
         return super().reset(seed=seed, options=options)
 
 
+class Discreet(Vowels):
+    def __init__(self, **secrets):
+        super().__init__()
+
+
 class AsTold(agentrl.Env):
     """Does what its task says."""
 

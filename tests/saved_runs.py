@@ -6,6 +6,7 @@ from agentrl.config.loading import load_recipe
 from agentrl.episode import Action, Episode, Turn
 from agentrl.store.episode_files import episode_file, write_episodes
 from agentrl.store.folder import RunFolder
+from agentrl.store.lineage import Lineage
 
 
 def written_episode(rewards, states=None, reply="ok", observation="Go.", **fields):
@@ -37,7 +38,7 @@ def written_group(rewards, **fields):
 
 def start_run(path, **overrides):
     recipe = load_recipe({"model": {"path": "/no/model"}, "env": {"id": "x"}}, overrides)
-    RunFolder(path).begin(recipe, "train", 0)
+    RunFolder(path).begin(recipe, Lineage(command="train"), 0)
     return path
 
 

@@ -54,7 +54,7 @@ class Estimator:
             raise InputError(f"{self.name} needs a critic's values, and these episodes have none.")
         try:
             result = self.function(filled, **self.options) if filled else []
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise InputError(f"The estimator {self.name} {raised(error)}") from error
         checked = iter(self._checked(result, filled))
         return [next(checked) if group else [] for group in groups]

@@ -39,7 +39,7 @@ class _GivenUpError(Exception):
 class Checker:
     def __init__(self, setup: EnvSetup, tokenizer: str | None, ignored: Collection[str]) -> None:
         self._report = Report(setup.name, ignored=ignored)
-        self._watch = StallWatch(setup.env.timeout)
+        self._watch = StallWatch()
         self._setup, self._player = setup, Player(setup, self._watch)
         self._unchecked = set(Check)
         self._tokens = None

@@ -10,12 +10,11 @@ from functools import partial
 from agentrl.authoring.env_setup import EnvSetup
 from agentrl.authoring.findings import Check, Finding
 from agentrl.authoring.plays import Play
-from agentrl.authoring.stalls import OverrunError
 from agentrl.authoring.text_conversation import TextConversation
 from agentrl.env.outcomes import ContractError, NumberError
 from agentrl.env.registry import env_creator
 from agentrl.episode import Action, Ending
-from agentrl.rollout.conversations import ContextFullError
+from agentrl.rollout.encoder import ContextFullError
 from agentrl.rollout.loop import AgentLoop
 
 _COMPARED = ("observation", "reward", "terminated", "truncated", "success", "state")
@@ -24,10 +23,7 @@ _BRIEFLY.maxstring = _BRIEFLY.maxother = 100
 
 
 def timed_out(play: Play) -> bool:
-    if play.error is None:
-        return False
-    overran = isinstance(getattr(play.error.__cause__, "__cause__", None), OverrunError)
-    return overran or play.error.ending is Ending.ENV_TIMEOUT
+    return play.error is not None and play.error.ending is Ending.ENV_TIMEOUT
 
 
 def failure(play: Play) -> Finding | None:

@@ -16,8 +16,10 @@ from agentrl.env.task_files import read_tasks
 from agentrl.env.tasks import TaskStream
 from agentrl.episode import EpisodeError
 from agentrl.errors import InputError
+from agentrl.plugins import forget_edited_plugins
 from agentrl.rollout.agent import AgentFactory, agent_factory
 from agentrl.rollout.judge import Judge
+from agentrl.rollout.prompts import PROMPT_FILES
 from agentrl.run.mixed_env import errors_naming, make_mixed_env
 
 _NO_MODEL = {"path": "none"}
@@ -62,6 +64,8 @@ async def make_env_setups(env: Any, overrides: Mapping[str, Any]) -> list[EnvSet
     is_recipe = name.endswith((".yaml", ".yml")) or name in shipped_recipes()
     source = name if is_recipe else {"model": _NO_MODEL, "env": {"id": env}}
     agent_is_open = not is_recipe and all(key.partition(".")[0] != "agent" for key in overrides)
+    forget_edited_plugins()
+    PROMPT_FILES.clear()
     setups = []
     for member, recipe in load_recipe(source, overrides).members().items():
         with errors_naming(member):

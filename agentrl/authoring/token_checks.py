@@ -53,9 +53,9 @@ class TokenChecks:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
             self._model_window = window(config)
         tokenizer, eos_ids = open_tokenizer("--tokenizer", folder, model, config)
-        self._chat = ChatFormat(tokenizer, eos_ids, model.template_options)
         usual = min(DEFAULT_CONTEXT, self._model_window or DEFAULT_CONTEXT)
         self._window = recipe.rollout.max_context or usual
+        self._chat = ChatFormat(tokenizer, eos_ids, model.template_options, self._window)
         self._limits = recipe.rollout
 
     async def findings(self, setup: EnvSetup, play: Play) -> list[Finding]:

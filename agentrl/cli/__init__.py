@@ -1,17 +1,22 @@
 """The `agentrl` command."""
 
+import atexit
 import errno
 import io
+import os
 import signal
 import sys
+import threading
+from contextlib import suppress
 from typing import NoReturn
 
 import typer
 
 from agentrl.cli import environments, experiments, training
-from agentrl.errors import InputError, RunError
+from agentrl.errors import InputError, RunError, shortened
 from agentrl.redaction import redacted
 
+_EXIT_SECONDS = 3
 _MAKE_ROOM = (
     "Free some space, for instance by deleting all of the run's checkpoints but the last, and the "
     "same command resumes. run.keep_checkpoints and run.keep_episodes bound what a run keeps."
@@ -29,7 +34,18 @@ app.add_typer(environments.app)
 app.add_typer(experiments.app)
 
 
-def main() -> None:
+def main() -> NoReturn:
+    status = 1
+    try:
+        run_command()
+    except SystemExit as exit_:
+        status = exit_.code if isinstance(exit_.code, int) else int(bool(exit_.code))
+        raise
+    finally:
+        _leave_despite_threads(status)
+
+
+def run_command() -> NoReturn:
     # A run catches the first Ctrl-C to save. The second must not wait for the update under way.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     if isinstance(sys.stdout, io.TextIOWrapper):  # whatever the locale, model text is not ASCII
@@ -47,8 +63,25 @@ def main() -> None:
         if exit_.code == 130:  # typer's answer to KeyboardInterrupt
             _fail("Interrupted. The same command resumes from the last checkpoint.", 1)
         raise
+    sys.exit(0)
+
+
+def _leave_despite_threads(status: int) -> None:
+    """Python would wait for any thread that a plugin has left running."""
+
+    def leave() -> None:
+        if any(not each.daemon and each.is_alive() for each in others):
+            atexit._run_exitfuncs()
+            with suppress(OSError):
+                sys.stdout.flush()
+            os._exit(status)
+
+    others = [each for each in threading.enumerate() if each is not threading.current_thread()]
+    timer = threading.Timer(_EXIT_SECONDS, leave)
+    timer.daemon = True
+    timer.start()
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    print(f"Error: {redacted(message)}", file=sys.stderr)
+    print(f"Error: {shortened(redacted(message))}", file=sys.stderr)
     sys.exit(status)

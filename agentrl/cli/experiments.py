@@ -11,6 +11,7 @@ from agentrl.cli.arguments import Overrides, RecipeName
 from agentrl.config.loading import parse_overrides
 from agentrl.experiments import sweeps
 from agentrl.experiments.argument_lists import parse_steps
+from agentrl.experiments.best_chats import write_best_chats
 from agentrl.experiments.credit_comparison import compare, named_estimators
 from agentrl.experiments.credit_report import comparison_report, ranking_report
 from agentrl.experiments.ground_truth import measure_ground_truth
@@ -72,6 +73,18 @@ def ground_truth(
     ranking = compare(saved, named, range(min(measured), max(measured) + 1), top=0).ground_truth
     assert ranking is not None
     print(f"\n{ranking_report(ranking)}")
+
+
+@app.command()
+def chats(
+    run: Run,
+    to: Annotated[Path, typer.Option(help="A new JSON Lines file.")],
+    best: Annotated[float, typer.Option(min=0, max=1, help="The share to take, by reward.")] = 0.25,
+    steps: Annotated[str | None, typer.Option(help="Such as 7 or 10-20. By default all.")] = None,
+) -> None:
+    """Write a run's best training episodes as chats, for sft.chats."""
+    chosen = None if steps is None else parse_steps(steps)
+    print(write_best_chats(SavedRun.at(run), to, best, chosen))
 
 
 @app.command()

@@ -1,7 +1,7 @@
 """Environment workers spread over a Ray cluster's nodes."""
 
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any
 
 from agentrl.cluster.connection import connected
@@ -62,6 +62,10 @@ class _RayWorker:
 
     def request(self, method: str, argument: Any, timeout: float) -> Any:
         return self._call(Worker.request, method, argument, timeout)
+
+    def interrupt(self) -> None:
+        with suppress(WorkerError):
+            self._call(Worker.interrupt)
 
     def kill(self) -> None:
         self._retired = True

@@ -4,19 +4,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ray.util import get_node_ip_address
+
 from agentrl.cluster.actors import Actor, ActorLostError
 from agentrl.cluster.reservation import Reservation
 from agentrl.config.training import ModelConfig
 from agentrl.engines.vllm.launch import Launch
 from agentrl.engines.vllm.server import LocalServer
 from agentrl.errors import InputError
+from agentrl.model.hub import locate_model
+from agentrl.processes import LOOPBACK
 
 
 def _local_server(download: ModelConfig | None, launch: Launch, *place: Any) -> LocalServer:
-    if download is not None and not Path(download.path).expanduser().is_dir():
-        from agentrl.model.files import open_model  # slow to import, and seldom needed here
-
-        launch = launch.with_model(open_model(download).folder)
+    if download is not None:
+        launch = launch.with_model(locate_model(download))
     return LocalServer(launch, *place)
 
 
@@ -38,13 +40,17 @@ class RayServer:
                 "Lower engine.tensor_parallel, or start that server yourself for engine.urls."
             )
         self._reservation, self._device = reservation, devices[0]
-        self._arguments = download, launch, [place.id for place in places], log, places[0].address
+        is_here = {each.address for each in reservation.devices} == {get_node_ip_address()}
+        host = LOOPBACK if is_here else places[0].address
+        self._arguments = download, launch, [place.id for place in places], log, host
+        self.key: str | None = None
         self._actor: Actor | None = None
 
     def start(self) -> str:
         self.stop()
         self._actor = actor = self._reservation.actor("A vLLM server's actor", self._device)
         actor.result(actor.hold(_local_server, *self._arguments))
+        self.key = actor.call(lambda server: server.key)
         return str(actor.call(LocalServer.start))
 
     def death(self) -> str | None:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from agentrl.config.cluster import DeviceKind
-from agentrl.config.section import Options, Section, Text, Url
+from agentrl.config.section import Options, Section, SmallCount, Text, Url
 
 _FOR_STARTING = ("python", "replicas", "tensor_parallel", "expert_parallel", "memory_share")
 _FOR_BOTH_KINDS = ("kind", "cache_tokens", "max_logprob_gap")
@@ -23,9 +23,9 @@ class EngineConfig(Section):
     """The Python that has vLLM. AgentRL starts and stops the servers with it."""
     urls: list[Url] = []
     """Servers that are running already, in place of `python`."""
-    replicas: PositiveInt | None = None
+    replicas: SmallCount | None = None
     """Servers to start. By default as many as the engine's devices hold."""
-    tensor_parallel: PositiveInt = 1
+    tensor_parallel: SmallCount = 1
     """Devices for each server."""
     expert_parallel: bool = False
     """Divide a server's experts among its devices, instead of splitting each."""
@@ -50,6 +50,10 @@ class EngineConfig(Section):
     """For `files`: a folder that the trainer and the servers all see. By default the run folder."""
     bucket_mb: PositiveFloat = 512
     """Weights travel in files or broadcasts of this size. A larger tensor goes alone."""
+
+    @property
+    def default_correction(self) -> Literal["none", "cap"]:
+        return "cap" if self.kind == "vllm" else "none"
 
     def gap_limit(self, bf16: bool) -> float:
         return self.max_logprob_gap or (0.2 if bf16 else 0.01)

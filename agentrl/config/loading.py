@@ -16,10 +16,10 @@ from pydantic import ValidationError
 
 from agentrl.config.plain_data import CODE_KEYS, ROWS_KEYS, plain
 from agentrl.config.problems import explain
+from agentrl.config.references import kept_references, refuse_many_copies
 from agentrl.config.schema import Recipe
 from agentrl.config.section import Section
 from agentrl.errors import InputError, suggest
-from agentrl.redaction import without_secrets
 from agentrl.textfiles import read_text
 
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -29,6 +29,7 @@ _DEFAULTS = {
     for name, field in Recipe.model_fields.items()
     if isinstance(field.default, Section)
 }
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _MAX_VALUES, _MAX_NESTING = 100_000, 32
 _OTHER_BASE = re.compile(r"[-+]?(0[0-7_]+|[1-9][0-9_]*(:[0-5]?[0-9])+(\.[0-9]*)?)")
 _KEYS_THAT_NAME_FILES = ("model.path", "model.chat_template", *CODE_KEYS, *ROWS_KEYS)
@@ -49,12 +50,28 @@ def load_recipe(source: RecipeSource, overrides: Mapping[str, Any] | None = None
         with _reported_at(key):
             OmegaConf.update(tree, key, plain(value, key, objects), merge=True)
     with _reported_at("The recipe"):
+        written: Any = OmegaConf.to_container(tree)
+        refuse_many_copies(written)
         resolved: Any = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
-    without_secrets(resolved)  # so that no message from here on can quote one
+    references = kept_references(written, resolved)  # and no message from here on quotes a secret
     try:
-        return Recipe.model_validate(resolved)
+        recipe = Recipe.model_validate(resolved)
     except ValidationError as error:
         raise InputError(explain(error)) from error
+    recipe.keep_references(references)
+    return recipe
+
+
+def read_tree(path: Path) -> dict[str, Any]:
+    """Of a recipe that a run has stored. Format 1 left text such as `1e3` unquoted."""
+    with _reported_at(str(path)):
+        text = read_text(path)
+        for event in yaml.parse(text, _LOADER):  # which can spell gigabytes in a few lines
+            if isinstance(event, yaml.AliasEvent):
+                raise InputError(f"{path}: a stored recipe has no aliases.")
+        if not isinstance(tree := yaml.safe_load(text), dict):
+            raise InputError(f"{path} is not a recipe. Restore it.")
+    return tree
 
 
 def parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:
@@ -67,7 +84,7 @@ def parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:
                 f"'{argument}' is not an override. Write key=value, as in run.steps=5."
             )
         with _reported_at(key):
-            _refuse_traps(text, key)
+            _composed(text, key)
             parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
         overrides[key] = parsed["value"]
     return overrides
@@ -101,10 +118,13 @@ def _read(path: Path, children: tuple[Path, ...]) -> DictConfig:
         raise InputError(f"{path} extends itself, directly or through another recipe.")
     text = read_text(path)
     with _reported_at(str(path)):
-        _refuse_traps(text, str(path))
-        if not isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode):
+        tree: object
+        if path.name == "recipe.yaml" and path.with_name("run.json").exists():
+            tree = OmegaConf.create(read_tree(path))
+        elif isinstance(_composed(text, str(path)), yaml.MappingNode):
+            tree = OmegaConf.create(text, max_yaml_expanded_nodes=_MAX_VALUES)
+        else:
             raise InputError(f"{path}: a recipe holds sections, such as `model:` and `env:`.")
-        tree = OmegaConf.create(text, max_yaml_expanded_nodes=_MAX_VALUES)
         assert isinstance(tree, DictConfig)
         _look_beside(tree, path.parent)
         if not OmegaConf.is_interpolation(tree, "mix") and OmegaConf.is_dict(tree.get("mix")):
@@ -114,10 +134,15 @@ def _read(path: Path, children: tuple[Path, ...]) -> DictConfig:
         return _with_parent(tree, path.parent, (*children, path.resolve()))
 
 
-def _refuse_traps(text: str, place: str) -> None:
-    depth = 0
-    events: Iterator[Any] = yaml.parse(text, yaml.SafeLoader)
+def _composed(text: str, place: str) -> yaml.Node | None:
+    """Refuses YAML's traps."""
+    depth = values = 0
+    events: Iterator[Any] = yaml.parse(text, _LOADER)
     for event in events:
+        if (values := values + isinstance(event, yaml.NodeEvent)) > _MAX_VALUES:
+            raise InputError(
+                f"{place}: past the limit of {_MAX_VALUES} values. Put data in a file."
+            )
         depth += isinstance(event, yaml.CollectionStartEvent)
         depth -= isinstance(event, yaml.CollectionEndEvent)
         at = f"{place}, line {event.start_mark.line + 1}"
@@ -128,7 +153,9 @@ def _refuse_traps(text: str, place: str) -> None:
             raise InputError(
                 f"{at}: YAML reads {event.value} in base 8 or 60. Quote it, or write a decimal."
             )
-    _refuse_repeated_keys(yaml.compose(text, yaml.SafeLoader), place, set())
+    root: yaml.Node | None = yaml.compose(text, _LOADER)
+    _refuse_repeated_keys(root, place, set())
+    return root
 
 
 def _refuse_repeated_keys(node: yaml.Node | None, place: str, visited: set[int]) -> None:
@@ -194,6 +221,8 @@ def _reported_at(place: str) -> Iterator[None]:
         raise InputError(f"{place}: nested more than {_MAX_NESTING} deep.") from error
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        if "nesting depth" in str(error.problem):  # libyaml looks ahead, and may notice first
+            raise InputError(f"{place}{line}: nested more than {_MAX_NESTING} deep.") from error
         problem = str(error.problem).split(". ")[0].rstrip(".")  # the rest is for programmers
         raise InputError(f"{place}{line}: {problem}.") from error
     except (yaml.YAMLError, OmegaConfBaseException, TypeError, ValueError) as error:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 from pydantic_core import to_jsonable_python
 
 from agentrl.errors import InputError
@@ -25,6 +26,8 @@ def plain(value: Any, key: str, objects: dict[str, object]) -> Any:
     """`objects` gathers those of one recipe."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    if isinstance(value, np.generic):
+        return value.item()
     if isinstance(value, Mapping):
         return {k: plain(item, f"{key}.{k}".lstrip("."), objects) for k, item in value.items()}
     if outside_mix(key) in CODE_KEYS and callable(value):

@@ -1,6 +1,6 @@
 """Recipe keys for what is played, and how."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -11,7 +11,17 @@ from pydantic import (
     model_validator,
 )
 
-from agentrl.config.section import Options, Section, Share, Text, Url
+from agentrl.config.section import (
+    MAX_EPISODES,
+    Count,
+    Options,
+    Section,
+    Share,
+    SmallCount,
+    Text,
+    Url,
+)
+from agentrl.redaction import without_secrets
 
 DEFAULT_CONTEXT = 4096
 
@@ -23,13 +33,18 @@ class EnvConfig(Section):
     options: Options = {}
     """Arguments of the environment's constructor."""
     timeout: PositiveFloat = 60
-    """Seconds that one call of the environment may take, or a function between its calls."""
+    """Seconds for one call of the environment or the agent, or a function between its calls."""
     runs_in: Literal["loop", "thread", "process", "ray"] = "loop"
     """`thread` suits calls that block, `process` those that compute, `ray` a whole cluster."""
-    workers: PositiveInt = 16
+    workers: SmallCount = 16
     """With `process` or `ray`: the most processes, and so the most episodes in play."""
     python: Text | None = None
     """With `process` or `ray`: another Python to run the environment in."""
+    _storable_options: dict[str, Any] | None = None
+
+    @property
+    def storable_options(self) -> dict[str, Any]:
+        return self._storable_options or without_secrets(self.options)
 
     @model_validator(mode="after")
     def _only_for_processes(self) -> Self:
@@ -60,7 +75,7 @@ class JudgeConfig(Section):
     weight: float = 1.0
     """Multiplies the score."""
     timeout: PositiveFloat = 120
-    """Seconds for each of up to four attempts."""
+    """Seconds for each attempt, and for a rate limit that lets no request through."""
 
     @model_validator(mode="after")
     def _prompt_is_for_chat(self) -> Self:
@@ -81,9 +96,9 @@ class TasksConfig(Section):
 
 
 class RolloutConfig(Section):
-    tasks_per_step: PositiveInt = 4
+    tasks_per_step: Count = 4
     """Groups in each training step."""
-    group_size: PositiveInt = 8
+    group_size: Count = 8
     """Episodes of each task."""
     max_turns: PositiveInt = 16
     """Replies in an episode."""
@@ -112,11 +127,19 @@ class RolloutConfig(Section):
     max_staleness: NonNegativeInt = 0
     """Steps by which a trained turn may lag. Above 0, vLLM samples while the trainer works."""
 
+    @model_validator(mode="after")
+    def _within_the_limit(self) -> Self:
+        if self.tasks_per_step * self.group_size * (1 + self.max_staleness) > MAX_EPISODES:
+            raise ValueError(
+                f"tasks_per_step x group_size x (1 + max_staleness) is at most {MAX_EPISODES:,}"
+            )
+        return self
+
 
 class EvalConfig(Section):
-    tasks: NonNegativeInt | None = None
+    tasks: Annotated[int, Field(ge=0, le=MAX_EPISODES)] | None = None
     """The most tasks. By default all of `tasks.eval`, or else 64. With 0, training skips it."""
-    samples: PositiveInt = 1
+    samples: Count = 1
     """Episodes of each task: the k of avg@k and pass@k."""
     every: PositiveInt | None = None
     """Steps between evaluations, besides those before and after training."""

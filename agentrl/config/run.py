@@ -25,6 +25,10 @@ class RunConfig(Section):
     """The run's length, in passes over `tasks.train` or `sft.chats`."""
     seed: NonNegativeInt = 0
     """Decides the training tasks, their order and their sampling, but nothing in evaluation."""
+    fork_from: Text | None = None
+    """Another run's folder, or a checkpoint in it, to go on from under this recipe."""
+    accept: list[Text] = []
+    """Keys whose changed value or file a resumed run is to take. It is not stored."""
     save_every: PositiveInt = 10
     """Steps between checkpoints. The last step is always saved."""
     keep_checkpoints: PositiveInt = 2

@@ -1,8 +1,10 @@
 """The recipe, section by section."""
 
+from contextlib import suppress
 from typing import Any, Self
 
-from pydantic import model_validator
+from pydantic import ValidationError, model_validator
+from pydantic_core import to_jsonable_python
 
 from agentrl.config.cluster import ClusterConfig
 from agentrl.config.credit import AdvantageConfig
@@ -17,6 +19,7 @@ from agentrl.config.playing import (
     RolloutConfig,
     TasksConfig,
 )
+from agentrl.config.references import Place, at, put
 from agentrl.config.run import RunConfig
 from agentrl.config.section import Section
 from agentrl.config.training import ModelConfig, SftConfig, TrainerConfig
@@ -40,6 +43,7 @@ class Recipe(Section):
     sft: SftConfig = SftConfig()
     eval: EvalConfig = EvalConfig()
     run: RunConfig = RunConfig()
+    _references: dict[Place, str] = {}
 
     @model_validator(mode="after")
     def _mix_fits(self) -> Self:
@@ -69,6 +73,55 @@ class Recipe(Section):
             alone[name] = self.model_copy(update=own | {"rollout": limits, "mix": {}})
         return alone or {None: self}
 
+    @property
+    def references(self) -> dict[Place, str]:
+        """The `${...}` that are stored in place of their values."""
+        return self._references
+
+    def keep_references(self, references: dict[Place, str]) -> None:
+        """Only where text is valid: a number or a choice is no secret, and readers need it."""
+        tree = self.model_dump()
+        self._references = {p: text for p, text in references.items() if _has(tree, p)}
+        while self._references and (refused := self._refused_references()):
+            self._references = {p: text for p, text in self._references.items() if p not in refused}
+        stored = self.storable()
+        if self.env is not None:
+            self.env._storable_options = stored["env"]["options"]
+        for name, member in self.mix.items():
+            member.env._storable_options = stored["mix"][name]["env"]["options"]
+
     def storable(self) -> dict[str, Any]:
-        """The resolved recipe as plain data, without secrets."""
-        return without_secrets(self.model_dump(mode="json"))
+        """The resolved recipe as plain data, without secrets and what variables hold."""
+        tree = without_secrets(_plain(self.model_dump()))
+        for place, text in self._references.items():
+            put(tree, place, text)
+        tree["run"]["accept"] = []  # it is for one start
+        return tree
+
+    def _refused_references(self) -> set[Place]:
+        try:
+            self.model_validate(self.storable())
+        except ValidationError as error:
+            places = [problem["loc"] for problem in error.errors()]
+            return {
+                own
+                for own in self._references
+                if any(own[: len(p)] == p[: len(own)] for p in places)
+                and (len(own) < 3 or "options" not in own[:-1])
+            }
+        return set()
+
+
+def _has(tree: Any, place: Place) -> bool:
+    with suppress(LookupError, TypeError):
+        return at(tree, place) is not None
+    return False
+
+
+def _plain(value: Any) -> Any:
+    """Unlike JSON, it keeps keys that are numbers, and infinity."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return value if type(value) in (str, int, float) else to_jsonable_python(value)

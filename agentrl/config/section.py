@@ -14,7 +14,11 @@ from pydantic import (
 Share = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]
-Url = Annotated[str, Field(pattern=r"^https?://")]
+# A stored recipe may hold a reference in its place.
+Url = Annotated[str, Field(pattern=r"^(https?://|\$\{)")]
+MAX_EPISODES = 2**20
+Count = Annotated[int, Field(gt=0, le=MAX_EPISODES)]
+SmallCount = Annotated[int, Field(gt=0, le=4096)]
 # null clears what an extended recipe set.
 Options = Annotated[dict[str, Any], BeforeValidator(lambda value: {} if value is None else value)]
 

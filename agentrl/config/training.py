@@ -10,7 +10,9 @@ from pydantic import (
     model_validator,
 )
 
-from agentrl.config.section import Beta, Options, Section, Share, Text
+from agentrl.config.section import Beta, Count, Options, Section, Share, SmallCount, Text
+
+_MAX_RANKS = 2**16
 
 
 class ModelConfig(Section):
@@ -18,6 +20,8 @@ class ModelConfig(Section):
     """A Hugging Face model's name or folder: Qwen3, Qwen3-MoE, Qwen2 or Llama."""
     hub: Literal["huggingface", "modelscope"] = "huggingface"
     """Where a model that is no folder is downloaded from."""
+    revision: Text | None = None
+    """The branch, tag or commit to download. By default the latest."""
     chat_template: Text | None = None
     """A jinja file to use in place of the tokenizer's chat template."""
     template_options: Options = {}
@@ -25,15 +29,15 @@ class ModelConfig(Section):
 
 
 class ParallelConfig(Section):
-    fsdp: PositiveInt = 1
+    fsdp: SmallCount = 1
     """Ranks that shard the model, and train on different rows."""
-    replicas: PositiveInt = 1
+    replicas: SmallCount = 1
     """Copies of the sharded model, for hybrid sharding: one on each node, for example."""
-    context: PositiveInt = 1
+    context: SmallCount = 1
     """Ranks that share a micro-batch's tokens. They shard the model too."""
-    tensor: PositiveInt = 1
+    tensor: SmallCount = 1
     """Ranks that split each matmul. It must divide the model's key-value heads."""
-    expert: PositiveInt = 1
+    expert: SmallCount = 1
     """Ranks that divide the experts, taken from among `fsdp` x `context` x `tensor`."""
 
     @property
@@ -42,6 +46,8 @@ class ParallelConfig(Section):
 
     @model_validator(mode="after")
     def _experts_fit(self) -> Self:
+        if self.ranks > _MAX_RANKS:
+            raise ValueError(f"a run has at most {_MAX_RANKS:,} ranks")
         if (shards := self.ranks // self.replicas) % self.expert:
             raise ValueError(
                 f"expert ({self.expert}) must divide fsdp x context x tensor ({shards})"
@@ -73,7 +79,7 @@ Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_pr
 
 
 class LoraConfig(Section):
-    rank: PositiveInt
+    rank: SmallCount
     """Train adapters of this rank, and leave the model as it is."""
     alpha: PositiveFloat | None = None
     """An adapter's output is multiplied by alpha / rank. Twice the rank by default."""
@@ -98,6 +104,8 @@ class TrainerConfig(Section):
     """The share of the steps over which the rate rises to its peak."""
     final_lr_ratio: Share = 1.0
     """After warm-up the rate follows a cosine to this share of its peak. 1 keeps it constant."""
+    schedule_steps: PositiveInt | None = None
+    """The steps that warm-up and the cosine span. By default the length that the run began with."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     """AdamW's."""
     weight_decay: NonNegativeFloat = 0.0
@@ -106,10 +114,10 @@ class TrainerConfig(Section):
     """The gradient is scaled down to this norm."""
     mini_batch_tasks: PositiveInt | None = None
     """Groups in each optimizer step. By default all of the training step's."""
-    passes: PositiveInt = 1
+    passes: SmallCount = 1
     """How often each mini-batch is trained on."""
     micro_batch_tokens: PositiveInt | None = None
-    """Tokens in a forward pass; a longer row goes alone. By default what fits the device's free
+    """Tokens in a forward pass, unless a row is longer. By default what fits the device's free
     memory, up to 16,384 for each rank that shares the pass, or two longest rows if that is more. On
     a CPU, 2,048 or two longest rows."""
     share_prefixes: bool = True
@@ -127,20 +135,28 @@ class TrainerConfig(Section):
     offload: OffloadConfig = OffloadConfig()
     kernels: KernelsConfig = KernelsConfig()
 
+    @property
+    def has_schedule(self) -> bool:
+        return self.warmup > 0 or self.final_lr_ratio < 1
+
     def uses_bf16(self, device: str) -> bool:
         return device != "cpu" if self.precision is None else self.precision == "bf16"
 
 
 class SftConfig(Section):
     chats: Text | None = None
-    """A JSON Lines file of `{"messages": [...]}`. Without one, the environment's teacher plays."""
+    """A file, folder, glob or data set of chats. Without one, the environment's teacher plays."""
+    ignore: list[Text] = []
+    """Fields of the chats and their messages to pass over, where they would be refused."""
     skill: Share | None = None
     """How well the teacher plays, from 0 to 1. 1 by default."""
-    batch_size: PositiveInt = 16
+    batch_size: Count = 16
     """Chats or episodes in each step."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
         if self.chats is not None and self.skill is not None:
             raise ValueError("skill is the teacher's, and no teacher plays when chats is set")
+        if self.ignore and self.chats is None:
+            raise ValueError("ignore needs chats")
         return self

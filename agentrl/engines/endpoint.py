@@ -1,20 +1,42 @@
-"""A model behind an OpenAI-compatible HTTP endpoint: messages in, text out."""
+"""A model behind an OpenAI-compatible endpoint, through the official client."""
 
 import asyncio
 import json
-from collections.abc import Mapping, Sequence
+import logging
+import random
+import re
+import time
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
+from urllib.parse import parse_qsl, urlsplit
 
-from agentrl.redaction import BLANK
+from agentrl.redaction import BLANK, redacted
+from agentrl.textfiles import valid_unicode
 
-_ATTEMPTS = 4
-_FIRST_PAUSE_SECONDS = 0.5
-_WORTH_RETRYING = (408, 429, 500, 502, 503, 504)
+MAX_REPLY_BYTES = 2**26
+_RETRIES = 3
+_MAY_BE_REFUSED = re.compile(r"\b(max_tokens|temperature|top_p|seed)\b")
+_UNSUPPORTED = re.compile(r"unsupported|not support", re.IGNORECASE)
+_log = logging.getLogger(__name__)
 
 
 class EndpointError(RuntimeError):
     """The endpoint gave no usable answer, even after retries."""
+
+
+@dataclass
+class _Learnt:
+    """About one served model, by all the calls to it."""
+
+    last_answer: float = 0.0
+    refused: set[str] = field(default_factory=set)
+
+
+@cache
+def _learnt(url: str, model: str) -> _Learnt:
+    return _Learnt()
 
 
 @dataclass(frozen=True)
@@ -25,48 +47,122 @@ class Endpoint:
     model: str
     api_key: str | None = field(default=None, repr=False)
     timeout: float = 300
-    """Seconds for each attempt."""
+    """Seconds for each attempt, and for a rate limit that lets no request through."""
 
     async def chat(self, messages: Sequence[Mapping[str, Any]], **fields: Any) -> dict[str, Any]:
         """The first choice of a chat completion: `message`, `finish_reason` and `usage`."""
-        url = f"{self.url.rstrip('/')}/chat/completions"
-        match answer := await self._post(url, {"messages": messages, **fields}):
-            case {"choices": [{"message": dict()} as choice, *_]}:
-                return {**choice, "usage": answer.get("usage") or {}}
-        raise EndpointError(f"{url} gave no chat completion: {str(answer)[:200]}")
+        for _ in range(1 + _RETRIES):
+            match answer := await self._post("chat/completions", {"messages": messages, **fields}):
+                case {"choices": [{"finish_reason": "abort"}, *_]}:
+                    continue
+                case {"choices": [{"message": dict(message)} as choice, *_]}:
+                    usage = answer.get("usage") or {}
+                    return {**choice, "message": _with_text(message), "usage": usage}
+            break
+        raise EndpointError(redacted(f"{self.url} gave no chat completion: {str(answer)[:200]}"))
 
     async def reward(self, messages: Sequence[Mapping[str, Any]]) -> float:
         """A reward model's score of a chat, from vLLM's pooling route."""
-        url = f"{self.url.rstrip('/').removesuffix('/v1')}/pooling"
         # By default a classifier's score would go through a sigmoid, which flattens the high ones.
-        match answer := await self._post(url, {"messages": messages, "use_activation": False}):
+        match answer := await self._post(
+            "pooling", {"messages": messages, "use_activation": False}
+        ):
             # One score for the chat, or one for each token.
             case {
                 "data": [{"data": [int() | float() as score] | [*_, [int() | float() as score]]}]
             }:
                 return float(score)
-        raise EndpointError(f"{url} gave no single score: {str(answer)[:200]}")
+        raise EndpointError(redacted(f"{self.url} gave no single score: {str(answer)[:200]}"))
 
-    async def _post(self, url: str, body: dict[str, Any]) -> Any:
-        import aiohttp  # slow to import, and most runs have no endpoint
+    async def _post(self, route: str, body: dict[str, Any]) -> Any:
+        import openai  # slow to import, and most runs have no endpoint
 
-        headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
-        timeout = aiohttp.ClientTimeout(total=self.timeout)
-        async with aiohttp.ClientSession(headers=headers, timeout=timeout) as session:
-            for attempt in range(_ATTEMPTS):
-                if attempt:
-                    await asyncio.sleep(_FIRST_PAUSE_SECONDS * 2 ** (attempt - 1))
-                try:
-                    async with session.post(url, json={"model": self.model, **body}) as response:
-                        text = await response.text(errors="replace")
-                    if response.ok:
-                        return json.loads(text)
-                except (aiohttp.ClientError, TimeoutError, json.JSONDecodeError) as error:
-                    problem = f"{type(error).__name__} {error}"
+        learnt, started, pause = _learnt(self.url, self.model), time.monotonic(), 1.0
+        while True:
+            sent = _accepted({"model": self.model, **body}, learnt.refused)
+            try:
+                text = await self._send(route, sent)
+                learnt.last_answer = time.monotonic()
+                return json.loads(text)
+            except openai.APIStatusError as error:
+                problem = f"status {error.status_code}, {error.response.text[:2000]}"
+                if error.status_code == 400 and self._learns_from(problem, sent):
                     continue
-                problem = f"status {response.status}, {text}"
-                if response.status not in _WORTH_RETRYING:
+                # The client's few retries do not outlast a queue of hundreds of episodes.
+                is_moving = time.monotonic() - max(started, learnt.last_answer) < self.timeout
+                if error.status_code != 429 or "insufficient_quota" in problem or not is_moving:
                     break
+                await asyncio.sleep(random.uniform(0, pause := min(2 * pause, 30)))
+            except (openai.OpenAIError, ValueError, RecursionError) as error:
+                cause = error.__cause__ or error
+                problem = f"{type(error).__name__} {cause}"
+                break
         if self.api_key:  # some servers quote it back
             problem = problem.replace(self.api_key, BLANK)
-        raise EndpointError(f"{url} failed: {problem[:400]}")
+        raise EndpointError(redacted(f"{self.url} failed: {problem}")[:600])
+
+    async def _send(self, route: str, body: dict[str, Any]) -> str:
+        import openai
+
+        url = urlsplit(self.url)
+        path = url.path.rstrip("/").removesuffix("/v1" if route == "pooling" else "")
+        # The client would add the key and the account in $OPENAI_..., which are for OpenAI alone.
+        unsent = ["OpenAI-Organization", "OpenAI-Project", *["Authorization"] * (not self.api_key)]
+        hooks = {"response": [_limit_size]}
+        async with openai.AsyncOpenAI(
+            base_url=url._replace(path=path, query="").geturl(),
+            api_key=self.api_key or "none",
+            default_query=dict(parse_qsl(url.query)),
+            timeout=self.timeout,
+            max_retries=_RETRIES,
+            http_client=openai.DefaultAsyncHttpxClient(verify=_tls(), event_hooks=hooks),
+        ) as client:
+            options: Any = {"headers": dict.fromkeys(unsent, openai.Omit())}
+            return await client.post(f"/{route}", cast_to=str, body=body, options=options)
+
+    def _learns_from(self, refusal: str, sent: Mapping[str, Any]) -> bool:
+        """Reasoning models refuse some of the usual fields."""
+        names = [name for name in _MAY_BE_REFUSED.findall(refusal) if name in sent]
+        if not (names and _UNSUPPORTED.search(refusal)):
+            return False
+        refused = _learnt(self.url, self.model).refused
+        if names[0] not in refused and names[0] != "max_tokens":
+            _log.warning("%s refuses %s, so its own setting applies.", self.model, names[0])
+        refused.add(names[0])
+        return True
+
+
+def _accepted(body: dict[str, Any], refused: set[str]) -> dict[str, Any]:
+    if "max_tokens" in refused and "max_tokens" in body:
+        body["max_completion_tokens"] = body["max_tokens"]
+    return {name: value for name, value in body.items() if name not in refused}
+
+
+def _with_text(message: dict[str, Any]) -> dict[str, Any]:
+    """Its content may come in parts, or as a refusal."""
+    content = message.get("content") or message.get("refusal")
+    if isinstance(content, list):
+        parts = (part if isinstance(part, dict) else {"text": part} for part in content)
+        content = "".join(str(part.get("text") or part.get("refusal") or "") for part in parts)
+    return message if content is None else message | {"content": valid_unicode(str(content))}
+
+
+async def _limit_size(response: Any) -> None:
+    unlimited = response.aiter_bytes
+
+    async def limited(*args: Any, **kwargs: Any) -> AsyncIterator[bytes]:
+        size = 0
+        async for chunk in unlimited(*args, **kwargs):
+            if (size := size + len(chunk)) > MAX_REPLY_BYTES:
+                raise ValueError(f"a reply has at most {MAX_REPLY_BYTES:,} bytes")
+            yield chunk
+
+    response.aiter_bytes = limited
+
+
+@cache
+def _tls() -> Any:
+    """A client belongs to one event loop, so each call makes one. This is the slow part."""
+    import httpx2
+
+    return httpx2.create_ssl_context()

@@ -26,14 +26,24 @@ class Splits(NamedTuple):
     eval: TaskTable | None
 
 
-def held_apart(train: TaskTable | None, given: TaskTable | None, evaluates: bool) -> Splits:
-    """Without `given` rows, a fixed sample of the training rows is kept for evaluation."""
+def held_apart(
+    train: TaskTable | None,
+    given: TaskTable | None,
+    evaluates: bool,
+    before: list[int] | None = None,
+) -> Splits:
+    """Without `given` rows, a fixed sample of the training rows is kept for evaluation.
+
+    A run keeps the sample that it had `before`, since it has trained on the others.
+    """
     if train is None or (given is None and not evaluates):
         return Splits(train, given)
     found = train.keys(question_key)
     if given is None:
         places = {each: place for place, each in enumerate(found)}
         held = set(sorted(places, key=derive_seed)[: min(_MOST_HELD_OUT, len(places) // _ONE_IN)])
+        if before is not None and (not before or places.keys() & before):
+            held = places.keys() & before
         if held:
             _log.warning("%d tasks of tasks.train are kept for evaluation alone.", len(held))
         else:

@@ -1,19 +1,43 @@
-"""An event loop in a thread of its own, which any other thread or loop can hand work to."""
+"""Event loops and threads that users' code cannot keep a run from leaving."""
 
 import asyncio
 import threading
-from collections.abc import Coroutine
-from concurrent.futures import Future
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 
+class _DaemonThreads(ThreadPoolExecutor):
+    """A job that never returns takes no other's place, and nothing waits for it."""
+
+    def submit(self, job: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        future: Future[T] = Future()
+
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(job(*args, **kwargs))
+                except BaseException as error:
+                    future.set_exception(error)
+
+        threading.Thread(target=run, name="agentrl-job", daemon=True).start()
+        return future
+
+
+def new_loop() -> asyncio.AbstractEventLoop:
+    """For users' code, whose `asyncio.to_thread` may hang."""
+    loop = asyncio.new_event_loop()
+    loop.set_default_executor(_DaemonThreads())
+    return loop
+
+
 class LoopThread:
-    """A daemon, so that work which never returns cannot hold up the exit."""
+    """An event loop in a daemon thread, which any other thread or loop can hand work to."""
 
     def __init__(self, name: str) -> None:
-        self._loop = asyncio.new_event_loop()
+        self._loop = new_loop()
         self._stopped = asyncio.Event()
         threading.Thread(target=self._run, name=name, daemon=True).start()
 

@@ -6,12 +6,11 @@ import reprlib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from numbers import Real
 from typing import Any
 
-import numpy as np
-
 from agentrl.episode import Action, Message, Observation, ToolCall
+from agentrl.redaction import for_the_model
+from agentrl.textfiles import plain_number, valid_unicode
 
 _MAX_OBSERVATION = 2**24
 _HOLD_VALUES = ("default", "const")
@@ -51,10 +50,16 @@ def reset_outcome(result: object) -> Outcome:
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise ContractError("it must return (observation, info)", result)
     outcome = step_outcome((result[0], 0.0, False, False, result[1]))
-    tools = outcome.info.get("tools", ())
-    if not isinstance(tools, list | tuple) or not all(isinstance(t, Mapping) for t in tools):
-        raise ContractError("info['tools'] must be a list of JSON Schemas", tools)
-    return replace(outcome, info={**outcome.info, "tools": _no_nulls(tools)}) if tools else outcome
+    if (tools := outcome.info.get("tools")) is None:
+        return outcome
+    return replace(outcome, info={**outcome.info, "tools": as_schemas("info['tools']", tools)})
+
+
+def as_schemas(name: str, tools: object) -> list[dict[str, Any]]:
+    if isinstance(tools, list | tuple) and all(isinstance(each, Mapping) for each in tools):
+        with suppress(TypeError, ValueError, RecursionError):
+            return list(json.loads(_shown(_as_json(_no_nulls(tools)))))
+    raise ContractError(f"{name} must be a list of JSON Schemas", tools)
 
 
 def _no_nulls(schema: Any) -> Any:
@@ -120,7 +125,7 @@ def as_message(value: object) -> Message:
         raise ContractError("a message's content must be text", content)
     call_id = fields.get("tool_call_id")
     call_id = None if call_id is None else str(call_id)
-    return Message(role, valid_unicode(content), call_id, tool_calls=tuple(map(_tool_call, calls)))
+    return Message(role, _shown(content), call_id, tool_calls=tuple(map(_tool_call, calls)))
 
 
 def _tool_call(value: Any) -> ToolCall:
@@ -129,12 +134,14 @@ def _tool_call(value: Any) -> ToolCall:
     with suppress(AttributeError, KeyError, TypeError, ValueError, RecursionError):
         function = fields.get("function", fields)
         arguments = function.get("arguments", {})
-        text = (
-            arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-        )
+        text = arguments if isinstance(arguments, str) else _as_json(arguments)
         if isinstance(arguments := json.loads(valid_unicode(text)), dict):
             return ToolCall(str(fields.get("id", "")), valid_unicode(function["name"]), arguments)
     raise ContractError("a tool call needs a name, and arguments that are a JSON object", value)
+
+
+def _as_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, default=plain_number)
 
 
 def as_action(value: object) -> Action:
@@ -143,9 +150,13 @@ def as_action(value: object) -> Action:
     return Action(valid_unicode(value), getattr(value, "tool_calls", ()))
 
 
-def valid_unicode(text: str) -> str:
-    """Lone surrogates can be neither tokenized nor stored."""
-    return text.encode(errors="replace").decode()
+def teachers_action(value: object) -> Action:
+    action = as_action(value)
+    return Action(action, (call if call.error else _tool_call(call) for call in action.tool_calls))
+
+
+def _shown(text: str) -> str:
+    return for_the_model(valid_unicode(text))
 
 
 def _refuse_images(*holders: object) -> None:
@@ -159,7 +170,7 @@ def _observation(value: object) -> Observation:
     _refuse_images(value)
     if not isinstance(value, str | list | tuple):
         raise ContractError("an observation must be text or a list of messages", value)
-    said = valid_unicode(value) if isinstance(value, str) else [as_message(each) for each in value]
+    said = _shown(value) if isinstance(value, str) else [as_message(each) for each in value]
     size = len(said) if isinstance(said, str) else sum(len(each.content) for each in said)
     if size > _MAX_OBSERVATION:
         raise ContractError(f"an observation has at most {_MAX_OBSERVATION:,} characters", size)
@@ -167,28 +178,36 @@ def _observation(value: object) -> Observation:
 
 
 def _number(name: str, value: object) -> float:
-    if not isinstance(value, Real | np.bool_) or not math.isfinite(value):
+    if (number := _as_float(value)) is None or not math.isfinite(number):
         raise NumberError(f"{name} must be a finite number", value)
-    return float(value)
+    return number
 
 
 def _flag(name: str, value: object) -> bool:
-    if not isinstance(value, Real | np.bool_) or value not in (0, 1):
+    if (number := _as_float(value)) not in (0, 1):
         raise ContractError(f"{name} must be true or false", value)
-    return bool(value)
+    return bool(number)
+
+
+def _as_float(value: Any) -> float | None:
+    """Gymnasium's rewards are `SupportsFloat`, as an array or a tensor of one number is."""
+    if hasattr(value, "__float__") and not isinstance(value, str | bytes):
+        with suppress(TypeError, ValueError, OverflowError, RuntimeError):
+            return float(value.item() if hasattr(value, "item") else value)
+    return None
 
 
 def _named_numbers(key: str, info: Mapping[str, Any]) -> dict[str, float]:
     values = info.get(key, {})
     if not isinstance(values, Mapping):
         raise ContractError(f"info['{key}'] must be a dict of numbers", values)
-    return {str(name): _number(f"info['{key}'][{name!r}]", value) for name, value in values.items()}
+    return {_shown(str(n)): _number(f"info['{key}'][{n!r}]", of) for n, of in values.items()}
 
 
 def _state_key(state: object) -> str:
     if isinstance(state, str):
-        return valid_unicode(state)
+        return _shown(state)
     try:
-        return json.dumps(state, sort_keys=True, default=lambda array: array.tolist())
+        return _shown(json.dumps(state, sort_keys=True, default=plain_number))
     except (TypeError, AttributeError, ValueError, RecursionError):
         raise ContractError("info['state'] must be text or other JSON data", state) from None

@@ -1,10 +1,8 @@
 """Where an environment's calls run: in the event loop, in a thread, or in a process."""
 
 import asyncio
-import inspect
 import queue
 import threading
-import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
@@ -13,9 +11,11 @@ from typing import Any, Protocol
 from agentrl.config.playing import EnvConfig
 from agentrl.env.registry import EnvFactory, env_target
 from agentrl.env.worker_main import invoke, raised
-from agentrl.env.worker_pool import env_deadline
 from agentrl.env.workers import Worker, WorkerError
 from agentrl.episode import Action, ToolCall
+from agentrl.watchdog.alarm import Overdue
+from agentrl.watchdog.calls import DeadlineError, run_within
+from agentrl.watchdog.clocks import WorkingFolder
 
 
 class EnvHandle(Protocol):
@@ -40,6 +40,9 @@ class Process(Protocol):
     def start(self) -> None: ...
 
     def request(self, method: str, argument: Any, timeout: float) -> Any: ...
+
+    def interrupt(self) -> None:
+        """End the process. The next `start` gives a new one."""
 
     def kill(self) -> None: ...
 
@@ -66,32 +69,27 @@ class _ThisProcess:
 
 
 class _LoopHandle:
-    """A synchronous call cannot be cut off here, so its deadline is checked when it returns."""
-
     def __init__(self, factory: EnvFactory, timeout: float) -> None:
-        self._factory, self._timeout = factory, timeout
+        self._factory, self._timeout, self._folder = factory, timeout, WorkingFolder()
         self._env: Any = None
 
     async def call(self, method: str, argument: Any) -> Any:
-        started, deadline = time.monotonic(), asyncio.timeout(self._timeout)
+        def call() -> Any:
+            if method != "__init__":
+                return invoke(self._env, method, argument)
+            self._env = self._factory()
+            return None
+
         try:
-            if method == "__init__":
-                result = self._env = self._factory()
-            else:
-                result = invoke(self._env, method, argument)
-            late = time.monotonic() - started > self._timeout
-            if inspect.isawaitable(result):
-                env_deadline.set(deadline)
-                async with deadline:
-                    result = await result
-            if not late:
-                return result
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            return await run_within(self._timeout, call, self._folder)
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise asyncio.CancelledError from error  # the run is stopping
-            if not deadline.expired():
-                raise WorkerError(raised(error)) from error
-        raise TimeoutError
+            if isinstance(error, DeadlineError | Overdue):
+                raise DeadlineError(error.frames) from None
+            raise WorkerError(raised(error)) from error
 
 
 class _ThreadHandle:
@@ -164,6 +162,7 @@ class _ProcessHandle:
     def __init__(self, worker: Process, options: dict[str, Any], timeout: float) -> None:
         self._worker, self._options, self._timeout = worker, options, timeout
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="agentrl-env")
+        self._strikes, self._has_failed = 0, False
 
     async def call(self, method: str, argument: Any) -> Any:
         if method == "close" and (task := asyncio.current_task()) and task.cancelling():
@@ -175,6 +174,8 @@ class _ProcessHandle:
         self._thread.shutdown(cancel_futures=True)
 
     def _request(self, method: str, argument: Any) -> Any:
+        if method == "__init__":
+            self._replace_if_spent()
         if method in ("options", "__init__"):
             self._worker.start()
         if method == "__init__":
@@ -184,7 +185,19 @@ class _ProcessHandle:
             argument = vars(argument) | {"text": argument, "tool_calls": calls}
         elif method == "close" and not self._worker.running:
             return None
-        result = self._worker.request(method, argument, self._timeout)
+        try:
+            result = self._worker.request(method, argument, self._timeout)
+        except WorkerError as error:
+            self._strikes += 2 if "MemoryError" in str(error) else not self._has_failed
+            self._has_failed = True
+            raise
         if method == "demonstrate" and isinstance(result["text"], str):
             return Action(result["text"], (ToolCall(**call) for call in result["tool_calls"]))
         return result
+
+    def _replace_if_spent(self) -> None:
+        """A process that has leaked its memory, files or threads would fail every episode."""
+        self._strikes, self._has_failed = self._strikes * self._has_failed, False
+        if self._strikes >= 2:
+            self._worker.interrupt()
+            self._strikes = 0

@@ -9,14 +9,15 @@ from agentrl.config.playing import EnvConfig
 from agentrl.env.outcomes import (
     ContractError,
     Outcome,
-    as_action,
     cut_outcome,
     reset_outcome,
     step_outcome,
+    teachers_action,
 )
 from agentrl.env.pools import EnvHandle
 from agentrl.env.registry import env_spec
 from agentrl.env.tasks import Task
+from agentrl.env.worker_main import users_place
 from agentrl.env.workers import WorkerError
 from agentrl.episode import Action, Ending, EpisodeError
 
@@ -61,7 +62,7 @@ class RunningEnv:
         return await self._call("on_cut", limit.value, cut_outcome)
 
     async def demonstrate(self, skill: float, seed: int) -> Action:
-        return await self._call("demonstrate", {"skill": skill, "seed": seed}, as_action)
+        return await self._call("demonstrate", {"skill": skill, "seed": seed}, teachers_action)
 
     async def close(self) -> None:
         if self._built:
@@ -75,8 +76,9 @@ class RunningEnv:
             raise EpisodeError(Ending.ENV_ERROR, f"{where}: {error}") from error
         except WorkerError as error:
             raise EpisodeError(Ending.ENV_ERROR, f"{where} {error}") from error
-        except TimeoutError:
-            message = f"{where} took over env.timeout ({self._config.timeout:g} s)"
+        except TimeoutError as error:
+            place = users_place(getattr(error, "frames", []))
+            message = f"{where} took over env.timeout ({self._config.timeout:g} s){place}"
             raise EpisodeError(Ending.ENV_TIMEOUT, message) from None
 
 

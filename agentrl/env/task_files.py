@@ -8,6 +8,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -17,12 +18,14 @@ import pyarrow.parquet as pq
 from pydantic_core import to_jsonable_python
 
 from agentrl.config.playing import TasksConfig
+from agentrl.digests import digest_of
 from agentrl.env.task_formats import open_tasks, unnamed_test_files
 from agentrl.env.task_tables import PROMPT_COLUMNS, plain_name
 from agentrl.episode import Split
 from agentrl.errors import InputError, suggest
+from agentrl.parquet import BATCH_BYTES
 from agentrl.seeds import derive_seed
-from agentrl.textfiles import MAX_ROW_CHARACTERS, MAX_ROW_NESTING, TOO_DEEP, TOO_LONG
+from agentrl.textfiles import MAX_ROW_CHARACTERS, MAX_ROW_NESTING, TOO_DEEP, TOO_LONG, valid_unicode
 
 TaskRow = dict[str, Any]
 
@@ -39,6 +42,7 @@ _INDEX = re.compile(r"(\w+_)?(index|idx)|(unique_|u|uu)?id|split|unnamed:_0|")
 _PICTURE = re.compile(r"\.(png|jpe?g|gif|webp|bmp)\Z", re.IGNORECASE)
 _IMAGE_PART = re.compile(r"'type': 'image(_url)?'")
 _ABSENT = object()
+_WRITER = b"agentrl.tasks"
 
 
 class TaskTable:
@@ -48,12 +52,27 @@ class TaskTable:
         self._rows: list[str] = []
         self.sources: list[str] = []
         """Each row's `data_source`, or else its file's name."""
+        self.files: list[str] = []
         self.objections: list[str] = []
         """What keeps a new run from starting on these rows."""
 
     def append(self, row: TaskRow, file: str) -> None:
-        self._rows.append(sys.intern(json.dumps(row, default=_jsonable)))
-        self.sources.append(sys.intern(str(row.get("data_source") or file)))
+        if "\\ud" in (text := json.dumps(row, default=_jsonable)):  # maybe half of a pair
+            whole = valid_unicode(json.dumps(json.loads(text), ensure_ascii=False))
+            text = json.dumps(json.loads(whole))
+        self._rows.append(sys.intern(text))
+        self.sources.append(sys.intern(valid_unicode(str(row.get("data_source") or file))))
+
+    @cached_property
+    def digest(self) -> str:
+        known = {text: digest_of([text]) for text in set(self._rows)}
+        return digest_of(known[text] for text in self._rows)
+
+    def indexed(self) -> tuple[list[TaskRow], list[int]]:
+        """The distinct rows, and which of them each row is."""
+        places: dict[str, int] = {}
+        indices = [places.setdefault(text, len(places)) for text in self._rows]
+        return list(map(json.loads, places)), indices
 
     def subset(self, places: Sequence[int]) -> "TaskTable":
         part = TaskTable()
@@ -111,6 +130,7 @@ def read_tasks(config: TasksConfig, split: Split, first_order: bool = False) -> 
     if config.drop_duplicates:
         table = table.subset(list(firsts.values()))
         table.objections = objections
+    table.files = [name for name, _ in files]
     return table
 
 
@@ -147,12 +167,23 @@ def identity(row: TaskRow) -> int:
 
 
 def write_tasks(table: TaskTable, path: Path) -> None:
-    rows = list(table)
+    rows, indices = table.indexed()
     try:
         names = dict.fromkeys(name for row in rows for name in row)
-        pq.write_table(pa.table({name: [row.get(name) for row in rows] for name in names}), path)
+        columns = {name: [row.get(name) for row in rows] for name in names}
+        distinct = pa.table(columns, metadata={_WRITER: "1"})
+        size = max(1, BATCH_BYTES * len(rows) // max(distinct.nbytes, 1))
+        with pq.ParquetWriter(path, distinct.schema) as file:
+            for start in range(0, len(indices), size):
+                file.write_table(distinct.take(indices[start : start + size]))
     except (pa.ArrowException, OverflowError) as error:
         raise InputError(f"Parquet needs one type in each column: {error}") from error
+
+
+def was_written_as_tasks(path: Path) -> bool:
+    with suppress(pa.ArrowException, OSError):
+        return _WRITER in (pq.read_schema(path).metadata or {})
+    return False
 
 
 def _past_a_limit(row: TaskRow) -> str | None:

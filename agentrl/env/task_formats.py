@@ -13,13 +13,13 @@ import pyarrow.parquet as pq
 from agentrl.env.task_tables import read_table
 from agentrl.errors import AbsentError, InputError, describe
 from agentrl.objects import is_object_name, object_named
+from agentrl.parquet import row_batches
 from agentrl.textfiles import parse_json, read_json_lines, read_text
 
 Rows = Iterator[tuple[int, dict[str, Any]]]
 """Each row, with its line or its number."""
 
 _DATA_SET = re.compile(r"(?P<name>\w[\w.-]*/[\w.-]+)(:(?P<config>[\w.-]+))?(@(?P<split>[\w.-]+))?")
-_ROWS_PER_BATCH = 4096
 _HELD_OUT = "test|val|valid|validation|dev|eval"
 _COMPRESSED = (".gz", ".zst", ".bz2", ".xz", ".zip")
 
@@ -60,13 +60,15 @@ def open_tasks(
         yield str(file), reader(file) if reader else read_table(file, known_columns, object_to)
 
 
-def unnamed_test_files(places: str | list[str], files: list[str]) -> list[str]:
+def unnamed_test_files(
+    places: str | list[str], files: list[str], key: str = "tasks.train"
+) -> list[str]:
     """Objections to those that a folder or a glob has brought in among training files."""
     pattern = rf"(?<![a-z])({_HELD_OUT}|hold_?out|held_?out)(set)?(?![a-z])"
     tests = [name for name in files if re.search(pattern, Path(name).stem.lower())]
     named = {str(Path(p).expanduser()) for p in ([places] if isinstance(places, str) else places)}
     return [
-        f"tasks.train holds training and test files, such as {name}. Name the ones you mean."
+        f"{key} holds training and test files, such as {name}. Name the ones you mean."
         for name in tests
         if name not in named and len(tests) < len(files)
     ]
@@ -84,7 +86,7 @@ def _is_task_file(file: Path, folder: Path) -> bool:
 
 def _parquet(path: Path) -> Rows:
     try:
-        batches = pq.ParquetFile(path, pre_buffer=False).iter_batches(_ROWS_PER_BATCH)
+        batches = row_batches(pq.ParquetFile(path, pre_buffer=False))
         yield from enumerate((row for batch in batches for row in batch.to_pylist()), start=1)
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"{path} is not a whole Parquet file: {error}") from error

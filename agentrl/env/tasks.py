@@ -56,9 +56,8 @@ class TaskStream:
     def __init__(self, rows: TaskTable | None, seed: int, epochs: int | None) -> None:
         self._rows = rows
         self._seed = seed
-        self.limit = len(rows) * epochs if rows and epochs else None
-        self.taken = 0
-        self._order: tuple[int, NDArray[np.int64]] | None = None  # of one epoch
+        self._epochs = epochs
+        self.restore({})
 
     @property
     def remaining(self) -> int | None:
@@ -68,10 +67,24 @@ class TaskStream:
         pass
 
     def state(self) -> dict[str, Any]:
-        return {"taken": self.taken}
+        if self._rows is None:
+            return {"taken": self.taken}
+        order = {"rows": len(self._rows), "order": self._order_digest}
+        return {"taken": self.taken, "place": self.taken + self._shift, **order}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self.taken = state.get("taken", 0)
+        """With other rows or another seed than it had, the epoch under way begins again."""
+        self.taken: int = state.get("taken", 0)
+        place, rows = state.get("place", self.taken), self._rows
+        if rows and state.get("order", self._order_digest) != self._order_digest:
+            place = place // state["rows"] * len(rows)
+        self._shift: int = place - self.taken
+        self.limit = len(rows) * self._epochs - self._shift if rows and self._epochs else None
+        self._order: tuple[int, NDArray[np.int64]] | None = None  # of one epoch
+
+    @property
+    def _order_digest(self) -> str:
+        return f"{self._rows and self._rows.digest}-{self._seed}"
 
     def take(self, count: int) -> list[Task]:
         """The next tasks; fewer when the last epoch ends."""
@@ -89,7 +102,7 @@ class TaskStream:
     def _index(self, number: int) -> int:
         if self._rows is None:
             return number
-        epoch, place = divmod(number, len(self._rows))
+        epoch, place = divmod(number + self._shift, len(self._rows))
         if self._order is None or self._order[0] != epoch:
             rng = np.random.default_rng(derive_seed(self._seed, "epoch", epoch))
             self._order = epoch, rng.permutation(len(self._rows))
@@ -100,22 +113,36 @@ class MixedStream(TaskStream):
     """Several streams, evenly interleaved: a stream's k-th task is due at (k + 1/2) / weight."""
 
     def __init__(self, streams: Mapping[str, TaskStream], weights: Mapping[str, float]) -> None:
-        super().__init__(None, 0, None)
         self._streams = streams
         # Exact, so that no rounding can repeat a task or pass one over.
         exact = {name: Fraction(str(weight)) for name, weight in weights.items()}
         self._shares = {name: weight / sum(exact.values()) for name, weight in exact.items()}
+        super().__init__(None, 0, None)
+
+    def state(self) -> dict[str, Any]:
+        for name, count in self._given_before(self.taken)[0].items():
+            self._streams[name].taken = count
+        return super().state() | {"mix": {name: s.state() for name, s in self._streams.items()}}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        super().restore(state)
+        for name, count in self._given_before(self.taken)[0].items():
+            own = state["mix"].get(name, {"place": 0}) if "mix" in state else {}
+            self._streams[name].restore(own | {"taken": count})
 
     def _task_at(self, number: int) -> Task:
+        given, name = self._given_before(number)
+        return replace(self._streams[name]._task_at(given[name]), number=number, member=name)
+
+    def _given_before(self, number: int) -> tuple[dict[str, int], str]:
+        """How many tasks each stream has given, and whose turn it is."""
         # Count what is due by a time that is surely too early, then go on task by task.
         early, half = max(0, number - len(self._shares)), Fraction(1, 2)
         given = {name: math.floor(early * share + half) for name, share in self._shares.items()}
         while True:
             name = min(given, key=lambda name: (given[name] + half) / self._shares[name])
             if sum(given.values()) == number:
-                return replace(
-                    self._streams[name]._task_at(given[name]), number=number, member=name
-                )
+                return given, name
             given[name] += 1
 
 

@@ -7,6 +7,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any, Self, get_type_hints
 
 import docstring_parser
@@ -16,6 +17,9 @@ from pydantic_core import to_json
 
 from agentrl.episode import Message, ToolCall
 from agentrl.errors import InputError, suggest
+from agentrl.redaction import for_the_model, redacted
+from agentrl.watchdog.calls import DeadlineError, run_within
+from agentrl.watchdog.clocks import seconds_left
 
 _MAX_ERROR_CHARACTERS = 400
 
@@ -131,12 +135,17 @@ class Toolbox:
 
     async def run(self, calls: Iterable[ToolCall]) -> list[ToolResult]:
         """A result for each call. They run in order, since one may rely on the one before."""
-        results = []
+        results, has_timed_out = [], False
         for call in calls:
             try:
-                text, failed = _cut(await self._run_one(call), self._max_characters), False
+                if has_timed_out:
+                    raise ToolError("Not run, since the call before it timed out.")
+                text = await run_within(_seconds_for_a_tool(), partial(self._run_one, call))
+                text, failed = _cut(for_the_model(text), self._max_characters), False
             except ToolError as error:
-                text, failed = _cut(f"Error: {error}", _MAX_ERROR_CHARACTERS), True
+                text, failed = _cut(redacted(f"Error: {error}"), _MAX_ERROR_CHARACTERS), True
+            except DeadlineError:
+                text, failed, has_timed_out = f"Error: {call.name} timed out.", True, True
             results.append(ToolResult("tool", text, call.id, failed))
         return results
 
@@ -147,6 +156,11 @@ class Toolbox:
             name = re.sub(r"\s+", " ", call.name[:64])
             raise ToolError(f"There is no tool '{name}'. {suggest(name, self._tools)}")
         return await self._tools[call.name].run(call.arguments)
+
+
+def _seconds_for_a_tool() -> float:
+    """What is left of `env.timeout`, less some for the rest of the step."""
+    return (left := seconds_left()) - min(0.3 * left, 2)
 
 
 def _cut(text: str, limit: int) -> str:

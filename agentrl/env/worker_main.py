@@ -14,12 +14,14 @@ import json
 import os
 import signal
 import sys
+import time
 import traceback
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 _PR_SET_PDEATHSIG = 1
+_STDLIB = str(Path(os.__file__).parent)
 
 
 def invoke(env: Any, method: str, argument: Any) -> Any:
@@ -38,9 +40,24 @@ def invoke(env: Any, method: str, argument: Any) -> Any:
 
 
 def raised(error: BaseException) -> str:
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    place = f"{Path(frame.filename).name}, line {frame.lineno}"
-    return f"raised {type(error).__name__}: {error} ({place})"
+    frames = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
+    while getattr(error, "exceptions", None):  # a task group's
+        error = error.exceptions[0]  # type: ignore[attr-defined]
+        frames += [(f.f_code.co_filename, n) for f, n in traceback.walk_tb(error.__traceback__)]
+    return f"raised {type(error).__name__}: {error}{users_place(frames)}"
+
+
+def users_place(frames: list[tuple[str, int]]) -> str:
+    """The innermost frame that is neither a library's nor ours, or else the plugin's own."""
+    ours = str(Path(__file__).parents[1]) + os.sep
+    watch = f"{ours}watchdog"
+    called = frames[max((n for n, f in enumerate(frames) if f[0].startswith(watch)), default=0) :]
+    foreign = [frame for frame in called if not frame[0].startswith((ours, "<frozen"))]
+    written = [f for f in foreign if not f[0].startswith(_STDLIB) and "-packages" not in f[0]]
+    installed = [f for f in foreign if Path(f[0]).parent == Path(foreign[0][0]).parent]
+    if not (chosen := written or installed):
+        return ""
+    return f" ({Path(chosen[-1][0]).name}, line {chosen[-1][1]})"
 
 
 class _Action(str):
@@ -55,10 +72,11 @@ class _Server:
         self._env: Any = None
         self._loop = asyncio.new_event_loop()
 
-    def handle(self, method: str, argument: Any) -> Any:
+    def handle(self, method: str, argument: Any, timeout: float) -> Any:
+        os.environ["AGENTRL_CALL_DUE"] = str(time.monotonic() + timeout)  # for a Toolbox
         if method == "load":
             sys.path += argument["path"]
-            self._target = _load(argument["target"])
+            self._target, self._home = _load(argument["target"]), Path.cwd()
             return None
         if method == "options":
             parameters = inspect.signature(self._target).parameters.values()
@@ -68,6 +86,7 @@ class _Server:
                 else [p.name for p in parameters]
             )
         if method == "__init__":
+            os.chdir(self._home)  # wherever the last episode went
             self._env = self._target(**argument)
             return None
         if method == "step":

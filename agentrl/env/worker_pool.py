@@ -3,16 +3,11 @@
 import asyncio
 import atexit
 import threading
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
 from typing import Any
 
 from agentrl.env.workers import Worker, WorkerError
-
-env_deadline: ContextVar[asyncio.Timeout | None] = ContextVar("env_deadline", default=None)
-"""That of the environment call under way."""
+from agentrl.watchdog.clocks import clock_stopped
 
 
 class WorkerPool:
@@ -36,7 +31,8 @@ class WorkerPool:
     async def call(self, *arguments: Any) -> Any:
         busy: list[Worker] = []
         try:
-            with _env_clock_stopped():
+            # A pool has its own deadline, and waiting for other episodes is not this one's time.
+            with clock_stopped():
                 return await asyncio.wrap_future(self._threads.submit(self._run, arguments, busy))
         finally:
             with self._handover:
@@ -64,20 +60,3 @@ class WorkerPool:
         finally:
             with self._handover:
                 busy.clear()
-
-
-@contextmanager
-def _env_clock_stopped() -> Iterator[None]:
-    """A pool has its own deadline, and other episodes' calls must not use up this one's time."""
-    deadline, clock = env_deadline.get(), asyncio.get_running_loop().time
-    if deadline is None or (due := deadline.when()) is None or deadline.expired():
-        yield
-        return
-    left = due - clock()
-    with suppress(RuntimeError):  # the environment call may be over, if this is a task of its own
-        deadline.reschedule(None)
-    try:
-        yield
-    finally:
-        with suppress(RuntimeError):
-            deadline.reschedule(clock() + left)

@@ -11,8 +11,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from agentrl.textfiles import plain_number
+
 _MAIN = Path(__file__).with_name("worker_main.py")
 _START_SECONDS = 300
+_LONGEST_WAIT = 86400  # the system call takes 32 bits of milliseconds
 
 
 class WorkerError(RuntimeError):
@@ -60,7 +63,7 @@ class Worker:
         process = self._process
         if process is None or process.stdin is None:
             raise WorkerError("lost its process")
-        message = json.dumps([method, argument]).encode() + b"\n"
+        message = json.dumps([method, argument, timeout], default=plain_number).encode() + b"\n"
         try:
             process.stdin.write(message)
             process.stdin.flush()
@@ -105,8 +108,9 @@ def _read_line(process: subprocess.Popen[bytes], timeout: float) -> bytes:
     with selectors.DefaultSelector() as selector:
         selector.register(process.stdout, selectors.EVENT_READ)
         while not line.endswith(b"\n"):
-            if not selector.select(deadline - time.monotonic()):
-                raise TimeoutError(f"no answer in {timeout:g} s")
+            while not selector.select(min(deadline - time.monotonic(), _LONGEST_WAIT)):
+                if time.monotonic() >= deadline:
+                    raise TimeoutError(f"no answer in {timeout:g} s")
             if not (chunk := os.read(process.stdout.fileno(), 2**20)):
                 raise EOFError
             line += chunk

@@ -17,7 +17,7 @@ from agentrl.errors import InputError
 from agentrl.experiments.argument_lists import split_list
 from agentrl.experiments.ground_truth_file import MeasuredTurn, fingerprint, read_ground_truth
 from agentrl.experiments.ranking import Ranking, rank, signs
-from agentrl.store.episode_files import read_episodes, read_table
+from agentrl.store.episode_files import read_step, read_table
 from agentrl.store.saved_run import SavedRun, played_groups
 
 
@@ -89,7 +89,7 @@ def compare(
     measured: dict[int, MeasuredTurn] = {}  # by the index in `places`
     pieces, sizes = defaultdict(list), Counter[int]()
     for step, path in files.items():
-        groups = played_groups(read_episodes(path))
+        groups = played_groups(read_step(path))
         trajectories = [[trajectory_of(episode) for episode in group] for group in groups]
         for name, estimator in estimators.items():
             pieces[name].append(flattened(estimated(groups, estimator)))
@@ -160,9 +160,7 @@ def _disagreement(
     files: Mapping[int, Path], place: tuple[int, int, int, int], advantages: dict[str, float]
 ) -> Disagreement:
     step, group, index, turn = place
-    episode = next(
-        ep for ep in read_episodes(files[step]) if (ep.group, ep.index) == (group, index)
-    )
+    episode = next(ep for ep in read_step(files[step]) if (ep.group, ep.index) == (group, index))
     rewards = [each.reward for each in episode.turns]
     return Disagreement(*place, episode.turns[turn].reply, rewards, advantages)
 

@@ -32,7 +32,7 @@ from agentrl.rollout.replay import Replay, check_replay, task_of
 from agentrl.rollout.scheduler import Scheduler
 from agentrl.run.interrupts import run_interruptibly
 from agentrl.run.setup import RunSetup, make_setup
-from agentrl.store.episode_files import read_episodes
+from agentrl.store.episode_files import read_step
 from agentrl.store.saved_run import SavedRun
 
 
@@ -90,7 +90,7 @@ def _choose(files: Mapping[int, Path], wanted: int) -> list[tuple[Episode, int]]
     """The turns of random episodes: one turn's "after" is then the next one's "before"."""
     rng, kept = random.Random(0), list[tuple[float, Episode]]()
     for path in files.values():
-        kept += [(rng.random(), episode) for episode in read_episodes(path) if not episode.failed]
+        kept += [(rng.random(), episode) for episode in read_step(path) if not episode.failed]
         kept = sorted(kept, key=lambda drawn: drawn[0])[:wanted]
     chosen = [(episode, turn) for _, episode in kept for turn in range(len(episode.turns))]
     if not chosen or not all(episode.turns[turn].logprobs for episode, turn in chosen):
@@ -109,7 +109,7 @@ def _weights(run: SavedRun, version: int) -> Iterator[dict[str, str]]:
         return
     from agentrl.run.exporting import export_checkpoint  # it imports torch
 
-    with TemporaryDirectory(".partial", ".", run.folder.path) as folder:
+    with TemporaryDirectory(".partial", ".ground-truth-", run.folder.path) as folder:
         model = export_checkpoint(run.folder.path, Path(folder, "model"), False, False, version)
         yield {"model.path": str(model)}
 

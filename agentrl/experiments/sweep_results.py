@@ -40,11 +40,11 @@ class Variant:
 
     def scores(self) -> dict[str, list[float]]:
         """Each column of the table, for each seed."""
-        columns = {}
+        columns, first = {}, self.runs[0].folder.lineage().first_step
         for metric in ("success", "reward"):
             evaluated, trained = self.curves_of(f"eval/{metric}"), self.curves_of(metric)
-            columns[f"{metric} before"] = [curve[0] for curve in evaluated if 0 in curve]
-            columns[f"{metric} after"] = [curve[max(curve)] for curve in evaluated if max(curve)]
+            columns[f"{metric} before"] = [c[first] for c in evaluated if first in c]
+            columns[f"{metric} after"] = [c[max(c)] for c in evaluated if max(c) > first]
             columns[f"{metric} in training"] = [fmean(curve.values()) for curve in trained]
         return columns
 

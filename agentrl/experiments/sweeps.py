@@ -1,6 +1,7 @@
 """A run for each combination of some recipe keys' values."""
 
 import json
+import math
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import closing
@@ -14,14 +15,18 @@ from agentrl.errors import InputError, RunError
 from agentrl.experiments.argument_lists import split_list
 from agentrl.experiments.sweep_results import Variant, write_results
 from agentrl.metrics.terminal import Display
+from agentrl.model.hub import local_folder
+from agentrl.redaction import blanked_keys, without_secrets
 from agentrl.run import api
 from agentrl.run.interrupts import run_interruptibly
+from agentrl.run.resuming import find_start
 from agentrl.run.setup import make_setup
 from agentrl.seeds import derive_seed
 from agentrl.store.folder import RunFolder
-from agentrl.store.saved_run import SavedRun
+from agentrl.store.saved_run import SavedRun, runs_under
 
 _SEED = "run.seed"
+_MAX_RUNS = 1000
 
 
 @dataclass(frozen=True)
@@ -34,9 +39,14 @@ class _Cell:
 
 def sweep(source: str, arguments: Sequence[str]) -> Path:
     """Train or resume each run in turn, and compare them. Returns the sweep's folder."""
-    folder, cells = _cells(source, _choices(arguments))
+    choices, display, failures = _choices(arguments), Display(), []
+    if (count := math.prod(map(len, choices.values()))) > _MAX_RUNS:
+        raise InputError(
+            f"These values make {count:,} runs, and a sweep has at most {_MAX_RUNS:,}."
+        )
+    display.say(f"Checking {count} runs")
+    folder, cells = _cells(source, choices)
     run_interruptibly(_check(source, cells))
-    display, failures = Display(), []
     finished: dict[str, Variant] = {}
     for number, cell in enumerate(cells, start=1):
         display.say(f"\nRun {number} of {len(cells)}: {cell.folder}", "bold")
@@ -66,10 +76,28 @@ def _choices(arguments: Sequence[str]) -> dict[str, list[str]]:
             raise InputError(f"'{argument}' is not key=value or key=a,b, as in run.seed=0,1,2.")
         if key in choices:
             raise InputError(f"{key} is given twice. List its values once, as in {key}=a,b.")
-        if len({repr(parse_overrides([f"{key}={value}"])) for value in values}) < len(values):
+        if len(values) > _MAX_RUNS:
+            raise InputError(
+                f"{key}: {len(values):,} values, and a sweep has at most {_MAX_RUNS:,} runs."
+            )
+        parsed = [parse_overrides([f"{key}={value}"]) for value in values]
+        if len(values) > 1 and any(_has_a_secret(key, each[key]) for each in parsed):
+            raise InputError(
+                f"{key}: the values that vary name the runs' folders, so none may be a secret. "
+                "Put each in a variable, and list '${oc.env:FIRST},${oc.env:SECOND}'."
+            )
+        if len(set(map(repr, parsed))) < len(values):
             raise InputError(f"{key}: a value is listed twice in {text}.")
         choices[key] = values
     return choices
+
+
+def _has_a_secret(key: str, value: Any) -> bool:
+    if isinstance(value, str) and re.fullmatch(r"\$\{[\w.:]+\}", value):
+        return False
+    for part in reversed(key.split(".")):
+        value = {part: value}
+    return any(blanked_keys(without_secrets(value)))
 
 
 def _cells(source: str, choices: Mapping[str, list[str]]) -> tuple[Path, list[_Cell]]:
@@ -90,6 +118,9 @@ def _cells(source: str, choices: Mapping[str, list[str]]) -> tuple[Path, list[_C
         raise InputError("run.dir is the folder of the whole sweep. Give one: run.dir=FOLDER.")
     if RunFolder(root).recipe.exists():
         raise InputError(f"{root} holds a single run. Give the sweep another run.dir.")
+    for name in () if runs_under(root) else ("sweep.md", "sweep.json", "sweep.png"):
+        if (root / name).exists():
+            raise InputError(f"{root} holds no sweep, and one would overwrite {name} in it.")
     return root, cells
 
 
@@ -101,12 +132,12 @@ def _folder_name(settings: Mapping[str, str]) -> str:
 
 async def _check(source: str, cells: Sequence[_Cell]) -> None:
     """So that a mistake in the last run shows now, and not after the others have trained."""
-    from agentrl.model.files import local_folder  # torch is slow to import
-    from agentrl.trainer.losses import PolicyLoss
+    from agentrl.trainer.losses import PolicyLoss  # torch is slow to import
 
     for cell in cells:
         recipe = load_recipe(source, cell.overrides)
         PolicyLoss(recipe.loss)
         local_folder(recipe.model.path)
-        with closing(await make_setup("train", recipe, cell.folder.name)):
-            RunFolder(cell.folder).resume_point(recipe, "train")
+        with closing(await make_setup("train", recipe, cell.folder.name)) as setup:
+            # Runs that were tuned on their way could not be compared with new ones.
+            find_start(setup, RunFolder(setup.directory), may_tune=False)

@@ -23,7 +23,7 @@ class MetricsLog:
         for step, metrics in SavedRun(folder).metrics().items():
             self._signs.after(step, metrics)
         self._board = Board(folder.tensorboard, resumed_step and resumed_step + 1)
-        self._trackers = Trackers(recipe, folder.path, resumed=resumed_step > 0)
+        self._trackers = Trackers(recipe, folder, resumed=resumed_step > 0)
 
     def step(self, step: int, metrics: Metrics) -> Metrics:
         """Returns the line."""

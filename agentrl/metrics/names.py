@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from agentrl.errors import InputError
 from agentrl.store.saved_run import Metrics
+from agentrl.textfiles import valid_unicode
 
 _NAMES = frozenset(
     "step seconds reward success episodes failed turns reply_tokens replies_cut malformed_calls "
@@ -20,7 +21,7 @@ def users_numbers(numbers: Mapping[str, float]) -> Metrics:
         if name in _NAMES or ("/" in name and name.partition("/")[0] in _FAMILIES):
             raise InputError(f"log: {name} is one of AgentRL's metrics. Choose another name.")
         try:
-            checked[name] = float(value) if math.isfinite(value) else None
+            checked[valid_unicode(name)] = float(value) if math.isfinite(value) else None
         except (TypeError, ValueError, RuntimeError):
             raise InputError(f"log: {name} must be one number, got {value!r:.60}.") from None
     return checked

@@ -15,6 +15,8 @@ from agentrl.config.run import RunConfig, TrackerMode
 from agentrl.config.schema import Recipe
 from agentrl.errors import InputError, describe
 from agentrl.store import atomic
+from agentrl.store.folder import RunFolder
+from agentrl.store.saved_run import SavedRun
 
 _log = logging.getLogger(__name__)
 
@@ -42,15 +44,14 @@ def check_trackers(run: RunConfig) -> None:
 class Trackers:
     """Once they have started, none of them can stop the run."""
 
-    def __init__(self, recipe: Recipe, folder: Path, resumed: bool) -> None:
+    def __init__(self, recipe: Recipe, run_folder: RunFolder, resumed: bool) -> None:
         self._clients: dict[str, _Client] = {}
         self._failed: set[str] = set()
         if not (modes := recipe.run.trackers()):
             return
-        name = folder.as_posix().removeprefix("runs/")[-128:]
-        run = _Identity(
-            folder, recipe.run.project, name, _run_id(folder, resumed), recipe.storable()
-        )
+        name, folder = str(run_folder).removeprefix("runs/")[-128:], run_folder.path
+        run_id = _run_id(folder, resumed)
+        run = _Identity(folder, recipe.run.project, name, run_id, recipe.storable())
         for tracker, mode in modes.items():
             try:
                 self._clients[tracker] = _STARTERS[tracker](run, mode)
@@ -114,11 +115,15 @@ def _start_swanlab(run: _Identity, mode: TrackerMode) -> _Client:
     import swanlab
 
     on_interrupt = signal.getsignal(signal.SIGINT)
+    # It ignores a step that it has had, so each time that steps are dropped takes a new run there.
+    saved = SavedRun(RunFolder(run.folder))
+    rewinds = sum(leg.dropped_steps > 0 for leg in saved.folder.lineage().history)
+    run_id = f"{run.id[:16]}{rewinds:05d}" if rewinds else run.id
     client = swanlab.init(
         log_dir=str(run.folder / "swanlab"),
         project=run.project,
         name=run.name,
-        id=run.id,
+        id=run_id,
         config=run.config,
         mode=mode,
         resume="allow",
@@ -129,6 +134,11 @@ def _start_swanlab(run: _Identity, mode: TrackerMode) -> _Client:
     # SwanLab's handler would end its log at Ctrl-C, before the step under way is recorded.
     if signal.getsignal(signal.SIGINT) is not on_interrupt:
         signal.signal(signal.SIGINT, on_interrupt)
+    if rewinds and not (filled := run.folder / "swanlab" / f".{run_id}").exists():
+        curves = saved.curves()
+        for step in sorted({step for curve in curves.values() for step in curve}):
+            client.log({name: curve[step] for name, curve in curves.items() if step in curve}, step)
+        filled.touch()
     return _Client(lambda step, metrics: client.log(metrics, step), client.finish)
 
 

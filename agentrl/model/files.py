@@ -1,28 +1,22 @@
-"""Finding a Hugging Face model's folder, and reading all of it but the weights."""
+"""Reading all of a Hugging Face model but its weights."""
 
 import json
+import math
 from dataclasses import dataclass
-from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
-from tqdm import tqdm
+from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoTokenizer
 
 from agentrl.config.training import ModelConfig
-from agentrl.errors import AbsentError, InputError, describe
+from agentrl.errors import InputError, describe
+from agentrl.model.hub import DESCRIPTION, locate, locate_model, refuse_adapters
 from agentrl.textfiles import read_text
 
-_HUB_FILES = ["*.json", "model*.safetensors", "*.jinja", "merges.txt", "tokenizer.model"]
+_PROBE = "What is 2 + 2?"
 _MODEL_TYPES = ("qwen3", "qwen3_moe", "qwen2", "llama")
 _STATIC_ROPE_TYPES = ("default", "linear", "yarn", "llama3")
-
-
-class _NoBar(tqdm):  # type: ignore[misc]
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"disable": True})
 
 
 @dataclass(frozen=True)
@@ -35,7 +29,7 @@ class ModelFiles:
 
 
 def open_model(model: ModelConfig) -> ModelFiles:
-    folder = _locate(model, _HUB_FILES)
+    folder = locate_model(model)
     config = _read_config(folder)
     return ModelFiles(folder, config, *open_tokenizer("model.path", folder, model, config))
 
@@ -45,11 +39,13 @@ def open_tokenizer(
 ) -> tuple[Any, frozenset[int]]:
     """With the recipe's chat template, and the ids that end a reply. `config` may be None."""
     try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = _read_tokenizer(folder)
         generation = folder / "generation_config.json"
         declared = json.loads(read_text(generation)) if generation.is_file() else {}
     except Exception as error:
         raise InputError(f"{key}: cannot read {folder}. {describe(error)}") from error
+    if not set(tokenizer.encode(_PROBE)).difference(tokenizer.all_special_ids):
+        raise InputError(f"{key}: the tokenizer in {folder} has no vocabulary. Add tokenizer.json.")
     if model.chat_template is not None:
         tokenizer.chat_template = read_text(model.chat_template)
     if not tokenizer.chat_template:
@@ -60,14 +56,25 @@ def open_tokenizer(
     return tokenizer, frozenset(eos_ids)
 
 
+def _read_tokenizer(folder: Path) -> Any:
+    tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    if not ((file := folder / "tokenizer.json").is_file() and tokenizer.is_fast):
+        return tokenizer
+    # A model's class builds these anew, and so garbles a file that only borrows its name.
+    stored, built = Tokenizer.from_file(str(file)), tokenizer.backend_tokenizer
+    for part in ("model", "normalizer", "pre_tokenizer", "decoder"):
+        setattr(built, part, getattr(stored, part))
+    return tokenizer
+
+
 def tokenizer_folder(model: ModelConfig) -> Path:
     """No weights are downloaded."""
-    return _locate(model, [pattern for pattern in _HUB_FILES if "safetensors" not in pattern])
+    return locate(model, DESCRIPTION)
 
 
 def open_config(model: ModelConfig) -> Any:
     """transformers' config, with nothing else downloaded."""
-    return _read_config(_locate(model, ["config.json"]))
+    return _read_config(locate(model, ["config.json"]))
 
 
 def window(config: Any) -> int:
@@ -87,42 +94,38 @@ def expert_count(config: Any) -> int:
     return int(config.num_experts) if config.model_type == "qwen3_moe" else 0
 
 
-def local_folder(path: str) -> Path | None:
-    """None for a name on a hub. What looks like a path is not sent there."""
-    if (local := Path(path).expanduser()).is_dir():
-        return local
-    if local.is_absolute() or path.startswith(".") or Path(local.parts[0]).is_file():
-        raise AbsentError(f"model.path: there is no folder {path}.")
-    return None
+def yarn_for_vllm(config: Any) -> dict[str, Any] | None:
+    """RoPE's parameters, where vLLM might read another scale from the model's own file."""
+    rope = config.rope_parameters
+    return dict(rope) if rope["rope_type"] == "yarn" else None
 
 
-def _locate(model: ModelConfig, patterns: list[str]) -> Path:
-    if local := local_folder(path := model.path):
-        return local
-    # The hub's own bars would garble the progress display, and fill logs.
-    hub, download = "Hugging Face", partial(snapshot_download, tqdm_class=_NoBar)
-    if model.hub == "modelscope":
-        try:
-            hub, download = "ModelScope", import_module("modelscope").snapshot_download
-        except ImportError as error:
-            raise InputError("model.hub: ModelScope needs `pip install modelscope`.") from error
-    try:
-        return Path(str(download(path, allow_patterns=patterns)))
-    except Exception as error:
-        raise AbsentError(
-            f"model.path: '{path}' is not a folder, and {hub} did not provide it "
-            f"({type(error).__name__}). Check the name, the network and your access to the model."
-        ) from error
+def _spell_out_yarn_scale(config: Any) -> None:
+    """transformers reads `attention_factor`, and vLLM `attn_factor`, a multiple of the usual."""
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    rope = config.rope_parameters
+    stretch = config.max_position_embeddings / rope["original_max_position_embeddings"]
+    rope["factor"] = rope.get("factor") or stretch
+    usual = 1 + 0.1 * math.log(max(rope["factor"], 1))
+    vllms = rope.get("attn_factor", 1) * (usual if rope.pop("apply_yarn_scaling", True) else 1)
+    if rope.get("attention_factor") is None and vllms != usual:
+        rope["attention_factor"] = vllms
+    scale = float(ROPE_INIT_FUNCTIONS["yarn"](config, "cpu")[1])
+    rope |= {"attention_factor": scale, "attn_factor": scale / usual}
 
 
 def _read_config(folder: Path) -> Any:
     if not (folder / "config.json").is_file():
+        refuse_adapters(folder)
         raise InputError(f"model.path: {folder} has no config.json, so it is not a model's folder.")
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
         raise InputError(f"model.path: cannot read {folder}. {describe(error)}") from error
     _refuse_unsupported(config)
+    if config.rope_parameters["rope_type"] == "yarn":
+        _spell_out_yarn_scale(config)
     return config
 
 

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from agentrl.config.training import LoraConfig
 from agentrl.errors import InputError
 from agentrl.model import titan
+from agentrl.model.weights import save_tensors
 from agentrl.seeds import derive_seed
 
 _CONFIG_NAMES = {
@@ -55,7 +55,7 @@ def write_adapter(
         "base_model.model." + name.replace("lora_a", "lora_A").replace("lora_b", "lora_B"): tensor
         for name, tensor in tensors
     }
-    save_file(named, folder / "adapter_model.safetensors", {"format": "pt"})
+    save_tensors(named, folder / "adapter_model.safetensors")
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",

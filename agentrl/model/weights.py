@@ -1,8 +1,6 @@
 """Reading and writing Hugging Face weight files. Tensors are renamed, never rearranged."""
 
-import copy
 import json
-import shutil
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -15,7 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from agentrl.errors import InputError
-from agentrl.model.files import ModelFiles
+from agentrl.model.hub import INDEX, ONE_FILE, weight_files
 from agentrl.model.parallel import local, local_region
 
 _MODULE_NAMES = {
@@ -39,7 +37,6 @@ _MODULE_NAMES = {
 }
 _ONLY_IN_TITAN = ("qkv_linear", "router", "routed_experts")
 HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
-_ONE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 Region = tuple[slice, ...]
 
@@ -119,7 +116,7 @@ def _pieces(name: str, weight: Tensor, stored: Mapping[str, Any]) -> Iterator[_P
 
 
 def weights_checksum(folder: Path) -> int:
-    """Of each tensor's first row. Training changes those, and reading all would take minutes."""
+    """Of each tensor's first row, as checkpoints of format 1 have it."""
     total = 0
     with _opened(folder) as stored:
         for name, tensor in sorted(stored.items()):
@@ -131,12 +128,9 @@ def weights_checksum(folder: Path) -> int:
 @contextmanager
 def _opened(folder: Path) -> Iterator[dict[str, Any]]:
     """Each stored tensor, to be read by slicing."""
-    names = [_ONE_FILE]
-    if (folder / _INDEX).is_file() and not (folder / _ONE_FILE).is_file():
-        names = sorted(set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values()))
     with ExitStack() as files:
         stored = {}
-        for path in (folder / name for name in names):
+        for path in (folder / name for name in weight_files(folder)):
             try:
                 file = files.enter_context(safe_open(path, framework="pt"))
             except (OSError, SafetensorError) as error:
@@ -168,24 +162,20 @@ def write_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path, file_byte
     on_host = ((name, tensor.to("cpu", copy=tensor._is_view())) for name, tensor in tensors)
     for number, bucket in enumerate(in_buckets(on_host, file_bytes), start=1):
         path = folder / f"model-{number:05d}.safetensors"
-        try:
-            save_file(bucket, path, {"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(f"Cannot write {path}: {error}") from error
+        save_tensors(bucket, path)
         files |= dict.fromkeys(bucket, path.name)
         total += sum(tensor.nbytes for tensor in bucket.values())
     if number == 1:
-        path.rename(folder / _ONE_FILE)
+        path.rename(folder / ONE_FILE)
     else:
         index = {"metadata": {"total_size": total}, "weight_map": files}
-        (folder / _INDEX).write_text(json.dumps(index, indent=2))
+        (folder / INDEX).write_text(json.dumps(index, indent=2))
 
 
-def write_description(source: ModelFiles, folder: Path, dtype: torch.dtype) -> None:
-    """All that transformers needs beside the weights."""
-    config = copy.deepcopy(source.config)
-    config.dtype = dtype
-    config.save_pretrained(folder)
-    source.tokenizer.save_pretrained(folder)
-    if (generation := source.folder / "generation_config.json").is_file():
-        shutil.copyfile(generation, folder / generation.name)
+def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    try:
+        save_file(tensors, path, {"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(f"Cannot write {path}: {error}") from error
+    # safetensors makes it 0600. Its folder is new, and so shows the umask.
+    path.chmod(path.parent.stat().st_mode & 0o666)

@@ -8,7 +8,8 @@ from typing import Any
 
 from agentrl.config.cluster import ClusterConfig
 from agentrl.config.loading import RecipeSource, load_recipe
-from agentrl.env.task_files import read_tasks, write_tasks
+from agentrl.config.schema import Recipe
+from agentrl.env.task_files import TaskTable, read_tasks, was_written_as_tasks, write_tasks
 from agentrl.errors import AbsentError, InputError, RunError
 from agentrl.metrics.terminal import Display
 from agentrl.preflight.child_checks import Verdict
@@ -84,6 +85,16 @@ def show_tasks(source: RecipeSource, overrides: Mapping[str, Any], parquet: Path
             print(json.dumps(row, ensure_ascii=False))
     elif parquet.is_dir():
         raise InputError(f"--parquet: {parquet} is a folder. Name a file.")
+    elif parquet.exists() and _is_an_input(parquet, recipe, table):
+        raise InputError(f"--parquet: {parquet} is one of the recipe's task files. Name another.")
+    elif parquet.exists() and not was_written_as_tasks(parquet):
+        raise InputError(f"--parquet: {parquet} exists already. Delete it, or name another file.")
     else:
         with atomic.replacing(parquet) as partial:
             write_tasks(table, partial)
+
+
+def _is_an_input(path: Path, recipe: Recipe, table: TaskTable) -> bool:
+    evaluated = recipe.tasks.eval or []
+    names = [*table.files, *([evaluated] if isinstance(evaluated, str) else evaluated)]
+    return path.resolve() in {Path(name).expanduser().resolve() for name in names}

@@ -5,19 +5,19 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-import yaml
 
 from agentrl.config.cluster import DeviceKind
 from agentrl.config.engine import EngineConfig
 from agentrl.config.placement import Placement, needs_ray, place
 from agentrl.config.playing import DEFAULT_CONTEXT
 from agentrl.config.schema import Recipe
+from agentrl.config.stored import recipe_text
 from agentrl.config.training import TrainerConfig
 from agentrl.engines.vllm.launch import EXTENSION_FOLDER, plan_launch, refuse_sleeping_experts
 from agentrl.errors import AbsentError
 from agentrl.model.building import check_degrees
 from agentrl.model.devices import device_count, find_device
-from agentrl.model.files import expert_count, open_config
+from agentrl.model.files import expert_count, open_config, yarn_for_vllm
 from agentrl.preflight.memory_estimate import TrainerEstimate, engine_bytes
 from agentrl.run.runtime import max_context
 from agentrl.run.setup_checks import needs_critic, refuse_idle_keys
@@ -44,8 +44,8 @@ def describe_run(recipe: Recipe, steps: int | None, absent: list[str]) -> Iterat
         check_degrees(config, recipe.trainer.parallel)
         context = max_context(recipe, config)
 
-    yield yaml.safe_dump(recipe.storable(), sort_keys=False, allow_unicode=True)
-    yield from _section("Placement", _placement(recipe, placement, device, context))
+    yield recipe_text(recipe)
+    yield from _section("Placement", _placement(recipe, placement, device, context, config))
     yield from _section("Tokens", _budget(recipe, steps, context))
     if config is not None:
         yield from _section("Memory", _memory(recipe, config, device, context))
@@ -60,7 +60,7 @@ def _section(title: str, lines: Iterator[str]) -> Iterator[str]:
 
 
 def _placement(
-    recipe: Recipe, placed: Placement, device: DeviceKind, context: int
+    recipe: Recipe, placed: Placement, device: DeviceKind, context: int, config: Any
 ) -> Iterator[str]:
     ray = recipe.cluster.address or ("started here" if needs_ray(recipe, True) else "not needed")
     degrees = ", ".join(f"{name} {n}" for name, n in recipe.trainer.parallel if n > 1)
@@ -77,7 +77,8 @@ def _placement(
     if engine.urls:
         engine = EngineConfig(kind="vllm", python="python")
     bf16 = recipe.trainer.uses_bf16(device)
-    launch = plan_launch(engine, recipe.model.path, context, device, bf16, placed.colocated)
+    rope = None if config is None else yarn_for_vllm(config)
+    launch = plan_launch(engine, recipe.model.path, context, device, bf16, placed.colocated, rope)
     variables = {"PYTHONPATH": str(EXTENSION_FOLDER)} | launch.variables
     # A recipe's own variables may be secrets.
     shown = (

@@ -3,13 +3,19 @@
 import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 from agentrl.config.playing import AgentConfig
-from agentrl.episode import Action, Message, Observation
+from agentrl.env.worker_main import raised, users_place
+from agentrl.episode import Action, Ending, EpisodeError, Message, Observation
 from agentrl.errors import InputError
 from agentrl.plugins import check_option_names, load_plugin
 from agentrl.rollout.reply_format import Reply
+from agentrl.watchdog.alarm import Overdue
+from agentrl.watchdog.calls import call_within
+
+_METHODS = ("start", "observe", "rewrite", "act", "spell")
 
 
 class Agent:
@@ -50,6 +56,34 @@ class Agent:
 
 
 AgentFactory = Callable[[], Agent]
+
+
+class _Watched:
+    """Stands for an agent, whose calls then fail their own episode at most."""
+
+    def __init__(self, make: AgentFactory, timeout: float) -> None:
+        self._timeout = timeout
+        self._agent = self._call("__init__", make)
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._agent, name)
+        return partial(self._call, name, found) if name in _METHODS else found
+
+    def _call(self, name: str, method: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return call_within(self._timeout, lambda: method(*arguments))
+        except (InputError, KeyboardInterrupt):
+            raise
+        except Overdue as overdue:
+            where = "".join(getattr(overdue, "__notes__", ())) or users_place(overdue.frames)
+            problem = f"The agent's {name} took over env.timeout ({self._timeout:g} s){where}"
+        except BaseException as error:
+            problem = f"The agent {raised(error)}"
+        raise EpisodeError(Ending.AGENT_ERROR, problem)
+
+
+def watched(make: AgentFactory, timeout: float) -> AgentFactory:
+    return lambda: cast(Agent, _Watched(make, timeout))
 
 
 def agent_factory(config: AgentConfig) -> AgentFactory:

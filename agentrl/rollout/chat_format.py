@@ -4,6 +4,7 @@ A reply is rendered as a marker, and its sampled ids later take the marker's pla
 never decoded and encoded again.
 """
 
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -12,7 +13,7 @@ from typing import Any
 
 from agentrl.episode import Action, Message, ToolCall
 from agentrl.errors import InputError, describe
-from agentrl.rollout.encoder import REPLY_SLOT, ChatEncoder
+from agentrl.rollout.encoder import ChatEncoder, ContextFullError
 from agentrl.rollout.reply_format import THINK_TAGS, Reply, reply_format_of
 
 REPLY = Message("assistant", "")
@@ -32,8 +33,15 @@ _SOME_TOOLS: Tools = [{"type": "function", "function": _A_TOOL}]
 
 
 class ChatFormat:
-    def __init__(self, tokenizer: Any, eos_ids: frozenset[int], options: Mapping[str, Any]) -> None:
-        self._tokenizer = tokenizer
+    def __init__(
+        self,
+        tokenizer: Any,
+        eos_ids: frozenset[int],
+        options: Mapping[str, Any],
+        max_context: float = math.inf,
+    ) -> None:
+        """Text that is far past `max_context` raises ContextFullError, and is not tokenized."""
+        self._tokenizer, self._max_context = tokenizer, max_context
         self.replies = reply_format_of(str(tokenizer.chat_template))
         self._options = options
         variables = set(re.findall(r"\w+", str(tokenizer.chat_template)))
@@ -41,7 +49,7 @@ class ChatFormat:
             raise InputError(
                 f"model.template_options.{unknown[0]}: the chat template has no such variable."
             )
-        self._encoder = ChatEncoder(tokenizer)
+        self._encoder = ChatEncoder(tokenizer, max_context)
         self._marker = self._encoder.reply_marker
         self._only_appends: dict[tuple[bool, bool, tuple[str, ...]], bool] = {}
 
@@ -65,22 +73,22 @@ class ChatFormat:
     def encode_text(self, text: str) -> list[int]:
         return self._encoder.continuation(self._encoder.escape(text))
 
+    def fills_the_context(self, text: str) -> bool:
+        try:
+            return len(self.encode_text(text)) >= self._max_context
+        except ContextFullError:
+            return True
+
     def around_replies(
         self, chat: Sequence[Message], keep_reasoning: bool, tools: Tools
     ) -> list[list[int]]:
         """The ids before the first reply, between replies, and from the last to the next."""
         if tools and not self._presents_tools:
             raise InputError("The model's chat template ignores tools. Set agent.id to react.")
-        joint = self._opener + self._marker if keep_reasoning else self._marker
-        pieces: list[list[int]] = [[]]
+        opener = self._opener if keep_reasoning else ""
         *earlier, last = self._pieces(chat, tools)
-        text = joint.join([*(piece.removesuffix(self._lead) for piece in earlier), last])
-        for token in self._encoder.encode(text):
-            if token == REPLY_SLOT:
-                pieces.append([])
-            else:
-                pieces[-1].append(token)
-        return pieces
+        first, *others = [*(piece.removesuffix(self._lead) + opener for piece in earlier), last]
+        return [self._encoder.encode(first), *map(self._encoder.continuation, others)]
 
     def after_reply(
         self, new: Sequence[Message], system: Message | None, has_tools: bool

@@ -2,6 +2,7 @@
 
 import math
 import re
+from functools import partial
 from pathlib import Path
 
 from agentrl.config.playing import JudgeConfig
@@ -10,6 +11,8 @@ from agentrl.episode import Ending, Episode, EpisodeError, Message, Observation
 from agentrl.errors import InputError
 from agentrl.rollout.prompts import Prompt
 from agentrl.rollout.reply_format import strip_reasoning
+from agentrl.watchdog.alarm import Overdue
+from agentrl.watchdog.calls import call_within
 
 _PROMPT = str(Path(__file__).with_name("judge.jinja"))
 _CONTROL_TOKEN = re.compile(r"<(?=[|\uff5c])")
@@ -58,7 +61,11 @@ class Judge:
         ]
         if not is_chat:
             return await self._endpoint.reward(messages)
-        question = self._prompt.render(messages=messages, task=episode.task)
+        try:
+            render = partial(self._prompt.render, messages=messages, task=episode.task)
+            question = call_within(self._config.timeout, render)
+        except Overdue:
+            raise InputError("judge.prompt took over judge.timeout") from None
         choice = await self._endpoint.chat([{"role": "user", "content": question}], temperature=0)
         verdict = strip_reasoning(str(choice["message"].get("content") or ""))
         if choice.get("finish_reason") not in _FINISHED:

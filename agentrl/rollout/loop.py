@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from agentrl.config.playing import EnvConfig, RolloutConfig
-from agentrl.env.outcomes import ImagesError, Outcome, as_message, valid_unicode
+from agentrl.env.outcomes import ImagesError, Outcome, as_message
 from agentrl.env.pools import EnvPool
 from agentrl.env.running import RunningEnv
 from agentrl.env.tasks import Task
 from agentrl.env.worker_main import raised
 from agentrl.episode import Ending, Episode, EpisodeError, Observation, Turn
 from agentrl.errors import InputError
-from agentrl.redaction import redacted, without_secrets
 from agentrl.rollout.agent import AgentFactory
-from agentrl.rollout.conversations import ContextFullError, Move, OpenConversation
+from agentrl.rollout.conversations import Move, OpenConversation
+from agentrl.rollout.encoder import ContextFullError
 from agentrl.rollout.judge import Judge
 from agentrl.seeds import derive_seed
 
@@ -70,6 +70,7 @@ class AgentLoop:
     async def _play_turns(self, episode: Episode, env: RunningEnv, seen: Outcome) -> Ending:
         agent = self.make_agent()
         _note(episode, seen)
+        episode.tools = list(seen.info.get("tools") or ())
         messages = agent.start(seen.observation, seen.info, episode.task)
         conversation = self.open_conversation(episode, agent, env)
         for number in range(self.limits.max_turns):
@@ -100,7 +101,7 @@ class AgentLoop:
 def new_episode(env: EnvConfig, task: Task, index: int, step: int) -> Episode:
     return Episode(
         env_id=env.id,
-        env_options=without_secrets(env.options),
+        env_options=env.storable_options,
         member=task.member,
         task=task.row,
         source=task.source,
@@ -113,7 +114,7 @@ def new_episode(env: EnvConfig, task: Task, index: int, step: int) -> Episode:
 
 
 def fail(episode: Episode, ending: Ending, message: str) -> None:
-    episode.ending, episode.error = ending, redacted(valid_unicode(message))
+    episode.ending, episode.error = ending, str(EpisodeError(ending, message))
 
 
 def turn_seed(episode: Episode, number: int) -> int:

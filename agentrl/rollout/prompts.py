@@ -8,12 +8,16 @@ from jinja2 import StrictUndefined, Template, TemplateError, TemplateSyntaxError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from agentrl.errors import InputError, suggest
-from agentrl.textfiles import read_text
+from agentrl.textfiles import plain_number, read_text
+from agentrl.watchdog.alarm import Overdue
 
 _FILE_NAME = re.compile(r"[^\s{}]+\.(jinja2|j2|txt|md)")
 _SANDBOX = ImmutableSandboxedEnvironment(
     undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
 )
+_SANDBOX.policies["json.dumps_kwargs"] = {"sort_keys": True, "default": plain_number}
+_MAX_CHARACTERS = 2**27
+PROMPT_FILES: dict[str, str] = {}
 
 
 class Prompt:
@@ -24,7 +28,7 @@ class Prompt:
         is_file = source.endswith(".jinja") or _FILE_NAME.fullmatch(source)
         self._name = source if is_file else f"The prompt {source[:40]!r}"
         try:
-            self._template, used = _compile(read_text(source) if is_file else source)
+            self._template, used = _compile(prompt_file(source) if is_file else source)
         except TemplateSyntaxError as error:
             raise InputError(f"{self._name}, line {error.lineno}: {error.message}") from error
         if variables is not None and (unknown := sorted(used.difference(variables))):
@@ -33,10 +37,25 @@ class Prompt:
             )
 
     def render(self, **variables: object) -> str:
+        pieces, size = [], 0
         try:
-            return self._template.render(variables)
+            for piece in self._template.generate(variables):
+                pieces.append(piece)
+                if (size := size + len(piece)) > _MAX_CHARACTERS:
+                    raise InputError(f"{self._name} gives over {_MAX_CHARACTERS:,} characters.")
         except TemplateError as error:
             raise InputError(f"{self._name}: {error}. It has: {', '.join(variables)}.") from error
+        except Overdue as overdue:
+            overdue.add_note(f" ({self._name})")
+            raise
+        return "".join(pieces)
+
+
+def prompt_file(name: str) -> str:
+    """Read once for a run: each episode builds its prompts, and an edit must not reach it."""
+    if name not in PROMPT_FILES:
+        PROMPT_FILES[name] = read_text(name)
+    return PROMPT_FILES[name]
 
 
 @lru_cache(maxsize=256)

@@ -1,73 +1,39 @@
-"""Chats from a file, as episodes: SFT sees them in just the contexts that play would give."""
+"""Chats from a file, as episodes: the agent shows and spells them just as it would in play."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from agentrl.engines.protocol import Completion
-from agentrl.env.outcomes import ContractError, as_message, valid_unicode
-from agentrl.env.task_formats import given_rows
+from agentrl.env.outcomes import ContractError, as_message
 from agentrl.env.tasks import Task
-from agentrl.episode import Action, Episode, Message, Turn
+from agentrl.episode import Action, Episode, EpisodeError, Message, Observation, ToolCall, Turn
 from agentrl.errors import InputError
-from agentrl.objects import is_object_name
+from agentrl.rollout.agent import Agent, AgentFactory
+from agentrl.rollout.chat_files import Chats
 from agentrl.rollout.chat_format import ChatFormat
-from agentrl.rollout.conversations import Move
+from agentrl.rollout.chat_rows import Chat
+from agentrl.rollout.conversations import Move, action_for
+from agentrl.rollout.encoder import ContextFullError
 from agentrl.rollout.loop import add_turn
 from agentrl.rollout.reply_format import THINK_TAGS
 from agentrl.rollout.transcript import Transcript
-from agentrl.textfiles import read_json_lines
-
-
-def read_chats(path: str) -> dict[int, list[Message]]:
-    """Each chat, by its line."""
-    chats = {}
-    for line, row in (
-        given_rows("sft.chats", path) if is_object_name(path) else read_json_lines(path)
-    ):
-        try:
-            if not isinstance(row.get("messages"), list):
-                raise ContractError('a chat must be {"messages": [...]}', row)
-            chats[line] = [_written_message(message) for message in row["messages"]]
-            roles = [message.role for message in chats[line]]
-            if "assistant" not in roles or roles[0] == "assistant":
-                raise ContractError("a chat needs a prompt and then an assistant message", roles)
-        except ContractError as error:
-            raise InputError(f"{path}, line {line}: {error}.") from error
-    return chats
-
-
-def _written_message(fields: Any) -> Message:
-    message = as_message(fields)
-    if fields.get("weight", 1) != 1:
-        raise ContractError(
-            "every assistant message is trained, so a weight must be 1", fields["weight"]
-        )
-    if message.tool_calls:
-        raise ContractError("a chat for SFT cannot carry tool_calls", fields["tool_calls"])
-    text = THINK_TAGS.render(message.content, fields.get("reasoning_content"))
-    return replace(message, content=valid_unicode(text))
 
 
 class WrittenChats:
     """Plays a task by writing out the chat on its line."""
 
     def __init__(
-        self,
-        path: str,
-        chats: dict[int, list[Message]],
-        chat: ChatFormat,
-        keep_reasoning: bool,
-        max_context: int,
+        self, chats: Chats, format: ChatFormat, make_agent: AgentFactory, max_context: int
     ) -> None:
-        self._path, self._chats, self._limit = path, chats, max_context
-        self._written = partial(written_turns, chat=chat, keep_reasoning=keep_reasoning)
-        for line in chats:  # so that a bad chat stops the run now, not hours in
-            self._turns(line)
+        self._chats, self._files, self._limit = chats.by_place, chats.files, max_context
+        self._format, self._make_agent = format, make_agent
+        for place in self._chats:  # so that a bad chat stops the run now, not hours in
+            self._turns(*place)
 
     async def play(self, task: Task, index: int, step: int) -> Episode:
         assert task.row is not None
+        place = self._files[task.row.get("file", 0)], task.row["line"]
         return Episode(
             env_id=None,
             task=task.row,
@@ -75,14 +41,15 @@ class WrittenChats:
             split="train",
             step=step,
             group=task.number,
-            turns=self._turns(task.row["line"]),
+            tools=self._chats[place].tools,
+            turns=self._turns(*place),
         )
 
-    def _turns(self, line: int) -> list[Turn]:
-        place = f"{self._path}, line {line}"
+    def _turns(self, file: str, line: int) -> list[Turn]:
+        place = f"{file}, line {line}"
         try:
-            turns = self._written(self._chats[line])
-        except InputError as error:
+            turns = written_turns(self._chats[file, line], self._format, self._make_agent)
+        except (InputError, EpisodeError, ContractError, ContextFullError) as error:
             raise InputError(f"{place}: {error}") from error
         tokens = max(turn.context_length + len(turn.sampled_ids) for turn in turns)
         if tokens > self._limit:
@@ -90,21 +57,68 @@ class WrittenChats:
         return turns
 
 
-def written_turns(
-    messages: Sequence[Message], chat: ChatFormat, keep_reasoning: bool
-) -> list[Turn]:
-    """A turn for each assistant message."""
-    transcript = Transcript(chat, keep_reasoning)
-    turns: list[Turn] = []
-    observed: list[Message] = []
-    for message in messages:
+def written_turns(chat: Chat, format: ChatFormat, make_agent: AgentFactory) -> list[Turn]:
+    """A turn for each assistant message, by the AgentLoop's steps."""
+    agent, turns, seen = make_agent(), list[Turn](), list[Message]()
+    call_ids: dict[str | None, str] = {}  # the agent's, by the file's
+    for message, weight in zip(chat.messages, chat.weights, strict=True):
         if message.role != "assistant":
-            observed.append(message)
+            own_id = call_ids.get(message.tool_call_id, message.tool_call_id)
+            seen.append(replace(message, tool_call_id=own_id))
             continue
-        transcript.messages += observed
-        context, ids = transcript.context(), chat.written_reply(message.content)
+        if not turns:
+            info = {"tools": chat.tools} if chat.tools else {}
+            opening = _without_the_agents_own(seen, info, chat, make_agent)
+            shown = agent.start(_observation(opening), info, chat.task)
+            transcript = Transcript(format, agent.keep_reasoning, agent.tools)
+        else:
+            shown = agent.observe(_observation(seen), {})
+        transcript.messages += map(as_message, shown)
+        if (rewritten := agent.rewrite(tuple(transcript.messages))) is not None:
+            transcript.rewrite(rewritten)
+
+        text = _spelled(message, agent, make_agent) if chat.uses_tools else message.content
+        context, ids = transcript.context(), format.written_reply(text)
         reply = transcript.add_reply(context, ids)
-        move = Move(context, Completion(ids, [], "stop", []), reply, Action(reply.answer))
-        add_turn(turns, move, observed)
-        observed = []
+        action = action_for(agent, reply, len(ids))
+        if message.tool_calls and _gist(action.tool_calls) != _gist(message.tool_calls):
+            raise InputError(
+                "the agent does not read these tool calls back. Set agent.id to react."
+            )
+        call_ids = {a.id: b.id for a, b in zip(message.tool_calls, action.tool_calls, strict=False)}
+        turn = add_turn(turns, Move(context, Completion(ids, [], "stop", []), reply, action), seen)
+        if weight != 1:
+            turn.columns["weight"] = [weight] * len(ids)
+        seen = []
     return turns
+
+
+def _observation(seen: list[Message]) -> Observation:
+    """A user's message on its own is text, as most environments would give it."""
+    return seen[0].content if [message.role for message in seen] == ["user"] else seen
+
+
+def _without_the_agents_own(
+    opening: list[Message], info: dict[str, Any], chat: Chat, make_agent: AgentFactory
+) -> list[Message]:
+    """A system message that the agent adds anyway is shown once."""
+    if len(opening) > 1 and opening[0].role == "system":
+        shown = make_agent().start(_observation(opening[1:]), info, chat.task)
+        first = as_message(shown[0])
+        if first.role == "system" and f"\n\n{first.content}".endswith(f"\n\n{opening[0].content}"):
+            return opening[1:]
+    return opening
+
+
+def _spelled(message: Message, agent: Agent, make_agent: AgentFactory) -> str:
+    written = THINK_TAGS.parse(message.content)
+    if not message.tool_calls:
+        read = make_agent().act(written)  # another agent, since one numbers the calls that it reads
+        if read.tool_calls or read.strip() != written.answer.strip():  # it is spelled already
+            return message.content
+    reasoning = message.content.removesuffix(written.answer)
+    return reasoning + agent.spell(Action(written.answer, message.tool_calls))
+
+
+def _gist(calls: Sequence[ToolCall]) -> list[object]:
+    return [(call.name, call.arguments) for call in calls]

@@ -18,6 +18,7 @@ from agentrl.run.setup import make_setup
 from agentrl.store import atomic
 from agentrl.store.episode_files import episode_file, write_episodes
 from agentrl.store.folder import RunFolder
+from agentrl.store.lineage import Leg, Lineage
 
 
 def train(recipe: RecipeSource, /, **overrides: Any) -> Summary:
@@ -60,10 +61,10 @@ async def _evaluate(source: RecipeSource, overrides: Mapping[str, Any]) -> Evalu
     display.sample(episodes[0])
     display.evaluations({"eval": result})
     folder = RunFolder(_new_numbered_folder(setup.directory / "evals"))
-    folder.begin(setup.recipe, "eval", step=0)
+    folder.begin(setup.recipe, Lineage(command="eval", history=[Leg(step=0)]), step=0)
     write_episodes(episode_file(folder.episodes, 0, "eval"), episodes)
     atomic.write_text(folder.summary, json.dumps(result, indent=2) + "\n")
-    display.say(f"The episodes are in {folder.path}")
+    display.say(f"The episodes are in {folder}")
     return result
 
 

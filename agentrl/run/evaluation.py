@@ -7,9 +7,10 @@ from agentrl.episode import Episode
 from agentrl.errors import RunError
 from agentrl.metrics.statistics import failure_causes
 from agentrl.metrics.terminal import Display
-from agentrl.rollout.conversations import EndpointConversation, Model
+from agentrl.rollout.conversations import Model
 from agentrl.rollout.groups import independently
 from agentrl.rollout.scheduler import Scheduler
+from agentrl.rollout.served import EndpointConversation
 from agentrl.run.setup import RunSetup
 
 

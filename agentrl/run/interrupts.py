@@ -6,9 +6,14 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import chdir, closing, suppress
 from typing import Any, TypeVar
+
+from agentrl.env.loop_thread import new_loop
+from agentrl.env.worker_main import raised
+from agentrl.errors import RunError
+from agentrl.watchdog.alarm import hurry
+from agentrl.watchdog.calls import GRACE_SECONDS, STOPPING
 
 T = TypeVar("T")
 
@@ -18,11 +23,11 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 class InterruptibleLoop:
     """Until it is closed, a first signal ends in KeyboardInterrupt, and a second acts as usual.
 
-    It runs on the caller's thread where it can, since users' graders set signal handlers.
+    It runs on the caller's thread, since the watchdog and users' graders need signals.
     """
 
     def __init__(self) -> None:
-        self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        self._runner = asyncio.Runner(loop_factory=new_loop)
         self._usual: dict[signal.Signals, Any] = {}
         self._task: asyncio.Task[Any] | None = None
         self._signalled = self._cancels = self._owes_interrupt = False
@@ -58,11 +63,14 @@ class InterruptibleLoop:
             return _outside_any_loop(lambda: loop.run_until_complete(task))
         except BaseException as error:
             self._owes_interrupt = False
+            if isinstance(error, SystemExit):  # status 0 is for a run that has finished
+                raise RunError(f"Code in the run {raised(error)}") from error
             if isinstance(error, asyncio.CancelledError):
                 raise KeyboardInterrupt from None
             raise
         finally:
             self._task = None
+            STOPPING.clear()
 
     def _interrupt_if_owed(self) -> None:
         if self._owes_interrupt:
@@ -98,6 +106,8 @@ class InterruptibleLoop:
         self._owes_interrupt = True
         if self._cancels:
             self._task.get_loop().call_soon_threadsafe(self._task.cancel)
+            STOPPING.set()
+            hurry(GRACE_SECONDS)  # an environment may be holding up the loop
         with suppress(OSError, RuntimeError):  # nobody may be reading any more
             print("Stopping. Whole steps are saved as the run closes.", file=sys.stderr)
 
@@ -112,15 +122,11 @@ def _in_main_thread() -> bool:
 
 
 def _outside_any_loop(job: Callable[[], T]) -> T:
-    if not _inside_event_loop():
-        return job()
-    with ThreadPoolExecutor(1) as beside_the_notebook:
-        return beside_the_notebook.submit(job).result()
-
-
-def _inside_event_loop() -> bool:
+    """A notebook's own loop waits for the cell anyway, so ours may run on its thread."""
+    notebooks = asyncio._get_running_loop()
+    asyncio._set_running_loop(None)
     try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return False
-    return True
+        with chdir(os.curdir):  # whatever an environment's thread does
+            return job()
+    finally:
+        asyncio._set_running_loop(notebooks)

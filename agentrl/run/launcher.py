@@ -24,7 +24,7 @@ from agentrl.model.building import Build, check_degrees
 from agentrl.model.compute import ComputeThread
 from agentrl.model.decoder import Decoder
 from agentrl.model.devices import claim_device, device_count, find_device, kernels_for
-from agentrl.model.files import ModelFiles, expert_count
+from agentrl.model.files import ModelFiles, expert_count, yarn_for_vllm
 from agentrl.model.weights import load_weights
 from agentrl.objects import objects_among
 from agentrl.rollout.chat_format import ChatFormat
@@ -108,8 +108,8 @@ class Launcher:
 
     def _start_trainers(self) -> TrainerGroup:
         recipe, loss = self._recipe, self._recipe.loss
-        if loss.engine_correction is None and self._uses_vllm:
-            loss = loss.model_copy(update={"engine_correction": "cap"})
+        if loss.engine_correction is None:
+            loss = loss.model_copy(update={"engine_correction": recipe.engine.default_correction})
         is_rl = self._setup.command == "train"
         of_rank = RankSetup(
             recipe.model,
@@ -137,12 +137,12 @@ class Launcher:
         config, colocated = self._recipe.engine, self._placement.colocated
         servers: list[Server] = [AttachedServer(url) for url in config.urls]
         refuse_sleeping_experts(self._device, colocated, expert_count(self._files.config))
-        model = str(self._files.folder)
+        model, rope = str(self._files.folder), yarn_for_vllm(self._files.config)
         # Another node has a cache of its own.
         download = self._recipe.model if self._recipe.cluster.address is not None else None
         for number, devices in enumerate(self._placement.servers):
             launch = plan_launch(
-                config, model, self._max_context, self._device, self.bf16, colocated
+                config, model, self._max_context, self._device, self.bf16, colocated, rope
             )
             log = self._setup.directory.resolve() / "engine" / f"server-{number}.log"
             if self._reservation is None:

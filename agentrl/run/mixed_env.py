@@ -10,7 +10,8 @@ from agentrl.config.schema import Recipe
 from agentrl.env.pools import EnvPool
 from agentrl.env.registry import AgentFunction
 from agentrl.errors import InputError
-from agentrl.rollout.agent import AgentFactory, agent_factory
+from agentrl.redaction import note_secrets
+from agentrl.rollout.agent import AgentFactory, agent_factory, watched
 from agentrl.rollout.conversations import OpenConversation
 from agentrl.rollout.judge import Judge
 from agentrl.rollout.loop import AgentLoop, Loop
@@ -52,7 +53,9 @@ async def make_mixed_env(recipe: Recipe, needs_teacher: bool) -> MixedEnv:
     function = agent_function(recipe, needs_teacher)
     pool = None if function else await checked_pool(recipe, needs_teacher)
     make_agent = agent_factory(recipe.agent)
-    construct("agent", make_agent)
+    construct("agent", make_agent, recipe.env.timeout)
+    note_secrets()
+    make_agent = watched(make_agent, recipe.env.timeout)
     judge = None if recipe.judge is None else Judge(recipe.judge)
     return MixedEnv(recipe, recipe.env, pool, function, make_agent, judge, recipe_estimator(recipe))
 

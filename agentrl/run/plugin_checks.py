@@ -1,7 +1,7 @@
 """Building a recipe's environment and agent once, so that wrong options show before a run."""
 
-import asyncio
 import inspect
+import math
 import shutil
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -18,9 +18,12 @@ from agentrl.config.schema import Recipe
 from agentrl.env.contract import has_teacher
 from agentrl.env.pools import EnvPool, make_pool
 from agentrl.env.registry import AgentFunction, EnvFactory, env_creator, env_factory
+from agentrl.env.worker_main import raised, users_place
 from agentrl.env.workers import WorkerError
-from agentrl.errors import AbsentError, InputError, describe
+from agentrl.errors import AbsentError, InputError
 from agentrl.plugins import check_names, check_option_names
+from agentrl.watchdog.alarm import Overdue
+from agentrl.watchdog.calls import call_within, run_within
 
 T = TypeVar("T")
 
@@ -60,10 +63,9 @@ async def checked_pool(recipe: Recipe, needs_teacher: bool) -> EnvPool:
         await _check_in_its_own_python(recipe.env, recipe.env.python)
         return _pool(recipe, None)
     make_env = env_factory(recipe.env)
-    env: Any = construct("env", make_env)
-    with suppress(Exception):  # it may well expect a reset first
-        if inspect.isawaitable(pending := env.close()):
-            await asyncio.wait_for(pending, recipe.env.timeout)
+    env: Any = construct("env", make_env, recipe.env.timeout)
+    with suppress(Exception, SystemExit):  # it may well expect a reset first
+        await run_within(recipe.env.timeout, env.close)
     if not (hasattr(env, "reset") and hasattr(env, "step")):
         raise InputError(f"env.id: {recipe.env.id} is not an environment: it needs reset and step.")
     if isinstance(getattr(env, "action_space", None), Discrete):
@@ -96,11 +98,14 @@ async def _check_in_its_own_python(config: EnvConfig, python: str) -> None:
             raise InputError(f"env: in {python}, {config.id} {error}") from error
 
 
-def construct(section: str, factory: Callable[[], T]) -> T:
+def construct(section: str, factory: Callable[[], T], timeout: float = math.inf) -> T:
     try:
-        return factory()
+        return call_within(timeout, factory)
     except ValidationError as error:
         raise InputError(explain(error, prefix=f"{section}.options.")) from error
-    except Exception as error:
-        cause = error if isinstance(error, InputError) else describe(error)
+    except Overdue as overdue:
+        problem = f"building it took over env.timeout ({timeout:g} s){users_place(overdue.frames)}"
+        raise InputError(f"{section}.id: {problem}.") from None
+    except (Exception, SystemExit) as error:
+        cause = error if isinstance(error, InputError) else raised(error).removeprefix("raised ")
         raise InputError(f"{section}.options: {cause}") from error

@@ -1,24 +1,27 @@
 """Where a run stands, and keeping its folder in step with that. It needs no model."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+import logging
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, NotRequired, Self, TypedDict
+from typing import Any, NotRequired, Self, TypedDict, cast
 
 from agentrl.episode import Episode
 from agentrl.errors import InputError
 from agentrl.metrics.names import users_numbers
 from agentrl.metrics.statistics import Evaluation, evaluation_of
 from agentrl.metrics.terminal import Display
+from agentrl.run.resuming import Start, find_start
 from agentrl.run.setup import RunSetup
 from agentrl.store import atomic
-from agentrl.store.checkpoints import Progress
-from agentrl.store.episode_files import episode_file, read_episodes
+from agentrl.store.checkpoints import Progress, WriteTensors
+from agentrl.store.episode_files import episode_file, read_step
 from agentrl.store.folder import RunFolder
 from agentrl.store.saved_run import Metrics
+
+_log = logging.getLogger(__name__)
 
 
 class Summary(TypedDict):
@@ -33,29 +36,34 @@ class Summary(TypedDict):
 
 
 class RunRecord:
-    def __init__(
-        self, setup: RunSetup, folder: RunFolder, start: Progress, display: Display
-    ) -> None:
-        self.setup, self.folder, self.display = setup, folder, display
-        self.progress = self._on_disk = start
+    def __init__(self, start: Start, folder: RunFolder, display: Display) -> None:
+        self.start, self.setup, self.folder, self.display = start, start.setup, folder, display
+        self.progress = start.progress
         """As of the last whole step."""
-        self.state, self.logged = deepcopy(start.state), dict(start.logged)
-        self.is_complete = self.at_end and folder.summary.exists() and folder.model.exists()
+        self._on_disk = start.progress if start.is_own else Progress()
+        self.state, self.logged = deepcopy(self.progress.state), dict(self.progress.logged)
 
     @classmethod
     @contextmanager
     def opened(cls, setup: RunSetup, display: Display) -> Iterator[Self]:
         folder = RunFolder(setup.directory)
         with folder.locked():
-            start = folder.resume_point(setup.recipe, setup.command)
-            record = cls(setup.resumed(start), folder, start, display)
-            if record.is_complete:
-                display.say(f"{folder.path} is finished. Raise run.steps or run.epochs to go on.")
-            elif start.step:
-                display.say(f"Resuming {folder.path} after step {start.step}")
+            if folder.marker.exists():
+                folder.clear_leftovers()
+            start = find_start(setup, folder)
+            if start.is_complete:
+                if start.lineage != folder.lineage():
+                    start.lineage.write(folder.marker)
+                display.say(f"{folder} is finished. Raise run.steps or run.epochs to go on.")
+            elif start.is_own:
+                display.say(f"Resuming {folder} after step {start.progress.step}")
             else:
-                display.say(f"In {folder.path}")
-            yield record
+                display.say(f"In {folder}" + f", from {start.checkpoint}" * bool(start.checkpoint))
+            yield cls(start, folder, display)
+
+    def begin(self) -> None:
+        """Once the model has loaded, so that a start that fails changes nothing."""
+        self.folder.begin(self.setup.recipe, self.start.lineage, self._on_disk.step)
 
     @property
     def at_end(self) -> bool:
@@ -81,26 +89,36 @@ class RunRecord:
             self.folder.checkpoints.amend(self.progress)
             self._on_disk = self.progress
 
-    def save(self, write_tensors: Callable[[Path], None]) -> None:
+    def save(self, write_tensors: WriteTensors) -> None:
         if self.progress.step == self._on_disk.step:
             return
         self.display.phase("Saving")
         run = self.setup.recipe.run
+        self._note_outputs()
         self.folder.checkpoints.save(self.progress, write_tensors, run.keep_checkpoints)
         self._on_disk = self.progress
         if run.keep_episodes is not None:
             self.folder.prune_episodes(self.progress.step, run.keep_episodes)
 
     def evaluation(self, step: int) -> Evaluation | None:
+        """A summary outlasts the episodes that it was made from."""
+        lineage = self.start.lineage
+        for summary in filter(None, [self.folder.stored_summary(), *lineage.summaries[::-1]]):
+            found = {
+                lineage.first_step: summary.get("before"),
+                summary["steps"]: summary.get("after"),
+            }
+            if found.get(step):
+                return cast(Evaluation, found[step])
         return evaluation_of(episodes) if (episodes := self._evaluated(step)) else None
 
     def summarize(self) -> Summary:
         last = self._evaluated(self.progress.step)
         summary = Summary(
             steps=self.progress.step,
-            before=self.evaluation(0),
-            after=evaluation_of(last) if last else None,
-            model=str(self.folder.model),
+            before=self.evaluation(self.start.lineage.first_step),
+            after=self.evaluation(self.progress.step),
+            model=f"{self.folder}/{self.folder.model.name}",
         )
         if self.logged:
             summary["logged"] = dict(self.logged)
@@ -108,9 +126,21 @@ class RunRecord:
         if last:
             self.display.sample(last[0])
         self.display.evaluations({"before": summary["before"], "after": summary["after"]})
-        self.display.say(f"The trained model is in {self.folder.model}")
+        self.display.say(f"The trained model is in {summary['model']}")
         return summary
 
     def _evaluated(self, step: int) -> list[Episode]:
-        file = episode_file(self.folder.episodes, step, "eval")
-        return read_episodes(file) if file.exists() else []
+        return read_step(episode_file(self.folder.episodes, step, "eval"))
+
+    def _note_outputs(self) -> None:
+        """An environment's log or cache must not keep its run from resuming."""
+        lineage = self.start.lineage
+        changed = self.start.inputs.changed_files()
+        for key in (new := sorted(changed.keys() - lineage.outputs)):
+            if lineage.inputs.pop(key, None):
+                _log.warning(
+                    "%s changes while the run goes on, so it is not checked.", changed[key]
+                )
+        if new:
+            lineage.outputs = [*lineage.outputs, *new]
+            lineage.write(self.folder.marker)

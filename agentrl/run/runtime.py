@@ -13,18 +13,19 @@ from agentrl.config.playing import DEFAULT_CONTEXT, RolloutConfig
 from agentrl.config.schema import Recipe
 from agentrl.engines.protocol import Engine, Sampling
 from agentrl.env.held_out import QUESTION_COLUMNS
-from agentrl.env.outcomes import valid_unicode
 from agentrl.episode import Episode
 from agentrl.errors import InputError
 from agentrl.metrics.terminal import Display
 from agentrl.model.compute import ComputeThread
 from agentrl.model.files import open_model, window
+from agentrl.model.hub import refuse_adapters
 from agentrl.rollout.chat_format import ChatFormat
 from agentrl.rollout.conversations import OpenConversation, TokenConversation, TokenSetup
 from agentrl.rollout.policies import ModelPolicy, Policy
 from agentrl.run.evaluation import play_evaluation
 from agentrl.run.launcher import Launcher
 from agentrl.run.setup import RunSetup
+from agentrl.textfiles import valid_unicode
 from agentrl.trainer.rank import LocalTrainerGroup, TrainerGroup
 
 T = TypeVar("T")
@@ -58,8 +59,11 @@ class Runtime:
         display.phase("Loading")
         display.say(f"Loading {recipe.model.path}")
         self.files = files = open_model(recipe.model)
-        self.chat = ChatFormat(files.tokenizer, files.eos_ids, recipe.model.template_options)
+        if setup.is_new:
+            refuse_adapters(files.folder)
         self.max_context = max_context(recipe, files.config)
+        options = recipe.model.template_options
+        self.chat = ChatFormat(files.tokenizer, files.eos_ids, options, self.max_context)
         self._count_long_prompts()
         for member in setup.members.values() if setup.is_new else ():
             agent = member.make_agent()
@@ -107,7 +111,7 @@ class Runtime:
         texts = ("".join(_prompt_text(row.get(part)) for part in QUESTION_COLUMNS) for row in rows)
         # A token is at least a byte, so most prompts need no tokenizing.
         suspects = (text for text in texts if len(text.encode()) >= self.max_context)
-        if count := sum(len(self.chat.encode_text(text)) >= self.max_context for text in suspects):
+        if count := sum(map(self.chat.fills_the_context, suspects)):
             is_default = self.setup.recipe.rollout.max_context is None
             if self.setup.is_new and is_default and self.max_context < window(self.files.config):
                 raise InputError(

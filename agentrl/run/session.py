@@ -159,7 +159,7 @@ class Session:
         with self._display.live():
             self._record = self._opened.enter_context(RunRecord.opened(setup, self._display))
             self._setup = self._record.setup
-            if not self._record.is_complete:
+            if not self._record.start.is_complete:
                 from agentrl.run.stage_runner import open_stages
 
                 self._stages = await self._opened.enter_async_context(open_stages(self._record))

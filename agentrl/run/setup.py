@@ -1,13 +1,16 @@
 """All that can be checked and read before a model loads, so that mistakes show at once."""
 
 import math
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from agentrl.advantages.shaping import charge_cuts
+from agentrl.config.playing import EnvConfig
 from agentrl.config.schema import Recipe
+from agentrl.digests import digest_of
 from agentrl.env.held_out import held_apart, question_key
 from agentrl.env.task_files import TaskTable, read_tasks
 from agentrl.env.tasks import (
@@ -18,22 +21,25 @@ from agentrl.env.tasks import (
     evaluation_tasks,
     first_evaluation_tasks,
 )
-from agentrl.episode import Episode, Message
+from agentrl.episode import Episode
 from agentrl.errors import InputError
+from agentrl.plugins import forget_edited_plugins
 from agentrl.redaction import blanked_keys
-from agentrl.rollout.agent import AgentFactory, agent_factory
+from agentrl.rollout.agent import AgentFactory, agent_factory, watched
+from agentrl.rollout.chat_files import Chats, read_chats
 from agentrl.rollout.conversations import Model
+from agentrl.rollout.prompts import PROMPT_FILES
 from agentrl.rollout.scheduler import Play
-from agentrl.rollout.written_chats import read_chats
 from agentrl.run.mixed_env import MixedEnv, errors_naming, make_mixed_env
 from agentrl.run.plugin_checks import construct
 from agentrl.run.setup_checks import objections_to, refuse_contradictions, refuse_unusable_credit
 from agentrl.store.checkpoints import Progress
 from agentrl.store.folder import RunFolder
+from agentrl.store.lineage import Lineage
 
 Command = Literal["train", "sft", "eval"]
 
-_DEFAULT_STEPS = 100
+DEFAULT_STEPS = 100
 _DEFAULT_EVAL_TASKS = 64
 
 
@@ -46,10 +52,12 @@ class RunSetup:
     """By `Task.member` and `Episode.member`. Empty for SFT on chats alone."""
     make_agent: AgentFactory
     """The recipe's own, which decides how a file's chats are shown."""
-    chats: dict[int, list[Message]] | None
+    chats: Chats | None
     training_rows: dict[str | None, TaskTable | None]
     held_out: dict[str | None, set[int]]
     """The `question_key` of each row that is kept for evaluation."""
+    row_digests: dict[str, str]
+    """Of the rows that each of these recipe keys names."""
     tasks: TaskSource
     eval_tasks: list[Task]
     tasks_per_step: int
@@ -108,11 +116,15 @@ async def make_setup(
         raise InputError(f"A run does not store its secrets. Give them again: {again}")
     name += "-sft" if command == "sft" else ""
     name += f"-seed{recipe.run.seed}" if recipe.run.seed else ""
-    directory = Path(recipe.run.dir or f"runs/{name}").expanduser()
-    order = None if command == "eval" else RunFolder(directory).task_order()
-    is_new = order is None and not is_stored
-    chats_file = recipe.sft.chats if command == "sft" else None
-    chats = None if chats_file is None else read_chats(chats_file)
+    forget_edited_plugins()
+    PROMPT_FILES.clear()
+    directory = Path(recipe.run.dir or f"runs/{name}").expanduser().absolute()
+    own, origin = _lineages(command, recipe, RunFolder(directory))
+    is_new = (own is None or command == "eval") and not is_stored
+    first_order = is_stored or (command != "eval" and origin is not None and origin.task_order == 1)
+    reads_chats = command == "sft" and recipe.sft.chats is not None
+    chats = read_chats(recipe.sft, recipe.model, is_new) if reads_chats else None
+    digests = {} if chats is None else {"sft.chats": chats.digest}
     members, streams = dict[str | None, MixedEnv](), dict[str | None, TaskStream]()
     training_rows, held_out = dict[str | None, TaskTable | None](), dict[str | None, set[int]]()
     eval_tasks = list[Task]()
@@ -122,7 +134,11 @@ async def make_setup(
             members[member] = await make_mixed_env(alone, command == "sft" and chats is None)
             if command == "train":
                 refuse_unusable_credit(members[member])
-            rows, apart, evaluated = _tasks_of(alone, command, order == 1 or is_stored, is_new)
+            before = origin.held_out.get(member or "") if origin else None
+            before = before or None if command == "eval" else before
+            rows, apart, evaluated = _tasks_of(alone, command, first_order, is_new, before)
+        has_own = member is not None and recipe.mix[member].tasks is not None
+        digests |= _digests(f"mix.{member}.tasks" if has_own else "tasks", alone, rows, apart)
         training_rows[member], held_out[member] = (
             rows,
             set(apart.keys(question_key) if apart else ()),
@@ -130,14 +146,14 @@ async def make_setup(
         streams[member] = TaskStream(rows, recipe.run.seed, recipe.run.epochs)
         for task in evaluated:
             eval_tasks.append(replace(task, number=len(eval_tasks), member=member))
-    make_agent = agent_factory(recipe.agent)
-    construct("agent", make_agent)
+    agent = recipe.agent
+    if chats is not None and chats.use_tools and agent.id == "chat":  # which takes no tools
+        agent = agent.model_copy(update={"id": "tool_calling"})
+    timeout = recipe.env.timeout if recipe.env else EnvConfig.model_fields["timeout"].default
+    construct("agent", make_agent := agent_factory(agent), timeout)
 
-    if chats_file is not None and chats is not None:
-        lines = TaskTable()
-        for line in chats:
-            lines.append({"line": line}, Path(chats_file).name)
-        tasks = TaskStream(lines, recipe.run.seed, recipe.run.epochs)
+    if chats is not None:
+        tasks = TaskStream(chats.as_tasks(), recipe.run.seed, recipe.run.epochs)
     elif recipe.mix:
         weights = {member: config.weight for member, config in recipe.mix.items()}
         tasks = MixedStream({member: streams[member] for member in weights}, weights)
@@ -153,20 +169,57 @@ async def make_setup(
         recipe=recipe,
         directory=directory,
         members=members,
-        make_agent=make_agent,
+        make_agent=watched(make_agent, timeout),
         chats=chats,
         training_rows=training_rows,
         held_out=held_out,
+        row_digests=digests,
         tasks=tasks,
         eval_tasks=eval_tasks,
         tasks_per_step=per_step,
-        steps=steps or _DEFAULT_STEPS,
+        steps=steps or DEFAULT_STEPS,
         is_new=is_new,
     )
 
 
+def fork_source(recipe: Recipe) -> tuple[RunFolder, int | None]:
+    """The parent's folder, and the step of its checkpoint if one is named."""
+    path = Path(os.path.abspath(Path(str(recipe.run.fork_from)).expanduser()))  # noqa: PTH100
+    if (folder := RunFolder(path)).marker.is_file():
+        return folder, None
+    folder = RunFolder(path.parent.parent)
+    kept = {folder.checkpoints.path(step): step for step in folder.checkpoints.steps()}
+    if path not in kept or not folder.marker.is_file():
+        names = f" {folder} has {', '.join(each.name for each in kept)}." if kept else ""
+        raise InputError(
+            f"run.fork_from: {recipe.run.fork_from} is neither a run folder nor a checkpoint in "
+            f"one.{names}"
+        )
+    return folder, kept[path]
+
+
+def _lineages(
+    command: Command, recipe: Recipe, folder: RunFolder
+) -> tuple[Lineage | None, Lineage | None]:
+    """That of the run that has begun in the folder, and that which decides its tasks."""
+    if folder.marker.is_file() and folder.checkpoints.steps():
+        return (own := folder.lineage()), own
+    forks = recipe.run.fork_from is not None and command != "eval"
+    return None, fork_source(recipe)[0].lineage() if forks else None
+
+
+def _digests(
+    section: str, recipe: Recipe, rows: TaskTable | None, apart: TaskTable | None
+) -> dict[str, str]:
+    trained, evaluated = ("" if table is None else table.digest for table in (rows, apart))
+    if recipe.tasks.eval is None:
+        trained, evaluated = trained and digest_of([trained, evaluated]), ""
+    found = {f"{section}.train": trained, f"{section}.eval": evaluated}
+    return {key: digest for key, digest in found.items() if digest}
+
+
 def _tasks_of(
-    recipe: Recipe, command: Command, first_order: bool, is_new: bool
+    recipe: Recipe, command: Command, first_order: bool, is_new: bool, before: list[int] | None
 ) -> tuple[TaskTable | None, TaskTable | None, list[Task]]:
     """The training rows, the evaluation rows, and the evaluation tasks."""
     needs_training_rows = command != "eval" or recipe.tasks.eval is None
@@ -179,7 +232,7 @@ def _tasks_of(
         count = len(held_out) if held_out else _DEFAULT_EVAL_TASKS
     if first_order:
         return rows, held_out, first_evaluation_tasks(held_out or rows, recipe.run.seed, count)
-    rows, held_out = held_apart(rows, held_out, evaluates=count > 0)
+    rows, held_out = held_apart(rows, held_out, count > 0, before)
     if rows is not None and not rows:
         raise InputError("Every row of tasks.train is in tasks.eval, so none is left to train on.")
     if command == "eval" and held_out is not None and not held_out:

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from agentrl.advantages.credit import recipe_estimator
 from agentrl.config.placement import place
 from agentrl.config.schema import Recipe
-from agentrl.env.registry import env_creator
+from agentrl.config.section import MAX_EPISODES
+from agentrl.env.registry import env_creator, env_spec
 from agentrl.env.tasks import Task, TaskSource
 from agentrl.errors import InputError
 from agentrl.metrics.trackers import check_trackers
@@ -22,6 +23,8 @@ def refuse_contradictions(
     place(recipe, recipe.cluster.device or "cpu", trains=command != "eval")
     if command == "train":
         refuse_idle_keys(recipe)
+    if len(eval_tasks) * recipe.eval.samples > MAX_EPISODES:
+        raise InputError(f"eval.samples: an evaluation has at most {MAX_EPISODES:,} episodes.")
     if command == "eval" and not eval_tasks:
         raise InputError("eval.tasks: 0 leaves nothing to evaluate.")
     if command != "eval" and recipe.run.epochs and tasks.limit is None:
@@ -65,8 +68,15 @@ def objections_to(command: str, recipe: Recipe) -> Iterator[str]:
         yield f"eval.{key} cannot act at eval.temperature=0. Set eval.{key}=null."
     if recipe.eval.tasks == 0 and recipe.eval.every is not None:
         yield "eval.every cannot act with eval.tasks=0. Set eval.every=null."
+    if recipe.trainer.schedule_steps and not recipe.trainer.has_schedule:
+        yield "trainer.schedule_steps needs trainer.warmup or trainer.final_lr_ratio."
     for alone in recipe.members().values():
         yield from _to_task_files(command, alone)
+        if alone.env and (wrappers := getattr(env_spec(alone.env), "additional_wrappers", None)):
+            yield (
+                f"env.id: {alone.env.id} is registered with the wrapper {wrappers[0].name}, which "
+                "would not be applied. Name a function that returns gymnasium.make of it."
+            )
     if command == "train":
         yield from to_training(recipe)
 

@@ -4,17 +4,14 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import aclosing, asynccontextmanager, closing
-from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 from agentrl.episode import Group
-from agentrl.errors import InputError
 from agentrl.metrics.log import MetricsLog
 from agentrl.metrics.statistics import Evaluation, evaluation_of
-from agentrl.model.weights import weights_checksum
 from agentrl.rollout.groups import cancel_all
-from agentrl.run.exporting import export_trained
+from agentrl.run.exporting import export_trained, refuse_another_base
 from agentrl.run.record import RunRecord
 from agentrl.run.runtime import Runtime, open_runtime
 from agentrl.run.session_inputs import GivenTasks
@@ -25,6 +22,7 @@ from agentrl.scorers.models import Models
 from agentrl.store.episode_files import episode_file, write_episodes
 from agentrl.store.saved_run import Metrics
 from agentrl.trainer.rank import Rank
+from agentrl.watchdog.alarm import RESCUES
 
 T = TypeVar("T")
 
@@ -32,24 +30,30 @@ T = TypeVar("T")
 @asynccontextmanager
 async def open_stages(record: RunRecord) -> AsyncIterator["StageRunner"]:
     """However it ends, the last whole step is saved."""
-    setup, step = record.setup, record.progress.step
+    setup, step = record.setup, record.progress.step * record.start.is_own
     async with open_runtime(setup, record.display) as runtime:
         await runtime.compute.run(_load_checkpoint, runtime, record)
-        record.folder.begin(setup.recipe, setup.command, step)
+        record.begin()
         if runtime.engine is not None:
             await runtime.engine.release()  # which also waits for its start
         with closing(MetricsLog(record.folder, step, setup.recipe)) as log:
             stages = StageRunner(runtime, record, log)
+
+            def save() -> None:
+                runtime.compute.submit(stages.updater.save).result()
+
+            RESCUES.append(save)
             try:
                 async with aclosing(stages.rollouts.scheduler):
                     yield stages
             finally:
+                RESCUES.remove(save)
                 try:
                     await cancel_all(stages.handovers)
                     if runtime.engine is not None:  # saving may need its memory
                         await runtime.engine.aclose()
                 finally:
-                    runtime.compute.submit(stages.updater.save).result()
+                    save()
 
 
 class StageRunner:
@@ -61,7 +65,8 @@ class StageRunner:
 
     async def rollout(self, tasks: GivenTasks | None, keep: Keep | None) -> list[Group]:
         now, every = self._record.progress, self._setup.recipe.eval.every
-        if self._lacks_evaluation and (now.step == 0 or (every and now.step % every == 0)):
+        is_first = now.step == self._record.start.lineage.first_step
+        if self._lacks_evaluation and (is_first or (every and now.step % every == 0)):
             await self.evaluate()
         # Also after an evaluation, so that the step finds the cache as it would after resuming.
         if self._setup.command == "train":
@@ -98,7 +103,8 @@ class StageRunner:
         write_episodes(episode_file(self._record.folder.episodes, step, "eval"), episodes)
         self._log.evaluation(step, result := evaluation_of(episodes))
         if not is_last:
-            self._record.display.evaluations({"eval" if step else "before": result})
+            is_first = step == self._record.start.lineage.first_step
+            self._record.display.evaluations({"before" if is_first else "eval": result})
         return result
 
     async def save(self) -> None:
@@ -140,15 +146,8 @@ class StageRunner:
 
 def _load_checkpoint(runtime: Runtime, record: RunRecord) -> None:
     assert runtime.trainers is not None
-    recipe, progress = runtime.setup.recipe, record.progress
-    rests_on_start = recipe.trainer.lora or (recipe.loss.kl and runtime.setup.command == "train")
-    checksum = weights_checksum(runtime.files.folder) if rests_on_start else None
-    if progress.step and checksum != progress.reference_checksum:
-        role = "base for its adapters" if recipe.trainer.lora else "KL reference"
-        raise InputError(
-            f"The weights in {recipe.model.path} have changed since this run began, "
-            f"and they are its {role}. Restore them, or choose another run.dir."
-        )
-    if progress.step:
-        runtime.trainers.run(Rank.load, record.folder.checkpoints.path(progress.step).resolve())
-    record.progress = replace(progress, reference_checksum=checksum)
+    start = record.start
+    if not start.has_known_model:
+        refuse_another_base(runtime.files.folder, start.progress)
+    if start.checkpoint is not None:
+        runtime.trainers.run(Rank.load, start.checkpoint.resolve())

@@ -2,8 +2,9 @@
 
 import errno
 import os
+import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,19 +12,36 @@ _NO_ROOM_BYTES = 2**16
 
 
 @contextmanager
-def replacing(target: Path) -> Iterator[Path]:
-    """Yields a path to write a file or a folder at, and then moves that to `target`."""
-    partial = target.with_name(f".{target.name}.partial")
+def replacing(target: Path, is_own: Callable[[str], bool] = lambda name: True) -> Iterator[Path]:
+    """Yields a path to write a file or a folder at, and then moves that to `target`.
+
+    What an earlier folder holds that is neither written again nor `is_own` is carried over.
+    """
+    partial, old = (target.with_name(f".{target.name}{kind}.partial") for kind in ("", ".old"))
     target.parent.mkdir(parents=True, exist_ok=True)
     _delete(partial)
     try:
         yield partial
+        if target.is_dir() and not target.is_symlink():
+            ours = [
+                p.name for p in target.iterdir() if is_own(p.name) or (partial / p.name).exists()
+            ]
+            shutil.copytree(
+                target,
+                partial,
+                symlinks=True,
+                ignore=lambda folder, _: ours if folder == str(target) else (),
+                dirs_exist_ok=True,
+            )
         for path in (*partial.rglob("*"), partial):
-            _flush(path)
-        if target.is_dir():
-            remove(target)
+            if not path.is_symlink():
+                _flush(path)
+        if partial.is_dir() and os.path.lexists(target):
+            _delete(old)
+            target.replace(old)
         partial.replace(target)
         _flush(target.parent)
+        _delete(old)
     except Exception as error:
         # torch, safetensors and tokenizers each report a full disk in a way of their own.
         full = os.strerror(errno.ENOSPC)
@@ -46,13 +64,18 @@ def remove(folder: Path) -> None:
     _delete(folder.replace(doomed))
 
 
-def remove_leftovers(folder: Path) -> None:
+def clear_leftovers(folder: Path, own_names: str) -> None:
+    """`own_names` is a pattern for what is written there."""
     for path in folder.glob(".*.partial"):
-        _delete(path)
+        if found := re.fullmatch(rf"\.({own_names})(?P<kind>\.old|\.removed)?\.partial", path.name):
+            if found["kind"] == ".old" and not os.path.lexists(folder / found[1]):
+                path.replace(folder / found[1])  # the kill came between two renames
+            else:
+                _delete(path)
 
 
 def _delete(path: Path) -> None:
-    if path.is_dir():
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)

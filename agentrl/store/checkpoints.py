@@ -2,13 +2,19 @@
 
 import json
 import logging
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+from agentrl.digests import file_digests
 from agentrl.errors import InputError, describe
 from agentrl.store import atomic
+
+WriteTensors = Callable[[Path], dict[str, str]]
+"""It returns the hashes that it knows, by file name."""
 
 FORMAT = 2
 _MANIFEST = "checkpoint.json"
@@ -27,6 +33,7 @@ class Progress:
     nonfinite_streak: int = 0
     updates: int = 0
     reference_checksum: int | None = None
+    """Of the base model, in a run from before `run.json` had hashes."""
     state: dict[str, Any] = field(default_factory=dict)
     """The user's."""
     logged: dict[str, float | None] = field(default_factory=dict)
@@ -40,31 +47,36 @@ class Checkpoints:
     def path(self, step: int) -> Path:
         return self.folder / f"{step:06d}"
 
-    def save(self, progress: Progress, write_tensors: Callable[[Path], None], keep: int) -> None:
+    def save(self, progress: Progress, write_tensors: WriteTensors, keep: int) -> None:
         """Old ones go only once the new one is whole."""
-        with atomic.replacing(self.path(progress.step)) as partial:
-            write_tensors(partial)
+        with atomic.replacing(self.path(progress.step), _is_own) as partial:
+            hashes = write_tensors(partial)
+            hashes |= file_digests(file for file in partial.iterdir() if file.name not in hashes)
             sizes = {file.name: file.stat().st_size for file in partial.iterdir()}
-            (partial / _MANIFEST).write_text(_manifest(progress, sizes))
+            manifest = {"format": FORMAT, "progress": vars(progress), "files": sizes}
+            (partial / _MANIFEST).write_text(json.dumps(manifest | {"hashes": hashes}, indent=2))
         # Any later one is damaged, and must not push out a whole one.
-        for step in [step for step in self.steps() if step <= progress.step][:-keep]:
-            atomic.remove(self.path(step))
+        for path in [self.path(step) for step in self.steps() if step <= progress.step][:-keep]:
+            if path.is_symlink() or not (foreign := _foreign_files(path)):
+                atomic.remove(path)
+            else:
+                _say_once(f"{path} is kept, since it holds {foreign[0]}, which is not the run's.")
 
     def amend(self, progress: Progress) -> None:
         """The checkpoint of its step, whose tensors stay."""
         file = self.path(progress.step) / _MANIFEST
-        atomic.write_text(file, _manifest(progress, json.loads(file.read_bytes())["files"]))
+        manifest = json.loads(file.read_bytes()) | {"format": FORMAT, "progress": vars(progress)}
+        atomic.write_text(file, json.dumps(manifest, indent=2))
 
     def latest(self) -> Progress | None:
         """The last whole checkpoint. None only if there is none at all, damaged or not."""
-        steps = self.steps()
-        for step in reversed(steps):
+        for step in reversed(steps := self.steps()):
             try:
-                return self._verified(self.path(step))
-            except InputError:
-                raise
-            except (OSError, ValueError, KeyError, TypeError) as error:
-                _log.warning("Checkpoint %s is damaged. %s", self.path(step), describe(error))
+                return self.whole(step)
+            except _DamagedError as error:
+                if not self.path(step).exists() and self.steps() != steps:
+                    return self.latest()  # a run that is under way has pruned it
+                _log.warning("%s", error)
         if steps:
             raise InputError(
                 f"No checkpoint in {self.folder} is whole. Restore one, or choose another run.dir."
@@ -72,20 +84,51 @@ class Checkpoints:
         return None
 
     def steps(self) -> list[int]:
-        return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdigit())
+        names = (path.name for path in self.folder.glob("*"))
+        return sorted(int(n) for n in names if n.isdecimal() and self.path(int(n)).name == n)
 
-    def _verified(self, path: Path) -> Progress:
+    def whole(self, step: int) -> Progress:
+        try:
+            return self._verified(step)
+        except InputError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            problem = f"Checkpoint {self.path(step)} is damaged. {describe(error)}"
+            raise _DamagedError(problem) from error
+
+    def _verified(self, step: int) -> Progress:
+        path = self.path(step)
         manifest = json.loads((path / _MANIFEST).read_bytes())
         if manifest["format"] > FORMAT:
             raise InputError(f"{path} has checkpoint format {manifest['format']}. Upgrade AgentRL.")
         for name, size in manifest["files"].items():
             if (found := (path / name).stat().st_size) != size:
                 raise ValueError(f"{name} has {found} bytes, not {size}")
+        hashes = manifest.get("hashes", {})  # format 1 has none
+        for name, digest in file_digests(path / Path(name).name for name in hashes).items():
+            if digest != hashes[name]:
+                raise ValueError(f"{name} is not as it was written")
         progress = manifest["progress"]
         if manifest["format"] == 1:
             progress["tasks"] = {"taken": progress.pop("tasks_taken")}
+        if progress["step"] != step:
+            raise ValueError(f"it is that of step {progress['step']}")
         return Progress(**progress)
 
 
-def _manifest(progress: Progress, sizes: dict[str, int]) -> str:
-    return json.dumps({"format": FORMAT, "progress": vars(progress), "files": sizes}, indent=2)
+class _DamagedError(InputError):
+    pass
+
+
+def _is_own(name: str) -> bool:
+    return bool(re.fullmatch(r"__\d+_\d+\.distcp|\.metadata|\.?checkpoint\.json(\.partial)?", name))
+
+
+def _foreign_files(checkpoint: Path) -> list[str]:
+    names = (file.name for file in checkpoint.iterdir())
+    return sorted(name for name in names if not _is_own(name) and name != ".DS_Store")
+
+
+@cache
+def _say_once(warning: str) -> None:
+    _log.warning("%s", warning)

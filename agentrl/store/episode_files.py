@@ -2,8 +2,10 @@
 
 import json
 import os
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +24,18 @@ from agentrl.episode import (
     VersionSpan,
 )
 from agentrl.errors import InputError
+from agentrl.parquet import BATCH_BYTES, row_batches
 from agentrl.rollout.reply_format import strip_reasoning
 from agentrl.store.atomic import replacing
+from agentrl.textfiles import plain_number
 
 FORMAT = 2
 _FORMAT_KEY = b"agentrl.episodes"
+FILE_NAME = re.compile(r"(\d{6,})-(train|eval)\.parquet")
 
+# JSON that a group's episodes mostly have in common, and that is held and written once.
+_SHARED = ("env_options", "task", "tools", "final_observation")
+_SHARED_TEXT = pa.dictionary(pa.int32(), pa.string())
 _NAMED_NUMBERS = pa.map_(pa.string(), pa.float64())
 _TURN = pa.struct(
     {
@@ -62,9 +70,9 @@ _SCHEMA = pa.schema(
         "role": pa.string(),
         "parent": pa.struct({"episode": pa.int32(), "turns": pa.int32()}),
         "env_id": pa.string(),
-        "env_options": pa.string(),
+        "env_options": _SHARED_TEXT,
         "member": pa.string(),
-        "task": pa.string(),
+        "task": _SHARED_TEXT,
         "source": pa.string(),
         "seed": pa.int64(),
         "ending": pa.string(),
@@ -72,8 +80,9 @@ _SCHEMA = pa.schema(
         "success": pa.bool_(),
         "reward": pa.float64(),
         "metrics": _NAMED_NUMBERS,
+        "tools": _SHARED_TEXT,
         "turns": pa.list_(_TURN),
-        "final_observation": pa.string(),
+        "final_observation": _SHARED_TEXT,
         "final_value": pa.float64(),
     },
     metadata={_FORMAT_KEY: str(FORMAT)},
@@ -86,50 +95,109 @@ def episode_file(folder: Path, step: int, split: Split) -> Path:
 
 def episode_files(folder: Path) -> list[tuple[int, Path]]:
     """Each file and its step, in the order of play: a step trains before it evaluates."""
-    found = [(int(path.name.split("-")[0]), path) for path in folder.glob("[0-9]*-*.parquet")]
+    named = ((FILE_NAME.fullmatch(path.name), path) for path in folder.glob("*.parquet"))
+    found = [(int(match[1]), path) for match, path in named if match]
     return sorted(found, key=lambda item: (item[0], item[1].stem.endswith("eval")))
 
 
 def write_episodes(path: Path, episodes: Sequence[Episode]) -> None:
-    try:
-        table = pa.Table.from_pylist([_episode_row(episode) for episode in episodes], _SCHEMA)
-    except (pa.ArrowException, TypeError, ValueError, AttributeError) as error:
-        raise InputError(f"A field of an episode holds what cannot be stored: {error}") from error
-    with replacing(path) as partial:
-        pq.write_table(table, partial, compression="zstd")
+    options: dict[str, Any] = {
+        "compression": "zstd",
+        "dictionary_pagesize_limit": 2**30,
+        "write_statistics": ["step", "group", "reward"],
+    }
+    with replacing(path) as partial, pq.ParquetWriter(partial, _SCHEMA, **options) as file:
+        try:
+            for table in _tables(episodes):
+                file.write_table(table)
+        except (pa.ArrowException, TypeError, ValueError, AttributeError) as error:
+            problem = f"A field of an episode holds what cannot be stored: {error}"
+            raise InputError(problem) from error
+
+
+def _tables(episodes: Sequence[Episode]) -> Iterator[pa.Table]:
+    """Of bounded size: Arrow counts a column's bytes in 32 bits."""
+    rows, texts, size = list[dict[str, Any]](), dict[int, str](), 0
+    for episode in episodes:
+        rows.append(row := _episode_row(episode))
+        for name in _SHARED:
+            if id(value := row[name]) not in texts:
+                texts[id(value)] = _json(value)
+                size += len(texts[id(value)])
+            row[name] = texts[id(value)]
+        size += sum(len(t["observation"]) + 16 * len(t["added_ids"]) for t in row["turns"])
+        size += sum(len(t["state"] or "") + 32 * len(t["sampled_ids"]) for t in row["turns"])
+        if size > BATCH_BYTES or episode is episodes[-1]:
+            yield _table(rows)
+            rows, texts, size = [], {}, 0
+
+
+def _table(rows: list[dict[str, Any]]) -> pa.Table:
+    def column(field: pa.Field) -> pa.Array:
+        if field.name not in _SHARED:
+            return pa.array([row[field.name] for row in rows], field.type)
+        places: dict[str, int] = {}
+        indices = [places.setdefault(row[field.name], len(places)) for row in rows]
+        return pa.DictionaryArray.from_arrays(pa.array(indices, pa.int32()), list(places))
+
+    return pa.Table.from_arrays(list(map(column, _SCHEMA)), schema=_SCHEMA)
 
 
 def read_episodes(path: str | os.PathLike[str]) -> list[Episode]:
     """The episodes of a run folder, its `episodes` folder or one file, in the order of play."""
     place = Path(path).expanduser()
     if place.is_file():
-        return _read_file(place)
+        return read_step(place)
     files = episode_files(place / "episodes") or episode_files(place)
     if not files and not (place / "run.json").is_file():
         raise InputError(f"{path} is neither a run folder nor a file of episodes.")
-    return [episode for _, file in files for episode in _read_file(file)]
+    return [episode for _, file in files for episode in read_step(file)]
 
 
-def read_table(path: Path, columns: list[str] | None = None) -> pa.Table:
+def read_step(path: Path) -> list[Episode]:
+    """Nothing, if a run that is under way has pruned the file."""
+    episodes: list[Episode] = []
+    with suppress(FileNotFoundError), _opened(path) as (file, version):
+        shared = lru_cache(maxsize=16)(_observation_or_data)
+        for batch in row_batches(file):
+            names = [name for name in _SHARED if name in batch.schema.names]
+            rows = batch.drop_columns(names).to_pylist()
+            for name in names:
+                indices, texts = batch[name].indices.to_pylist(), batch[name].dictionary
+                values = {index: shared(name, texts[index].as_py()) for index in set(indices)}
+                for row, index in zip(rows, indices, strict=True):
+                    row[name] = values[index]
+            episodes += map(_episode, map(_from_format_1, rows) if version == 1 else rows)
+    return episodes
+
+
+def read_table(path: Path, columns: list[str]) -> pa.Table:
+    """Without rows, if a run that is under way has pruned the file."""
+    with suppress(FileNotFoundError), _opened(path) as (file, _):
+        return file.read(columns, use_threads=False)
+    return _SCHEMA.empty_table().select([name.partition(".")[0] for name in columns])
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[pq.ParquetFile, int]]:
     try:
-        with pq.ParquetFile(path) as file:
-            version = (file.schema_arrow.metadata or {}).get(_FORMAT_KEY)
-            table = file.read(columns, use_threads=False)
+        with path.open("rb") as stream:
+            schema = pq.read_schema(stream)
+            if (version := (schema.metadata or {}).get(_FORMAT_KEY)) is None:
+                raise InputError(f"{path} is a Parquet file, but not one of AgentRL's episodes.")
+            if int(version) > FORMAT:
+                problem = f"{path} has episode format {int(version)}. Upgrade AgentRL to read it."
+                raise InputError(problem)
+            shared = [name for name in _SHARED if name in schema.names]
+            yield pq.ParquetFile(stream, read_dictionary=shared, pre_buffer=False), int(version)
+    except FileNotFoundError:
+        raise
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"{path} is not a whole Parquet file: {error}") from error
-    if version is None:
-        raise InputError(f"{path} is a Parquet file, but not one of AgentRL's episodes.")
-    if int(version) > FORMAT:
-        raise InputError(f"{path} has episode format {int(version)}. Upgrade AgentRL to read it.")
-    return table
 
 
-def _read_file(path: Path) -> list[Episode]:
-    table = read_table(path)
-    rows = table.to_pylist()
-    if int(table.schema.metadata[_FORMAT_KEY]) == 1:
-        rows = map(_from_format_1, rows)
-    return list(map(_episode, rows))
+def _observation_or_data(column: str, text: str) -> Any:
+    return _observation(text) if column == "final_observation" else json.loads(text)
 
 
 def _from_format_1(row: dict[str, Any]) -> dict[str, Any]:
@@ -144,7 +212,12 @@ def _from_format_1(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _json(value: object) -> str:
-    return json.dumps(value, default=asdict)
+    def plain(record: Any) -> Any:
+        if isinstance(record, Message):  # without what a subclass adds
+            return {name: getattr(record, name) for name in Message.__dataclass_fields__}
+        return vars(record) if isinstance(record, ToolCall) else plain_number(record)
+
+    return json.dumps(value, default=plain)
 
 
 def _observation(text: str) -> Any:
@@ -160,13 +233,10 @@ def _calls(stored: Iterable[dict[str, Any]]) -> tuple[ToolCall, ...]:
 
 def _episode_row(episode: Episode) -> dict[str, Any]:
     return vars(episode) | {
-        "env_options": _json(episode.env_options),
-        "task": _json(episode.task),
         "parent": episode.parent and episode.parent._asdict(),
         "ending": episode.ending.value,
         "reward": episode.reward,
         "turns": [_turn_row(turn) for turn in episode.turns],
-        "final_observation": _json(episode.final_observation),
     }
 
 
@@ -198,12 +268,9 @@ def _episode(row: dict[str, Any]) -> Episode:
         turns.append(Turn(**fields, previous=turns[-1] if turns else None))
     del row["reward"]  # stored for queries; the turns hold it
     row |= {
-        "env_options": json.loads(row["env_options"]),
-        "task": json.loads(row["task"]),
         "parent": row["parent"] and Parent(**row["parent"]),
         "ending": Ending(row["ending"]),
         "metrics": dict(row["metrics"]),
         "turns": turns,
-        "final_observation": _observation(row["final_observation"]),
     }
     return Episode(**row)

@@ -2,56 +2,26 @@
 
 import json
 import logging
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import yaml
 from filelock import FileLock, Timeout
 
-from agentrl.config.loading import load_recipe
-from agentrl.config.plain_data import outside_mix
 from agentrl.config.schema import Recipe
-from agentrl.errors import InputError, describe
-from agentrl.objects import is_object_name
+from agentrl.config.stored import read_stored_recipe, recipe_text
+from agentrl.errors import InputError
 from agentrl.store import atomic
-from agentrl.store.checkpoints import Checkpoints, Progress
-from agentrl.store.episode_files import episode_files
+from agentrl.store.checkpoints import Checkpoints
+from agentrl.store.episode_files import FILE_NAME, episode_files
+from agentrl.store.lineage import Lineage
 
-FORMAT = 1
-_log = logging.getLogger(__name__)
-
-# A run's length, its housekeeping, its hardware, and what is there for speed or memory.
-_MAY_CHANGE = (
-    "run.dir",
-    "run.steps",
-    "run.epochs",
-    "run.save_every",
-    "run.keep_checkpoints",
-    "run.keep_episodes",
-    "run.wandb",
-    "run.swanlab",
-    "run.project",
-    "eval.every",
-    "env.timeout",
-    "env.runs_in",
-    "env.workers",
-    "env.python",
-    "rollout.concurrency",
-    "rollout.max_staleness",
-    "rollout.max_refills",
-    "rollout.max_failed_share",
-    "engine.",
-    "cluster.",
-    "trainer.parallel.",
-    "trainer.offload.",
-    "trainer.kernels.",
-    "trainer.compile",
-    "trainer.micro_batch_tokens",
-    "trainer.share_prefixes",
-    "trainer.activation_checkpointing",
+_OWN_NAMES = (
+    r"recipe\.yaml|metrics\.jsonl|(summary|run)\.json|model|adapter|weights|ground-truth-.*"
 )
+_log = logging.getLogger(__name__)
 
 
 class RunFolder:
@@ -65,7 +35,12 @@ class RunFolder:
         self.adapter = path / "adapter"
         self.summary = path / "summary.json"
         self.checkpoints = Checkpoints(path / "checkpoints")
-        self._marker = path / "run.json"
+        self.marker = path / "run.json"
+
+    def __str__(self) -> str:
+        """For people."""
+        here = Path.cwd()
+        return str(self.path.relative_to(here) if self.path.is_relative_to(here) else self.path)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -75,75 +50,53 @@ class RunFolder:
             lock.acquire(blocking=False)
         except Timeout:
             raise InputError(
-                f"Another run is using {self.path}. Choose another run.dir, or if that is a "
+                f"Another run is using {self}. Choose another run.dir, or if that is a "
                 "Session of yours, close() it."
             ) from None
         except OSError as error:
-            raise InputError(f"run.dir: cannot write in {self.path}: {error.strerror}.") from error
+            raise InputError(f"run.dir: cannot write in {self}: {error.strerror}.") from error
         try:
             yield
         finally:
             lock.release()
 
-    def command(self) -> str:
-        """The one that wrote the folder. A newer format is refused."""
-        try:
-            marker = json.loads(self._marker.read_bytes())
-            if marker["format"] <= FORMAT:
-                return str(marker["command"])
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise InputError(f"Cannot read {self._marker}. {describe(error)}") from error
-        raise InputError(f"{self.path} has run format {marker['format']}. Upgrade AgentRL.")
-
-    def task_order(self) -> int | None:
-        """The rules by which its run picks tasks: under 1, none are held out. None if it is new."""
-        if not (self._marker.is_file() and self.checkpoints.steps()):
-            return None
-        self.command()
-        return int(json.loads(self._marker.read_bytes()).get("task_order", 1))
+    def lineage(self) -> Lineage:
+        """A newer format is refused."""
+        return Lineage.read(self.marker)
 
     def stored_recipe(self) -> Recipe:
-        return load_recipe(yaml.safe_load(self.recipe.read_bytes()))
+        return read_stored_recipe(self.recipe)
 
-    def resume_point(self, recipe: Recipe, command: str) -> Progress:
-        """Where this recipe goes on in this folder. It changes nothing."""
-        if not self._marker.exists():
-            self._refuse_foreign_files()
-            return Progress()
-        held = self.command()  # nothing of a newer format may be read, or written over
-        progress = self.checkpoints.latest()
-        if progress is None and not (self.metrics.exists() and self.metrics.stat().st_size):
-            return Progress()  # no step was ever trained, so a corrected recipe may start over
-        if held != command:
-            raise InputError(
-                f"{self.path} holds a run of `agentrl {held}`. Choose another run.dir."
-            )
-        self._refuse_another_recipe(recipe)
-        if progress is None and self.summary.exists():
-            raise InputError(
-                f"{self.path} holds a finished run without its checkpoints, so it cannot go on. "
-                "Choose another run.dir."
-            )
-        if progress is None:
-            _log.warning("%s stopped before its first checkpoint: starting at step 1.", self.path)
-        return progress or Progress()
+    def stored_summary(self) -> dict[str, Any] | None:
+        try:
+            summary = json.loads(self.summary.read_bytes())
+        except (OSError, ValueError):
+            return None
+        return summary if isinstance(summary, dict) and "steps" in summary else None
 
-    def begin(self, recipe: Recipe, command: str, step: int) -> None:
+    def logged_steps(self) -> list[int]:
+        return [step for step, _ in self._metric_lines() if step is not None]
+
+    def begin(self, recipe: Recipe, lineage: Lineage, step: int) -> None:
         """Record the recipe, and drop what was written after `step`, since it is played again."""
-        if not step:
-            marker = {"format": FORMAT, "command": command, "task_order": 2}
-            atomic.write_text(self._marker, json.dumps(marker) + "\n")
-        text = yaml.safe_dump(recipe.storable(), sort_keys=False, allow_unicode=True)
-        atomic.write_text(self.recipe, text.replace("${", r"\${"))
-        for folder in (self.path, self.episodes, self.checkpoints.folder):
-            atomic.remove_leftovers(folder)
+        lineage.write(self.marker)
+        atomic.write_text(self.recipe, recipe_text(recipe))
         self.summary.unlink(missing_ok=True)
         for file_step, file in episode_files(self.episodes):
             if file_step > step or step == 0:
                 file.unlink()
-        if self.metrics.exists():
-            lines = self.metrics.read_text().splitlines(keepends=True)
-            atomic.write_text(self.metrics, "".join(lines[:step]))
+        if lines := self._metric_lines():
+            if lines[-1][0] is None:
+                _log.warning("The last line of %s is cut, and is dropped.", self.metrics)
+                lines.pop()
+            kept = (f"{line}\n" for number, line in lines if number is None or number <= step)
+            atomic.write_text(self.metrics, "".join(kept))
+
+    def clear_leftovers(self) -> None:
+        """Of writes that a kill has cut short."""
+        atomic.clear_leftovers(self.path, _OWN_NAMES)
+        atomic.clear_leftovers(self.episodes, FILE_NAME.pattern)
+        atomic.clear_leftovers(self.checkpoints.folder, r"\d{6,}")
 
     def prune_episodes(self, saved_step: int, keep: int) -> None:
         """Step 1 stays for ground truth, and the evaluations for the summary and the curves."""
@@ -151,40 +104,36 @@ class RunFolder:
             if 1 < step <= saved_step - keep and file.stem.endswith("train"):
                 file.unlink()
 
-    def _refuse_foreign_files(self) -> None:
+    def refuse_foreign_files(self) -> None:
+        """In a folder that no run has begun in."""
         ours = (self.recipe, self.metrics, self.summary, self.episodes, self.model, self.adapter)
         for path in (*ours, self.checkpoints.folder):
-            if path.exists():
+            if os.path.lexists(path):
                 raise InputError(
-                    f"run.dir: {self.path} is not a run folder, and a run would overwrite "
+                    f"run.dir: {self} is not a run folder, and a run would overwrite "
                     f"{path.name} in it. Choose another."
                 )
 
-    def _refuse_another_recipe(self, recipe: Recipe) -> None:
-        old, new = dict(_flat(self.stored_recipe().storable())), dict(_flat(recipe.storable()))
-        differences = [
-            f"  {key}: {old.get(key)!r} there, {new.get(key)!r} here"
-            for key in old | new
-            if old.get(key) != new.get(key) and not _may_change(key, old.get(key), new.get(key))
-        ]
-        if differences:
-            heading = (
-                f"{self.path} holds a run of another recipe. Choose another run.dir, or match:"
-            )
-            if any("'object:" in difference for difference in differences):
-                differences.append("An object: is passed from Python. Pass the same one again.")
-            raise InputError("\n".join([heading, *differences]))
+    def refuse_inputs_inside(self, inputs: Mapping[str, list[Path]]) -> None:
+        replaced = (self.model, self.adapter, self.checkpoints.folder, self.metrics, self.summary)
+        episodes = {file.resolve() for _, file in episode_files(self.episodes)}
+        for key, path in ((key, path) for key, paths in inputs.items() for path in paths):
+            spellings = path.absolute(), path.resolve()
+            ours = (self.path.resolve() / own.name for own in replaced)
+            if spellings[1] in episodes or any(
+                each.is_relative_to(own) for own in (*replaced, *ours) for each in spellings
+            ):
+                raise InputError(
+                    f"{key}: {path} is, or lies in, something that the run in {self} replaces. "
+                    "Move it, or choose another run.dir."
+                )
 
+    def _metric_lines(self) -> list[tuple[int | None, str]]:
+        def step_of(line: str) -> int | None:
+            try:
+                return int(json.loads(line)["step"])
+            except (ValueError, KeyError, TypeError):
+                return None
 
-def _may_change(key: str, old: object, new: object) -> bool:
-    is_namesake = str(old).rpartition(":")[1:] == str(new).rpartition(":")[1:]
-    has_moved_to_a_file = is_object_name(old) and is_namesake
-    return has_moved_to_a_file or outside_mix(key).startswith(_MAY_CHANGE)
-
-
-def _flat(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        if isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value
+        text = self.metrics.read_text(errors="replace") if self.metrics.exists() else ""
+        return [(step_of(line), line) for line in text.split("\n") if line.strip()]

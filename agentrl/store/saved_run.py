@@ -36,7 +36,7 @@ class SavedRun:
             inside = runs_under(folder.path)
             hint = f"Did you mean {inside[0]}?" if inside else "It has no run.json."
             raise InputError(f"{path} is not a run folder. {hint}")
-        folder.command()
+        folder.lineage()
         return cls(folder)
 
     def recipe(self, **overrides: Any) -> Recipe:

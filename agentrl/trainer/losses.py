@@ -120,7 +120,7 @@ def _users(config: LossConfig) -> Callable[[Tokens], Loss]:
     def checked(tokens: Tokens) -> Loss:
         try:
             values = function(tokens, **config.options)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise InputError(f"The loss {name} {raised(error)}") from error
         if not isinstance(values, Tensor) or values.shape != tokens.logprobs.shape:
             raise InputError(f"The loss {name} must return a tensor with a loss for each token.")

@@ -15,9 +15,12 @@ from agentrl.model.parallel import local
 
 def schedule(config: TrainerConfig, step: int, steps: int) -> float:
     """A step's share of the peak rate. Steps count from 1, and the floor comes after the last."""
+    steps = config.schedule_steps or steps
     warmup = math.ceil(round(config.warmup * steps, 9))
     if step <= warmup:
         return step / warmup
+    if step > steps:
+        return config.final_lr_ratio
     cosine = (1 + math.cos(math.pi * (step - warmup - 1) / (steps - warmup))) / 2
     return config.final_lr_ratio + (1 - config.final_lr_ratio) * cosine
 

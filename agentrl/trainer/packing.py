@@ -49,7 +49,7 @@ def max_keys(max_tokens: int) -> int:
 
 
 def plan_trees(rows: Sequence[R], max_tokens: int, share: bool) -> list[Tree[R]]:
-    """A row over `max_tokens` goes alone."""
+    """A row over `max_tokens` makes its micro-batch longer."""
     branches = _trie(rows) if share else [Branch(row, 0) for row in rows]
     trees, start = [], 0
     while start < len(branches):
@@ -75,7 +75,7 @@ def _trie(rows: Sequence[R]) -> list[Branch[R]]:
 def _cut(branches: Sequence[Branch[R]], start: int, max_tokens: int) -> int:
     """Where the micro-batch from `start` ends: once it is half full, where least is shared."""
     queries = keys = branches[start].keys
-    segments, best = 1, None
+    segments, best, room = 1, None, max_tokens
     for stop in range(start + 1, len(branches)):
         length, shared = branches[stop].keys, branches[stop].shared
         if length == shared:  # the same inputs again cost nothing
@@ -83,7 +83,10 @@ def _cut(branches: Sequence[Branch[R]], start: int, max_tokens: int) -> int:
         if 2 * queries >= max_tokens and (best is None or shared <= branches[best].shared):
             best = stop
         queries, keys, segments = queries + length - shared, keys + length, segments + 1
-        if queries > max_tokens or keys > max_keys(max_tokens) or segments > MAX_SEGMENTS:
+        # Rows that are too long anyway may add a quarter, or they would share nothing.
+        if length > max_tokens and 2 * shared > length:
+            room = max(room, length + length // 4)
+        if queries > room or keys > max_keys(room) or segments > MAX_SEGMENTS:
             return stop if best is None else best
     return len(branches)
 

@@ -148,13 +148,14 @@ class Rank:
         # FSDP is left in the middle of a pass.
         return not (self.trainer.optimizer.has_moved or self._setup.is_sharded)
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path) -> dict[str, str]:
         self._parking.fetch()
-        save_state(self._state(), folder, alone=not self._setup.is_sharded)
+        return save_state(self._state(), folder, alone=not self._setup.is_sharded)
 
     def load(self, folder: Path) -> None:
         self._parking.fetch()
-        load_state(self._state(), folder, alone=not self._setup.is_sharded)
+        # A fork may have a critic where its parent had none.
+        load_state(self._state(), folder, not self._setup.is_sharded, optional="critic.")
 
     def park(self) -> None:
         """Leave the device to the engine, until the next call that needs it."""

@@ -87,7 +87,9 @@ class EpisodeIndex:
             self._files = {
                 key: self._files[key] if key in self._files else _summaries(key[0]) for key in keys
             }
-            tables = [each for each in self._files.values() if not isinstance(each, str)]
+            tables = [
+                each for each in self._files.values() if not isinstance(each, str) and len(each)
+            ]
             self._table = pa.concat_tables(tables).combine_chunks() if tables else None
 
 

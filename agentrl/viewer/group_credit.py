@@ -9,7 +9,7 @@ from agentrl.advantages.credit import Estimator, estimated
 from agentrl.episode import Episode, Split
 from agentrl.errors import InputError
 from agentrl.experiments.ground_truth_file import MeasuredTurn, fingerprint, read_ground_truth
-from agentrl.store.episode_files import episode_file, read_episodes
+from agentrl.store.episode_files import episode_file, read_step
 from agentrl.store.saved_run import SavedRun, played_groups
 from agentrl.viewer.episode_index import Stamp, stamp
 
@@ -77,4 +77,4 @@ def _truth(run: SavedRun, episodes: list[Episode]) -> dict[Place, MeasuredTurn]:
 
 @lru_cache(maxsize=2)
 def _episodes(file: Path, stamp: Stamp | None) -> list[Episode]:
-    return read_episodes(file)
+    return read_step(file)

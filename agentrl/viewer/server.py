@@ -1,6 +1,7 @@
-"""The viewer's web server, for this machine alone."""
+"""The viewer's web server, for whoever started it alone."""
 
 import os
+import secrets
 import socket
 from collections.abc import Callable, Sequence
 from importlib.resources import files
@@ -22,6 +23,7 @@ _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'self'; "
     "frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-store",
 }
 _ASSETS = {"viewer.css": "text/css", "viewer.js": "text/javascript", "icon.svg": "image/svg+xml"}
@@ -29,7 +31,8 @@ _ASSETS = {"viewer.css": "text/css", "viewer.js": "text/javascript", "icon.svg":
 
 def serve(paths: Sequence[Path], estimators: str | None, port: int) -> None:
     """Until Ctrl-C."""
-    app = make_app(Site(paths, estimators))
+    token = secrets.token_urlsafe(24)
+    app = make_app(Site(paths, estimators), token)
     try:
         listener = socket.create_server((LOOPBACK, port))
     except OSError as error:
@@ -37,11 +40,13 @@ def serve(paths: Sequence[Path], estimators: str | None, port: int) -> None:
             f"--port: cannot listen on {port}: {os.strerror(error.errno or 0)}. "
             "Choose another, or 0 for any."
         ) from error
-    url = f"http://{LOOPBACK}:{listener.getsockname()[1]}"
+    url = f"http://{LOOPBACK}:{listener.getsockname()[1]}/{token}/"
     web.run_app(app, sock=listener, print=lambda _: print(f"Open {url}  (Ctrl-C ends)", flush=True))
 
 
-def make_app(site: Site) -> web.Application:
+def make_app(site: Site, token: str) -> web.Application:
+    """The token is in the path, since a cookie would go to every port of this machine."""
+
     def page(query_type: type[Q], render: Callable[[Q], str]) -> Handler:
         async def handle(request: web.Request) -> web.Response:
             try:
@@ -58,20 +63,28 @@ def make_app(site: Site) -> web.Application:
         return _response(site.version(), "text/plain")
 
     async def asset(request: web.Request) -> web.Response:
-        name = request.path.removeprefix("/")
+        name = request.path.rpartition("/")[2]
         return _response((files(__package__) / "pages" / name).read_text("utf-8"), _ASSETS[name])
 
-    app = web.Application(middlewares=[_only_by_a_local_name])
-    app.add_routes(
-        [
-            web.get("/", page(CurvesQuery, site.curves)),
-            web.get("/episodes", page(EpisodesQuery, site.episodes)),
-            web.get("/group", page(GroupQuery, site.group)),
-            web.get("/episode", page(EpisodeQuery, site.episode)),
-            web.get("/version", version),
-            *(web.get(f"/{name}", asset) for name in _ASSETS),
-        ]
-    )
+    @web.middleware
+    async def only_with_the_token(request: web.Request, handler: Handler) -> web.StreamResponse:
+        given = request.path.removeprefix("/").partition("/")[0]
+        if not secrets.compare_digest(given.encode(errors="replace"), token.encode()):
+            raise web.HTTPForbidden(text="Open the whole address that `agentrl view` printed.")
+        if request.path == f"/{token}":
+            raise web.HTTPFound(f"/{token}/")
+        return await handler(request)
+
+    handlers = {
+        "": page(CurvesQuery, site.curves),
+        "episodes": page(EpisodesQuery, site.episodes),
+        "group": page(GroupQuery, site.group),
+        "episode": page(EpisodeQuery, site.episode),
+        "version": version,
+        **dict.fromkeys(_ASSETS, asset),
+    }
+    app = web.Application(middlewares=[_only_by_a_local_name, only_with_the_token])
+    app.add_routes(web.get(f"/{token}/{name}", handler) for name, handler in handlers.items())
     return app
 
 

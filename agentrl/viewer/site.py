@@ -164,7 +164,7 @@ class Site:
 
 def _link(page: str, query: Query | None = None, /, **changes: object) -> str:
     fields = {**(query or {}), **changes}
-    return f"/{page}?{urlencode({k: v for k, v in fields.items() if v is not None}, doseq=True)}"
+    return f"./{page}?{urlencode({k: v for k, v in fields.items() if v is not None}, doseq=True)}"
 
 
 def _shade(value: float, largest: float) -> int:

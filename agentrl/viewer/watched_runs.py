@@ -45,7 +45,7 @@ class WatchedRun:
         found = Overview()
         try:
             found.curves = self.saved.curves()
-            found.recipe = self.saved.recipe()
+            found.recipe = self.saved.folder.stored_recipe()
             signs = WarningSigns(found.recipe)
             for step, metrics in self.saved.metrics().items():
                 found.warnings += signs.after(step, metrics)

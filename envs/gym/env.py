@@ -1,6 +1,8 @@
 """A Gymnasium game, shown as text and played by naming its actions."""
 
 import re
+from functools import partial
+from io import StringIO
 from typing import Annotated, Any
 
 import gymnasium
@@ -79,7 +81,11 @@ class Gym(Env):
         return {"state": self._state, "rewards": rewards, "success": won if self._known else None}
 
     def _board(self) -> str:
-        return spell_colours(str(self._game.render()))
+        board: Any = self._game.render()
+        text = board.getvalue() if isinstance(board, StringIO) else board
+        if not isinstance(text, str):
+            raise InputError(f"The game's render() must give text, got {text!r:.60}.")
+        return spell_colours(text)
 
 
 def _cost_of_the_worst_move(game: gymnasium.Env[Any, Any]) -> float:
@@ -91,8 +97,14 @@ def _cost_of_the_worst_move(game: gymnasium.Env[Any, Any]) -> float:
 
 
 def _make(id: str, options: dict[str, Any]) -> gymnasium.Env[Any, Any]:
+    make: Any = partial(gymnasium.make, id, disable_env_checker=True)
     try:
-        game = gymnasium.make(id, disable_env_checker=True, **options)
+        try:
+            game = make(**options | {"render_mode": "ansi"})
+        except (TypeError, gymnasium.error.Error) as error:
+            if "render_mode" not in str(error):
+                raise
+            game = make(**options)  # its constructor takes none
         if "ansi" not in game.metadata.get("render_modes", ()):
             raise InputError(f"{id} has no text rendering (the render mode `ansi`).")
     except gymnasium.error.Error as error:

@@ -1,15 +1,20 @@
 """The real vLLM, on the CPU."""
 
 import asyncio
+import json
+import os
 import time
 import urllib.request
 from collections import Counter
-from contextlib import suppress
-from dataclasses import replace
+from contextlib import contextmanager, suppress
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
+from exports import trained_export
+from plugins import Vowels
 from support import load_oracle, oracle_logprobs, read_metrics
 from watching import VLLM_PYTHON, running
 
@@ -17,30 +22,47 @@ import agentrl
 from agentrl.config.engine import EngineConfig
 from agentrl.engines.protocol import Request, Sampling
 from agentrl.engines.vllm.client import Client
-from agentrl.engines.vllm.launch import plan_launch
-from agentrl.engines.vllm.server import AttachedServer, LocalServer
+from agentrl.engines.vllm.launch import EXTENSION_FOLDER, plan_launch
+from agentrl.engines.vllm.server import AttachedServer
 from agentrl.preflight.api import doctor
+from agentrl.processes import Guarded, free_port
 from tests.engines.test_vllm_faults import engine_on
+
+
+@contextmanager
+def as_a_user_starts_it(arguments, log):
+    launch = plan_launch(
+        EngineConfig(kind="vllm", python=VLLM_PYTHON), "", 256, "cpu", False, False
+    )
+    path = f"{Path(VLLM_PYTHON).parent}:{os.environ['PATH']}"
+    variables = launch.variables | {
+        "PYTHONPATH": str(EXTENSION_FOLDER),
+        "PATH": path,
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    where = ["--host", "127.0.0.1", "--port", str(port := free_port())]
+    # With the checkpoint's own sampling settings as its defaults.
+    server = Guarded(
+        [*launch.command, *where, "--generation-config", "auto", *arguments], variables, log
+    )
+    try:
+        while True:
+            assert server.running, server.output()
+            with suppress(OSError):
+                urllib.request.urlopen(f"http://127.0.0.1:{port}/health").close()
+                break
+            time.sleep(0.5)
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        server.stop()
 
 
 @pytest.fixture(scope="module")
 def url(player, tmp_path_factory):
-    """Started as a user might: with the checkpoint's own sampling settings as its defaults."""
-    config = EngineConfig(kind="vllm", python=VLLM_PYTHON)
-    launch = plan_launch(config, str(player), 256, "cpu", bf16=False, colocated=False)
-    launch = replace(launch, command=[*launch.command, "--generation-config", "auto"])
-    server = LocalServer(launch, [], tmp_path_factory.mktemp("vllm") / "log")
-    try:
-        address = server.start()
-        while True:
-            assert server.death() is None, server.death()
-            with suppress(OSError):
-                urllib.request.urlopen(f"{address}/health").close()
-                break
-            time.sleep(0.5)
-        yield address
-    finally:
-        server.stop()
+    with as_a_user_starts_it(
+        ["--model", str(player)], tmp_path_factory.mktemp("vllm") / "log"
+    ) as url:
+        yield url
 
 
 @pytest.fixture
@@ -199,3 +221,53 @@ def test_killing_the_server_loses_no_task_and_killing_the_run_leaves_no_process(
     assert all(line["logprob_gap"] < 1e-3 for line in metrics)
     episodes = [ep for ep in agentrl.read_episodes(run.folder) if ep.step <= last and not ep.failed]
     assert Counter(episode.group for episode in episodes) == dict.fromkeys(range(2 * last), 8)
+
+
+def post(url, **body):
+    request = urllib.request.Request(
+        url, json.dumps(body).encode(), {"Content-Type": "application/json"}
+    )
+    with urllib.request.urlopen(request) as response:
+        return json.load(response)
+
+
+def test_its_own_server_obeys_the_run_alone_and_its_export_is_served_alike(
+    recipe, tiny_model, tmp_path, monkeypatch
+):
+    """The run's probe holds vLLM to the trainer's RoPE, which vLLM does not read by this name."""
+    monkeypatch.setenv("VLLM_API_KEY", "meant-for-the-judge")
+    listening, statuses = [], []
+
+    class Prying(Vowels):
+        def reset(self, *, seed=None, options=None):
+            for child in psutil.Process().children(recursive=True) if not listening else ():
+                if child not in earlier:
+                    listening.extend(
+                        c.laddr for c in child.net_connections() if c.status == "LISTEN"
+                    )
+                    words = child.cmdline()
+                    for route in ("pause", "sleep", "collective_rpc") if "--port" in words else ():
+                        with pytest.raises(urllib.error.HTTPError) as refusal:
+                            post(f"http://127.0.0.1:{words[words.index('--port') + 1]}/{route}")
+                        statuses.append(refusal.value.code)
+            return super().reset(seed=seed, options=options)
+
+    earlier = psutil.Process().children(recursive=True)
+    engine = {"kind": "vllm", "python": VLLM_PYTHON, "flags": {"disable_log_stats": False}}
+    recipe |= {"engine": engine, "env": {"id": Prying}}
+    export = trained_export(
+        recipe, tiny_model, tmp_path, rope={"attention_factor": 1.5}, head_dim=64
+    )
+    assert set(statuses) == {401} and {address.ip for address in listening} == {"127.0.0.1"}
+
+    with as_a_user_starts_it(["--model", export.folder], tmp_path / "log") as url:
+        asked = {"prompt": export.ids, "max_tokens": 5, "prompt_logprobs": 0}
+        (choice,) = post(f"{url}/v1/completions", **asked, allowed_token_ids=[export.stop])[
+            "choices"
+        ]
+    found = [
+        each[str(token)]["logprob"]
+        for each, token in zip(choice["prompt_logprobs"][1:], export.ids[1:], strict=True)
+    ]
+    assert found[-len(export.logprobs) :] == pytest.approx(export.logprobs, abs=1e-3)
+    assert choice["finish_reason"] == "stop"

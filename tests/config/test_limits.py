@@ -3,12 +3,16 @@
 import json
 from contextlib import suppress
 
+import openai
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from agentrl_agents.tool_calling import ToolCallingAgent
 from agentrl_envs.math.answers import marked_answer
 from agentrl_envs.wordle.text import parse_guess, spell_guess
 from hypothesis import given
 from hypothesis import strategies as st
+from support import command
 
 import agentrl
 from agentrl import InputError, Reply
@@ -16,6 +20,8 @@ from agentrl.config.loading import load_recipe, parse_overrides
 from agentrl.config.placement import place
 from agentrl.config.playing import TasksConfig
 from agentrl.env.task_files import read_tasks
+from agentrl.parquet import row_batches
+from agentrl.rollout.encoder import ChatEncoder
 
 OPTIONS = "model: {path: m}\nenv:\n  id: wordle\n  options:\n    a0: &a0 [1, 1, 1, 1]\n"
 DOUBLING = "".join(f"    a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(25))
@@ -39,10 +45,11 @@ class Verbose(agentrl.Env):
         (DOUBLING, "limit of 100000"),
         ("    a: &a [*a]", "line 6: .*recursive"),
         ("    a: " + "[" * 5000 + "]" * 5000, "line 6: nested more than 32"),
+        (f"    a: {[1] * 200_000}", "limit of 100000"),
         ("    a: 010", "line 6: YAML reads 010 in base 8"),
         ("    a: 1:30", "line 6: YAML reads 1:30"),
     ],
-    ids=["aliases", "cycle", "nesting", "octal", "minutes"],
+    ids=["aliases", "cycle", "nesting", "list", "octal", "minutes"],
 )
 def test_recipes(text, message, tmp_path):
     (file := tmp_path / "r.yaml").write_text(OPTIONS + text)
@@ -78,6 +85,70 @@ def test_task_rows(name, value, message, tmp_path):
 def test_observations(recipe):
     with pytest.raises(agentrl.RunError, match=r"env_error: .* at most 16,777,216 characters"):
         agentrl.evaluate(recipe, env={"id": "test_limits:Verbose"}, eval={"tasks": 1})
+
+
+def test_references_copy_only_so_much():
+    for copies in (lambda n: [f"${{env.options.a{n}}}"] * 10, lambda n: f"${{.a{n}}}" * 10):
+        options = {"a0": "x"} | {f"a{n + 1}": copies(n) for n in range(9)}
+        with pytest.raises(InputError, match="may copy 100,000 values"):
+            load_recipe({"model": {"path": "m"}, "env": {"id": "e", "options": options}})
+
+
+@pytest.mark.parametrize(
+    "key",
+    "rollout.group_size rollout.max_staleness eval.tasks eval.samples sft.batch_size "
+    "trainer.passes trainer.parallel.fsdp".split(),
+)
+def test_a_count_that_would_fill_the_memory_is_refused_by_name(key, recipe):
+    with pytest.raises(InputError, match=key.rpartition(".")[2]):
+        load_recipe(recipe, {key: 10**9})
+
+
+def test_a_sweep_is_counted_first():
+    keys = ("run.seed", "rollout.group_size", "rollout.max_turns", "run.steps")
+    with pytest.raises(InputError, match="10,000 runs, and a sweep has at most 1,000"):
+        command("sweep", "wordle/quickstart", *(f"{key}=1,2,3,4,5,6,7,8,9,10" for key in keys))
+
+
+class Floods(agentrl.Env):
+    def reset(self, *, seed=None, options=None):
+        return options["task"]["prompt"], {}
+
+    def step(self, action):
+        return "a1 " * 5_000_000, 1, False, False, {}
+
+
+async def floods(task, base_url):
+    async with openai.AsyncOpenAI(base_url=base_url, api_key="unused") as client:
+        for text in ("Go.", "a1 " * 20_000_000):
+            await client.chat.completions.create(
+                model="m", messages=[{"role": "user", "content": text}]
+            )
+
+
+def test_text_far_past_the_context_is_not_tokenized_whole(recipe, monkeypatch):
+    lengths, encode = [], ChatEncoder._encode
+    monkeypatch.setattr(
+        ChatEncoder, "_encode", lambda self, text: lengths.append(len(text)) or encode(self, text)
+    )
+    tasks = {"eval": [{"prompt": "Go."}, {"prompt": "a1 " * 5_000_000}]}
+    endings = agentrl.evaluate(recipe, env={"id": Floods}, tasks=tasks)["endings"]
+    assert endings == {"context_full": 1, "prompt_too_long": 1}
+    assert agentrl.evaluate(recipe, env={"id": floods}, eval={"tasks": 1})["endings"] == {
+        "context_full": 1
+    }
+    assert sum(lengths) < 10**6
+
+
+def test_a_small_parquet_file_of_large_equal_rows_is_read_a_few_at_a_time(tmp_path):
+    column = pa.DictionaryArray.from_arrays([0] * 100, ["x" * 5_000_000])
+    pq.write_table(
+        pa.table({"prompt": column}),
+        file := tmp_path / "t.parquet",
+        store_schema=False,
+        dictionary_pagesize_limit=2**30,
+    )
+    assert max(batch.nbytes for batch in row_batches(pq.ParquetFile(file))) < 2**27
 
 
 def test_tool_arguments():

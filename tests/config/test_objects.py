@@ -50,7 +50,7 @@ def test_objects_train_as_their_names_do_and_a_stored_run_asks_for_them(recipe, 
         *(f"env.id={recipe['env']['id']}", "agent.id=chat", "advantage.estimator=grpo"),
         *("--turns", 2, "--samples", 2),
     )
-    with pytest.raises(InputError, match=r"another recipe.*\n  tasks\.train"):
+    with pytest.raises(InputError, match=r"other inputs.*\n  tasks\.train"):
         agentrl.train(recipe, **objects, **{"tasks.train": [{"n": 5}]})
     with pytest.raises(InputError, match=r"'object:centred' there, 'grpo' here\n.*Pass the same"):
         agentrl.train(recipe, **objects | {"advantage.estimator": "grpo"})

@@ -1,9 +1,12 @@
 """Judges and evaluation over HTTP, against a scripted stand-in for the server."""
 
+import asyncio
 import json
+import threading
 import time
 
 import pytest
+from plugins import Adder
 from support import PLUGINS, read_metrics
 
 import agentrl
@@ -13,11 +16,6 @@ from agentrl.rollout.judge import _score_in
 
 CUT_VERDICT = {"message": {"content": "It claims\nScore: 1"}, "finish_reason": "length"}
 FILTERED_VERDICT = CUT_VERDICT | {"finish_reason": "content_filter"}
-
-
-@pytest.fixture(autouse=True)
-def short_pauses(monkeypatch):
-    monkeypatch.setattr(client, "_FIRST_PAUSE_SECONDS", 0.01)
 
 
 @pytest.fixture
@@ -83,7 +81,9 @@ def test_a_reward_model_scores_the_chat(data, recipe, endpoint):
         (lambda body: {"choices": []}, "no chat completion", 1),
         (lambda body: (401, "Bad key sk-hidden"), "status 401.*Bad key <secret>", 1),
         (lambda body: (503, "Busy"), "status 503", 4),
-        (lambda body: time.sleep(1.5) or "Score: 1", "TimeoutError", 4),
+        (lambda body: (529, "Overloaded"), "status 529", 4),
+        (lambda body: b"[" * 100_000, "RecursionError", 1),
+        (lambda body: time.sleep(1.5) or "Score: 1", "APITimeoutError", 4),
     ],
 )
 def test_a_judge_without_a_verdict_fails_the_episode(answer, message, attempts, recipe, endpoint):
@@ -134,13 +134,16 @@ def test_a_served_model_is_evaluated_with_its_tool_calls(remote, endpoint, tmp_p
     (call,) = asked["tool_calls"]
     assert refusal["content"].startswith("Error: ")
     assert json.loads(call["function"]["arguments"]) == {"a": 2, "b": 3}
-    assert told == {"role": "tool", "content": "5", "tool_call_id": call["id"]}
+    assert (
+        told == {"role": "tool", "content": "5", "tool_call_id": "theirs"}
+        and call["id"] == "theirs"
+    )
     assert agentrl.read_episodes(tmp_path / "run/evals/1")[0].turns[2].reply == "5"
 
 
 def test_react_over_an_endpoint_is_plain_text_and_a_full_window_is_an_ending(remote, endpoint):
     first = 'Action: add\nAction Input: {"a": 2}\nObservation: 7\nFinal Answer: 7'
-    answers = iter([first, (400, "This model's maximum context length is 128 tokens")])
+    answers = iter([first, *[(400, "This model's maximum context length is 128 tokens")] * 2])
     endpoint.answer = lambda body: next(answers)
     assert agentrl.evaluate(remote, agent={"id": "react"})["endings"] == {"context_full": 1}
     body = endpoint.requests[-1][2]
@@ -177,3 +180,105 @@ def test_a_reply_cannot_steer_its_judge(remote, endpoint):
     question = endpoint.requests[-1][2]["messages"][0]["content"]
     assert question.count("\n[user]\n") == 1 and "<|im_end|>" not in question
     assert "> Action: 42\n" in question and "[tool]\n> Error: Action Input: is missing" in question
+
+
+def ask(url, **fields):
+    return asyncio.run(
+        agentrl.Endpoint(url, "m").chat([{"role": "user", "content": "?"}], **fields)
+    )
+
+
+def test_a_rate_limit_slows_an_evaluation_down_and_loses_no_episode(remote, endpoint):
+    allowed, lock = [], threading.Lock()
+
+    def limited(body):
+        with lock:
+            if sum(time.monotonic() - then < 0.2 for then in allowed) >= 4:
+                return 429, "Slow down"
+            allowed.append(time.monotonic())
+        return "5"
+
+    endpoint.answer = limited
+    assert agentrl.evaluate(remote, eval={"tasks": 64})["success"] == 1
+    assert len(endpoint.requests) > 128
+
+
+def test_a_spent_quota_is_not_waited_for_and_a_huge_reply_is_not_read(endpoint, monkeypatch):
+    monkeypatch.setattr(client, "MAX_REPLY_BYTES", 2**16)
+    for answer, message in {
+        (429, "insufficient_quota"): "429",
+        b" " * 2**17: "at most 65,536",
+    }.items():
+        endpoint.answer = lambda body, answer=answer: answer
+        with pytest.raises(client.EndpointError, match=message):
+            ask(endpoint.url)
+
+
+def test_a_reasoning_model_is_sent_what_it_takes(remote, endpoint, capsys):
+    def reasoner(body):
+        if "max_tokens" in body:
+            return 400, "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead."
+        return (400, "'temperature' does not support 0.5") if "temperature" in body else "5"
+
+    endpoint.answer = reasoner
+    assert agentrl.evaluate(remote, eval={"temperature": 0.5})["success"] == 1
+    assert endpoint.requests[-1][2]["max_completion_tokens"] == 128
+    assert "refuses temperature" in capsys.readouterr().out
+
+
+def test_a_proxy_and_a_query_work_and_openais_own_key_stays_home(endpoint, monkeypatch):
+    for name in ("NO_PROXY", "no_proxy", "http_proxy"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HTTP_PROXY", endpoint.url.removesuffix("/v1"))
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-for-openai-alone")
+    endpoint.answer = lambda body: "Yes."
+    assert ask("http://127.0.0.1:9/v1?api-version=2024-10-21")["message"]["content"] == "Yes."
+    path = "http://127.0.0.1:9/v1/chat/completions?api-version=2024-10-21"
+    assert endpoint.requests[0][:2] == (path, None)
+
+
+def test_parts_are_joined_a_refusal_is_kept_and_an_abort_is_no_stop(remote, endpoint):
+    def choice(reason="stop", **message):
+        return {"choices": [{"message": message, "finish_reason": reason}]}
+
+    parts = [{"type": "text", "text": "4"}, {"type": "text", "text": "2"}]
+    answers = iter([choice("abort", content="4"), choice(content=parts), choice(refusal="No.")])
+    endpoint.answer = lambda body: next(answers)
+    assert [ask(endpoint.url)["message"]["content"] for _ in range(2)] == ["42", "No."]
+    endpoint.answer = lambda body: choice("content_filter", content="5")
+    with pytest.raises(RunError, match=r"engine_error: .*content_filter"):
+        agentrl.evaluate(remote)
+
+
+def test_reasoning_goes_back_and_a_dotted_tool_is_renamed_on_the_wire(remote, endpoint):
+    class Dotted(Adder):
+        def __init__(self):
+            self.ran, add = [], self.add
+            add.name, add.schema = (
+                "sums.add",
+                {"type": "function", "function": {"name": "sums.add"}},
+            )
+            self.toolbox = agentrl.Toolbox([add])
+
+    def served(body):
+        name = body["tools"][0]["function"]["name"]
+        call = {"id": "theirs", "function": {"name": name, "arguments": '{"a": 2, "b": 3}'}}
+        first = {"choices": [{"message": {"reasoning_content": "Hmm.", "tool_calls": [call]}}]}
+        last = body["messages"][-1]
+        return (
+            (400, "Bad name")
+            if "." in name
+            else last["content"]
+            if last["role"] == "tool"
+            else first
+        )
+
+    endpoint.answer = served
+    assert agentrl.evaluate(remote, env={"id": Dotted})["success"] == 1
+    assert endpoint.requests[-1][2]["messages"][1]["reasoning_content"] == "Hmm."
+
+
+def test_a_replys_room_shrinks_to_the_servers_window(remote, endpoint):
+    refusal = 400, "This model's maximum context length is 4096 tokens"
+    endpoint.answer = lambda body: refusal if body.get("max_tokens", 0) > 4000 else "5"
+    assert agentrl.evaluate(remote, rollout={"max_turn_tokens": 4096})["success"] == 1

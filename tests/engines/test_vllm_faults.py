@@ -19,6 +19,7 @@ from support import MOE, load_oracle, oracle_logprobs, read_metrics, write_model
 import agentrl
 from agentrl import InputError, RunError
 from agentrl.config.engine import EngineConfig
+from agentrl.config.loading import load_recipe
 from agentrl.config.loss import LossConfig
 from agentrl.engines.protocol import Request, Sampling
 from agentrl.engines.vllm.engine import VllmEngine
@@ -480,3 +481,11 @@ def test_an_interrupt_while_the_engine_falls_asleep_leaves_the_session_usable(se
             session.score(groups)
         session.credit(groups := groups + session.rollout())
         assert session.update(groups)["logprob_gap"] < 1e-4
+
+
+def test_a_run_keeps_its_loss_on_another_engine(servers, recipe):
+    agentrl.train(recipe, engine=None)
+    for steps in (3, 4):
+        agentrl.train(recipe, run={"steps": steps})
+    assert not any(line.get("engine_weight") for line in read_metrics(recipe["run"]["dir"]))
+    assert load_recipe(f"{recipe['run']['dir']}/recipe.yaml").loss.engine_correction == "none"

@@ -1,9 +1,12 @@
 """Other people's Gymnasium environments. Gymnasium itself is the oracle."""
 
+from io import StringIO
+
 import gymnasium
 import numpy as np
 import pytest
 from agentrl_envs.gym import Gym
+from gymnasium.envs.registration import EnvSpec
 from support import read_metrics
 
 import agentrl
@@ -129,3 +132,30 @@ def test_an_environment_with_text_actions_trains_as_it_is(recipe, id):
 def test_a_game_that_cannot_be_played_is_refused(recipe, env, message):
     with pytest.raises(agentrl.InputError, match=message):
         agentrl.train(recipe, env=env)
+
+
+class Drawn(gymnasium.Env):
+    metadata = {"render_modes": ["ansi"]}  # noqa: RUF012
+    action_space = observation_space = gymnasium.spaces.Discrete(2)
+
+    def __init__(self, render_mode=None):
+        self.board = "board" if render_mode == "ansi" else None
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def render(self):
+        return self.board and StringIO(self.board)
+
+
+def test_a_game_is_built_for_text_and_may_render_to_a_buffer(monkeypatch):
+    monkeypatch.setitem(gymnasium.registry, "Drawn-v0", EnvSpec("Drawn-v0", Drawn))
+    assert Gym(id="Drawn-v0").reset(seed=0)[0].endswith("\n\nboard")
+
+
+def test_a_registered_wrapper_is_not_dropped(recipe, monkeypatch):
+    clip = gymnasium.wrappers.ClipReward.wrapper_spec(min_reward=0, max_reward=1)
+    spec = EnvSpec("Clipped-v0", Echo, kwargs={"wanted": "a"}, additional_wrappers=(clip,))
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    with pytest.raises(agentrl.InputError, match="wrapper ClipReward"):
+        agentrl.evaluate(recipe, env={"id": spec.id})

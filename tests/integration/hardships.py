@@ -14,7 +14,7 @@ from pathlib import Path
 import transformers.models.qwen3.configuration_qwen3  # noqa: F401
 
 import agentrl.run.stage_runner  # noqa: F401
-from agentrl.cli import main
+from agentrl.cli import run_command
 from agentrl.config.loading import load_recipe
 
 RECIPE = sys.argv[2]
@@ -27,7 +27,7 @@ def start(waits_for_its_kill=False):
         return pid
     sys.argv = ["agentrl", "train", RECIPE]
     try:
-        main()
+        run_command()
     except SystemExit as ending:
         if waits_for_its_kill and not ending.code:  # a fast machine may finish first
             signal.pause()

@@ -13,11 +13,14 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import typer
 import yaml
 from support import SMOLLM, command, install, write_model
 
 import agentrl
+from agentrl.cli import app
 from agentrl.config.loading import load_recipe, parse_overrides
+from agentrl.config.problems import recipe_keys
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -122,3 +125,14 @@ def test_its_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_commands_and_keys_in_its_sentences_exist(page):
+    keys, commands = set(recipe_keys()), typer.main.get_command(app).commands
+    for code in re.findall(r"`([^`\n]+)`", BLOCK.sub("", page.read_text())):
+        if found := re.match(r"agentrl ([a-z-]+)", code):
+            flags = {flag for each in commands[found[1]].params for flag in each.opts}
+            assert set(re.findall(r"--[a-z-]+", code)) <= flags
+        for key in re.findall(r"(?<![\w.])([a-z]+\.[a-z_.]+)=", code):
+            assert key in keys or re.match(r"mix\.|.*\.(options|flags|variables)\.", key), code

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from mcp_by_hand import RESULTS, serving
 from support import read_metrics
 
 import agentrl
@@ -101,3 +102,15 @@ def test_a_command_that_is_no_server_is_named(tmp_path):
             call(McpServer(command), "about")
     with pytest.raises(InputError, match="a command as a list"):
         McpServer("python server.py")
+
+
+def test_a_token_every_page_all_content_and_a_restart():
+    with serving() as served:
+        with pytest.raises(ConnectionError, match="HTTP 401"):
+            call(McpServer(served.url), "link")
+        server = McpServer(served.url, headers={"Authorization": "Bearer a-token"})
+        toolbox = Toolbox(asyncio.run(server.tools()))
+        served.session = "second"
+        link, plot = asyncio.run(toolbox.run([ToolCall("1", name, {}) for name in RESULTS]))
+        asyncio.run(server.close())
+    assert "file:///a.txt" in link.content and plot.content == '[image, not shown]\n{"peak": 7}'

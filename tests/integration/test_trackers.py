@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import struct
 import subprocess
 import sys
@@ -127,3 +128,14 @@ def test_mistakes_show_before_anything_is_written(recipe, tmp_path, monkeypatch)
     with pytest.raises(agentrl.InputError, match="pip install wandb"):
         agentrl.train(recipe, run={"wandb": "offline"})
     assert not (tmp_path / "run").exists()
+
+
+def test_swanlab_gets_a_new_run_where_steps_are_played_again(recipe, tmp_path):
+    run, recipe["run"]["save_every"] = tmp_path / "run", 1
+    agentrl.train(recipe, run={"swanlab": "offline"})
+    shutil.rmtree(run / "checkpoints/000002")
+    shutil.rmtree(run / "swanlab")
+    agentrl.train(recipe, run={"swanlab": "offline"}, trainer={"lr": 1e-4})
+    ((_, run_id),), points = from_swanlab(run)
+    assert run_id != (run / "tracker_id").read_text()
+    assert [points["lr", step] for step in (1, 2)] == pytest.approx([1e-3, 1e-4])

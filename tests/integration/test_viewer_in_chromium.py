@@ -53,7 +53,7 @@ def view(browser):
         page.on("request", lambda request: requests.append(request.url))
         page.on("pageerror", lambda error: errors.append(error))
         page.on("console", lambda message: errors.append(message.text))
-        page.goto("/")
+        page.goto("./")
         return page
 
     with ExitStack() as stack:
@@ -124,11 +124,11 @@ def test_colours_tell_signs_masks_and_probabilities_apart(view, tmp_path):
     group[2].turns[0].rewards = {"correct": 2.5, "penalty": -0.5}
     add_step(start_run(tmp_path), group)
     page = view(tmp_path, "--estimators", "grpo(normalize=false)")
-    page.goto("/group?step=1&group=0")
+    page.goto("./group?step=1&group=0")
     expect(page.locator(".advantage")).to_have_text(["-1.00", "+0.00", "+1.00"])
     expect(page.locator(".part")).to_have_text(["correct +2.5", "penalty -0.5"])
     assert len(set(backgrounds(page.locator(".advantage")))) == 3
-    page.goto("/episode?step=1&group=0&index=0")
+    page.goto("./episode?step=1&group=0&index=0")
     *_, context, likely, unlikely = backgrounds(page.locator(".tokens span"))
     assert context != likely == unlikely
     choose(page, "colour", "logprob")
@@ -149,7 +149,7 @@ def test_it_follows_a_live_run_and_keeps_the_filter(view, tmp_path):
     expect(page.locator("[data-metric=reward] circle")).to_have_count(6)
     expect(page.get_by_text("groups have no signal")).to_be_visible()
 
-    page.goto("/episodes?min_reward=5")
+    page.goto("./episodes?min_reward=5")
     page.get_by_label("First step").fill("12")
     add_step(run, written_group([[0], [9]], step=7))
     expect(page.locator("#count")).to_have_text("3 of 8 episodes")
@@ -167,10 +167,10 @@ def test_model_and_tool_text_stays_text(view, tiny_model, tmp_path):
     add_step(start_run(tmp_path, **{"model.path": tiny_model}), group, **{MARKUP: 1})
     page = view(tmp_path)
     places = {
-        "/?metrics=all": "figcaption",
-        "/episodes": "#episodes td",
-        "/group?step=1&group=0": ".reply",
-        "/episode?step=1&group=0&index=0": ".tokens",
+        "./?metrics=all": "figcaption",
+        "./episodes": "#episodes td",
+        "./group?step=1&group=0": ".reply",
+        "./episode?step=1&group=0&index=0": ".tokens",
     }
     for url, selector in places.items():
         page.goto(url)
@@ -186,7 +186,7 @@ def test_a_page_of_100_000_episodes_stays_small(view, tmp_path):
             episode.step = step
         add_step(run, episodes)
     page = view(run)
-    page.goto("/episodes")
+    page.goto("./episodes")
     expect(page.locator("#count")).to_have_text("100,000 of 100,000 episodes")
     assert page.locator("*").count() < 2000
     choose(page, "order", "best")

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 from huggingface_hub import constants
@@ -9,7 +10,7 @@ from support import MOE, write_lines, write_model
 
 import agentrl
 from agentrl import InputError
-from agentrl.config.loading import load_recipe, shipped_recipes
+from agentrl.config.loading import load_recipe, parse_overrides, shipped_recipes
 from agentrl.config.placement import place
 from agentrl.preflight.api import dry_run
 
@@ -17,6 +18,10 @@ from agentrl.preflight.api import dry_run
 @pytest.fixture(autouse=True)
 def offline(monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+
+SCALING = (Path(__file__).parents[2] / "docs/scaling.md").read_text()
+FOR_A_LAPTOP = re.search(r"on a laptop, `(.*?)`", SCALING)[1]
 
 
 def run_one_step(name, tokenizer_from, tmp_path, **more):
@@ -27,13 +32,9 @@ def run_one_step(name, tokenizer_from, tmp_path, **more):
     )
     small = {
         "model.path": model,
-        "engine": None,
-        "cluster.placement": None,
-        "cluster.address": None,
-        "trainer.parallel": None,
+        **parse_overrides(FOR_A_LAPTOP.split()),
         "rollout": {"tasks_per_step": 2, "group_size": 4, "max_turn_tokens": 40, "max_turns": 2},
         "rollout.max_context": 4096,
-        "rollout.max_staleness": 0,
         "eval": {"tasks": 1, "samples": 2},
         "run": {"dir": tmp_path / "run", "steps": 1},
     }

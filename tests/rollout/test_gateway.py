@@ -446,3 +446,18 @@ def test_evaluation_honours_the_agents_temperature_unless_it_has_its_own(recipe,
     agentrl.evaluate(recipe, eval={"temperature": temperature})
     episodes = agentrl.read_episodes(f"{recipe['run']['dir']}/evals/1")
     assert len({ep.turns[0].reply for ep in episodes}) == (1 if temperature is None else 4)
+
+
+def test_idle_fields_pass_parts_are_lines_and_a_cut_call_says_so(tiny):
+    idle = {"prompt_cache_key": "k", "safety_identifier": "s", "service_tier": "auto"}
+    parts = [{"type": "text", "text": text} for text in ("Be brief.", "Use French.")]
+
+    async def function(task, base_url):
+        messages = [{"role": "user", "content": parts}]
+        (choice,) = (await ask(base_url, messages, tools=[ADD], logit_bias={}, **idle)).choices
+        return float(choice.finish_reason == "length" and len(choice.message.tool_calls) == 1)
+
+    rambling = 'Action: add\nAction Input: {"a": 1}\nThought:' + " so" * 99
+    episode, *_ = run(tiny, function, rambling, agent=ReactAgent)
+    assert episode.reward == 1
+    assert episode.turns[0].observation[0].content == "Be brief.\nUse French."

@@ -13,14 +13,14 @@ from support import (
     chat_format,
     play,
     qwen_tokenizer,
-    write_lines,
 )
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import agentrl
 from agentrl import Ending, Message
-from agentrl.rollout.written_chats import read_chats, written_turns
+from agentrl.rollout.chat_rows import Chat
+from agentrl.rollout.written_chats import written_turns
 from agentrl.trainer.rows import mini_batch
 
 OPENING = [Message("system", "Be brief."), Message("user", "\nGuess a word.")]
@@ -323,7 +323,7 @@ def test_a_written_chat_is_trained_as_the_template_spells_it(template):
     tokenizer, options, chat = template
     thought = "<think>\nHmm.\n</think>\n\n" if "<think>" in tokenizer.chat_template else ""
     messages = [*OPENING, Message("assistant", ("" if options else thought) + "crane")]
-    (turn,) = written_turns(messages, chat, keep_reasoning=True)
+    (turn,) = written_turns(Chat(messages, [0, 0, 1], [], {}), chat, agentrl.Agent)
     whole = tokenizer.apply_chat_template([vars(m) for m in messages], **options)["input_ids"]
     end = len(whole) - whole[::-1].index(tokenizer.eos_token_id)
     assert turn.context_ids + turn.sampled_ids == whole[:end]
@@ -334,11 +334,3 @@ def test_a_written_chat_is_trained_as_the_template_spells_it(template):
 def test_a_written_reply_continues_the_reasoning_that_the_prompt_opens(template):
     ids = template[2].written_reply("<think>\nHmm.\n</think>\n\ncrane")
     assert ids == said(template[0], "Hmm.\n</think>\n\ncrane")
-
-
-@on("qwen3")
-def test_a_chat_files_reasoning_content_is_trained(template, tmp_path):
-    reply = {"role": "assistant", "content": "crane", "reasoning_content": "Hmm."}
-    file = write_lines(tmp_path / "c.jsonl", [{"messages": [vars(OPENING[1]), reply]}])
-    (turn,) = written_turns(read_chats(file)[1], template[2], keep_reasoning=True)
-    assert turn.sampled_ids == said(template[0], "<think>\nHmm.\n</think>\n\ncrane")

@@ -10,7 +10,7 @@ from support import PLUGINS, command
 
 import agentrl
 from agentrl import InputError, RunError
-from agentrl.cli import main
+from agentrl.cli import run_command
 from agentrl.engines.batcher import Batcher
 from agentrl.trainer import trainer
 
@@ -26,7 +26,7 @@ def fails(recipe, tmp_path, monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", ["agentrl", "train", str(file), *overrides])
         monkeypatch.setattr("signal.signal", lambda *given: None)
         with pytest.raises(SystemExit) as ending:
-            main()
+            run_command()
         said = capsys.readouterr().err
         assert said.startswith("Error: ") and "Traceback" not in said
         return ending.value.code, said
@@ -62,7 +62,7 @@ def test_a_dry_run_shows_no_secret(recipe, tmp_path):
     recipe["engine"] = {"kind": "vllm", "python": "python", "flags": {"hf-token": f"{SECRET}hub"}}
     (file := tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
     said = command("train", file, "--dry-run")
-    assert "--hf-token" in said and SECRET not in said
+    assert "HF_TOKEN=<secret>" in said and SECRET not in said
 
 
 def test_an_error_about_a_secret_does_not_quote_it(fails):

@@ -270,6 +270,9 @@ def test_repeated_nonfinite_gradients_stop_the_run_and_publish_nothing(recipe, t
     metrics, episodes = read_metrics(tmp_path / "run"), agentrl.read_episodes(tmp_path / "run")
     assert [(m["grad_norm"], m["trainer/nonfinite_updates"]) for m in metrics] == [(None, 1)] * 3
     assert {turn.policy_version for episode in episodes for turn in episode.turns} == {0}
+    advice = {"trainer": {"lr": 1e-4, "precision": "fp32"}, "env": {"options": {"scale": 1}}}
+    advice["run"] = {"steps": 4, "accept": ["env.options.scale"]}
+    assert agentrl.train(recipe, **huge | advice)["steps"] == 4
 
 
 def test_evaluation_keeps_failures_in_its_denominator(recipe, tmp_path):
@@ -328,8 +331,8 @@ def test_sft_on_chats_trains_the_replies_as_transformers_scores_them(recipe, tin
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"text": "Hi"}, "a chat must be"),
-        ({"messages": [{"role": "assistant", "content": "Hi", "weight": 0}]}, "weight must be 1"),
+        ({"text": "Hi"}, "a chat needs messages"),
+        ({"messages": [{"role": "assistant", "content": "Hi", "weight": -1}]}, "weight must be"),
         ({"messages": [{"role": "user", "content": "Hi"}]}, "an assistant message"),
         (
             {"messages": [{"role": r, "content": "#" * 300} for r in ("user", "assistant")]},

@@ -180,3 +180,9 @@ def test_the_schedule_equals_transformers_cosine_after_warm_up():
     assert rates[:7] == pytest.approx([2 * step / 7 for step in range(1, 8)])
     assert rates[7:] == pytest.approx([2 * factor(step) for step in range(7, 100)])
     assert {schedule(TrainerConfig(), step, 5) for step in range(1, 6)} == {1.0}
+
+
+def test_rows_that_are_longer_than_a_micro_batch_still_share():
+    history = list(range(1, 400))
+    episode = episode_of(*(([*history[:n], 0, 0], [7], 1.0) for n in range(300, 340)))
+    assert sum(len(batch.tokens) for batch in micro_batches([[episode]], 256)) < 3 * 400

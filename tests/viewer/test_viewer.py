@@ -30,10 +30,10 @@ def run(tmp_path):
     return run
 
 
-def get(paths, url, status=200, **options):
+def get(paths, url, status=200, token="/t0ken", **options):
     async def fetch():
-        async with TestClient(TestServer(make_app(Site(paths, None)))) as client:
-            response = await client.get(url, **options)
+        async with TestClient(TestServer(make_app(Site(paths, None), "t0ken"))) as client:
+            response = await client.get(token + url, **options)
             assert response.status == status
             return html.unescape(await response.text())
 
@@ -159,3 +159,9 @@ def test_a_long_curve_is_thinned_and_smoothing_averages(run):
     page = get([run], "/?smoothing=5")
     heights = re.findall(r",([\d.]+) ", re.search('points="(.*?)"', page)[1])
     assert len(heights) == 2 and len(set(heights)) == 1
+
+
+@pytest.mark.parametrize("token", ["", "/wrong", "/t0ke"])
+def test_nothing_is_shown_without_the_token(token, run):
+    for url in ("/", "/episodes", "/version"):
+        assert "whole address" in get([run], url, 403, token)

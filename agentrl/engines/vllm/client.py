@@ -33,8 +33,11 @@ class Stretch:
 
 
 class Client:
-    def __init__(self, session: aiohttp.ClientSession, url: str, timeout: float) -> None:
+    def __init__(
+        self, session: aiohttp.ClientSession, url: str, timeout: float, key: str | None = None
+    ) -> None:
         self.url, self._session, self._timeout = url, session, timeout
+        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
 
     async def is_healthy(self) -> bool:
         try:
@@ -136,7 +139,12 @@ class Client:
         deadline = aiohttp.ClientTimeout(total=timeout or self._timeout)
         try:
             async with self._session.request(
-                method, self.url + route, json=body, params=query, timeout=deadline
+                method,
+                self.url + route,
+                json=body,
+                params=query,
+                headers=self._headers,
+                timeout=deadline,
             ) as response:
                 text = await response.text(errors="replace")
             if response.ok:

@@ -16,6 +16,7 @@ EXTENSION_FOLDER = Path(__file__).with_name("standalone")
 
 _VARIABLES = {
     "VLLM_SERVER_DEV_MODE": "1",  # opens the routes for pausing, sleeping and loading
+    "VLLM_API_KEY": "",  # one that is exported is for another server
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -42,12 +43,22 @@ _OURS = {
     "host": "engine.urls",
     "port": "engine.urls",
     "api_key": None,
+    "middleware": None,
+    "uds": None,
     "pipeline_parallel_size": None,
     "worker_extension_cls": None,
     "generation_config": None,
     "logprobs_mode": None,
     "skip_tokenizer_init": None,
 }
+# vLLM's only switches without a --no- form.
+_OFF_BY_DEFAULT = (
+    "disable_log_stats",
+    "aggregate_engine_logging",
+    "data_parallel_multi_port_external_lb",
+    "headless",
+    "grpc",
+)
 
 
 @dataclass(frozen=True)
@@ -69,7 +80,13 @@ class Launch:
 
 
 def plan_launch(
-    config: EngineConfig, model: str, context: int, device: DeviceKind, bf16: bool, colocated: bool
+    config: EngineConfig,
+    model: str,
+    context: int,
+    device: DeviceKind,
+    bf16: bool,
+    colocated: bool,
+    rope: Mapping[str, Any] | None = None,
 ) -> Launch:
     users = {name.lstrip("-").replace("-", "_"): value for name, value in config.flags.items()}
     for name in users.keys() & _OURS.keys():
@@ -94,8 +111,17 @@ def plan_launch(
         flags["gpu_memory_utilization"] = config.memory_share or (0.5 if colocated else 0.9)
         flags["enable_sleep_mode"] = colocated or None
     flags |= users
+    if rope is not None:
+        own = users.get("hf_overrides") or {}
+        flags["hf_overrides"] = {"rope_parameters": rope} | (
+            json.loads(own) if isinstance(own, str) else own
+        )
+    # vLLM logs its flags, and the log is in the run folder.
+    token = (
+        {"HF_TOKEN": str(flags.pop("hf_token"))} if isinstance(flags.get("hf_token"), str) else {}
+    )
     defaults = HCCL_DEFAULTS if device == "npu" else {}
-    variables = _VARIABLES | _VARIABLES_BY_DEVICE[device]
+    variables = _VARIABLES | _VARIABLES_BY_DEVICE[device] | token
     variables |= {name: os.environ.get(name, value) for name, value in defaults.items()}
     variables |= {name: str(value) for name, value in config.variables.items()}
     _refuse_what_breaks(device, flags, os.environ | variables)
@@ -149,6 +175,8 @@ def _arguments(flags: Mapping[str, Any]) -> list[str]:
     arguments = []
     for key, value in flags.items():
         name = key.replace("_", "-")
+        if value is False and key in _OFF_BY_DEFAULT:
+            continue
         if isinstance(value, bool):
             arguments.append(f"--{name}" if value else f"--no-{name}")
         elif isinstance(value, list):

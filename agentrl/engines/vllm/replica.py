@@ -36,7 +36,7 @@ class Replica:
 
     async def start(self, max_context: int) -> None:
         url, seconds = await asyncio.to_thread(self.server.start), self._config.start_timeout
-        self.client = Client(self._session, url, self._config.timeout)
+        self.client = Client(self._session, url, self._config.timeout, self.server.key)
         deadline = time.monotonic() + seconds
         while not await self.client.is_healthy():
             if death := await asyncio.to_thread(self.server.death):

@@ -11,12 +11,17 @@ from typing import Protocol
 
 from agentrl.config.cluster import VISIBILITY
 from agentrl.engines.vllm.launch import EXTENSION_FOLDER, Launch
+from agentrl.engines.vllm.standalone.agentrl_guard import KEY_VARIABLE
 from agentrl.errors import InputError
 from agentrl.processes import LOOPBACK, LOOPBACK_INTERFACE, Guarded, free_port
 
 
 class Server(Protocol):
     """Its calls block, briefly."""
+
+    @property
+    def key(self) -> str | None:
+        """What it wants on every request."""
 
     def start(self) -> str:
         """Returns its URL, before it answers there. Whatever was left of it is stopped first."""
@@ -30,6 +35,7 @@ class Server(Protocol):
 @dataclass(frozen=True)
 class AttachedServer:
     url: str
+    key: None = None
 
     def start(self) -> str:
         return self.url.rstrip("/").removesuffix("/v1")
@@ -45,11 +51,13 @@ class LocalServer:
     def __init__(self, launch: Launch, devices: Sequence[str], log: Path, host: str = LOOPBACK):
         self._launch, self._log, self._host = launch, log, host
         own = {name: os.environ[name] for name in launch.yielding if name in os.environ}
-        self._variables = launch.variables | own
+        self.key = secrets.token_urlsafe(24)
+        self._variables = launch.variables | own | {KEY_VARIABLE: self.key}
         if launch.device != "cpu":
             self._variables[VISIBILITY[launch.device]] = ",".join(devices)
         if host == LOOPBACK:
-            self._variables.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK_INTERFACE)
+            for library in ("GLOO", "NCCL"):
+                self._variables.setdefault(f"{library}_SOCKET_IFNAME", LOOPBACK_INTERFACE)
         python = shutil.which(launch.command[0])
         if python is None:
             raise InputError(
@@ -65,6 +73,7 @@ class LocalServer:
         self.stop()
         port = free_port()
         command = [*self._launch.command, "--host", self._host, "--port", str(port)]
+        command += ["--middleware", "agentrl_guard.Guard"]
         if self._launch.needs_seed:
             # Drawn, so that no other replica, restart or resumed run repeats its numbers. Timing
             # decides which request gets which, so a derived seed would reproduce nothing.

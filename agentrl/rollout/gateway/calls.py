@@ -10,7 +10,8 @@ from functools import cache
 from agentrl.config.playing import EvalConfig, RolloutConfig
 from agentrl.episode import Action, Ending, Episode, EpisodeError, Message
 from agentrl.errors import InputError, describe
-from agentrl.rollout.conversations import ContextFullError, Move
+from agentrl.rollout.conversations import Move
+from agentrl.rollout.encoder import ContextFullError
 from agentrl.rollout.gateway.chats import Chats
 from agentrl.rollout.gateway.wire import Answer, ChatRequest, RefusalError
 from agentrl.rollout.loop import add_turn, turn_seed
@@ -107,12 +108,14 @@ class Calls:
         if request.tools:  # the client gets text, but the metrics must count them
             stored.tool_calls += tuple(call for call in move.action.tool_calls if call.error)
         self._answered[number] = chat.unseen, move._replace(action=stored)
+        calls = action.tool_calls
+        self._episode.tools = self._episode.tools or request.tools
         return Answer(
             id=self._answer_id(number),
             model=request.model,
             action=action,
             reasoning=reasoning,
-            finish_reason="tool_calls" if action.tool_calls else move.completion.finish_reason,
+            finish_reason="length" if action.cut_off else "tool_calls" if calls else "stop",
             prompt_tokens=len(move.context.ids),
             completion_tokens=len(move.completion.ids),
         )

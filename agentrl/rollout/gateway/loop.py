@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import math
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -25,6 +26,7 @@ from agentrl.rollout.gateway.chats import Chats
 from agentrl.rollout.gateway.server import Server
 from agentrl.rollout.judge import Judge
 from agentrl.rollout.loop import fail, new_episode
+from agentrl.watchdog.calls import run_within
 
 _RESULT_KEYS = {"reward", "success", "metrics"}
 
@@ -78,6 +80,8 @@ class GatewayLoop:
         try:
             while not result.done():
                 if (left := config.timeout - calls.idle_seconds) <= 0:
+                    if config.runs_in == "loop" and await _is_blocked(thread):
+                        _shared_thread.cache_clear()  # or no later episode would ever start
                     raise EpisodeError(
                         Ending.ENV_TIMEOUT,
                         f"{config.id} made no call for env.timeout ({config.timeout:g} s). "
@@ -92,7 +96,8 @@ class GatewayLoop:
 
     async def _guarded(self, row: dict[str, Any], base_url: str) -> object:
         try:
-            return await self.function(row, base_url, **copy.deepcopy(self.env_config.options))
+            options = copy.deepcopy(self.env_config.options)
+            return await run_within(math.inf, lambda: self.function(row, base_url, **options))
         except (Exception, SystemExit) as error:
             return _Raised(raised(error), error)
 
@@ -154,6 +159,15 @@ def _pay(episode: Episode, calls: Calls, result: object) -> None:
     for turn, reward in zip(turns, finite_rewards(given), strict=True):
         turn.reward = reward
     episode.success, episode.metrics = outcome.success, outcome.metrics
+
+
+async def _is_blocked(thread: LoopThread) -> bool:
+    answered, _ = await asyncio.wait([asyncio.wrap_future(thread.submit(_nothing()))], timeout=1)
+    return not answered and thread is _shared_thread()
+
+
+async def _nothing() -> None:
+    pass
 
 
 @cache

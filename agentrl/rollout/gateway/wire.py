@@ -17,9 +17,10 @@ from pydantic import (
     model_validator,
 )
 
-from agentrl.env.outcomes import valid_unicode
 from agentrl.episode import Action, ToolCall
+from agentrl.redaction import for_the_model
 from agentrl.rollout.conversations import sent_call
+from agentrl.textfiles import valid_unicode
 
 
 class RefusalError(Exception):
@@ -76,8 +77,8 @@ class SentMessage(_Wire):
         if isinstance(content, list):
             if not all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
                 raise ValueError("only text parts are supported")
-            content = "".join(part["text"] for part in content)
-        return valid_unicode(content) if isinstance(content, str) else content
+            content = "\n".join(part["text"] for part in content)
+        return for_the_model(valid_unicode(content)) if isinstance(content, str) else content
 
     def action(self) -> Action:
         return Action(self.content, (call.parsed() for call in self.tool_calls))
@@ -108,9 +109,16 @@ class ChatRequest(_Wire):
     user: str | None = None
     metadata: dict[str, Any] = {}
     store: bool = False
+    prompt_cache_key: str | None = None
+    prompt_cache_retention: str | None = None
+    safety_identifier: str | None = None
+    service_tier: str | None = None
     # Clients spell these out, so their defaults pass.
     n: Literal[1] = 1
     logprobs: Literal[False] = False
+    top_logprobs: Literal[0] = 0
+    logit_bias: Annotated[dict[str, float], Field(max_length=0)] = {}
+    modalities: list[Literal["text"]] = []
     frequency_penalty: Literal[0] = 0
     presence_penalty: Literal[0] = 0
     response_format: dict[Literal["type"], Literal["text"]] = {}

@@ -142,10 +142,7 @@ def _kept(groups: list[Group], keep: Keep) -> list[Group]:
 def _player(runtime: Runtime) -> Play:
     setup, recipe = runtime.setup, runtime.setup.recipe
     if setup.chats is not None:
-        path, keep_reasoning = str(recipe.sft.chats), setup.make_agent().keep_reasoning
-        return WrittenChats(
-            path, setup.chats, runtime.chat, keep_reasoning, runtime.max_context
-        ).play
+        return WrittenChats(setup.chats, runtime.chat, setup.make_agent, runtime.max_context).play
     policy: Policy
     if setup.command == "train":
         policy = runtime.model_policy(recipe.rollout, trains=True)

@@ -162,7 +162,8 @@ class Updater:
         if progress.nonfinite_streak >= _MAX_NONFINITE_STEPS:
             raise RunError(
                 f"The gradient was not finite in {_MAX_NONFINITE_STEPS} steps in a row. "
-                "Look for huge rewards, lower trainer.lr, or use trainer.precision=fp32."
+                "The same command resumes with a lower trainer.lr, or trainer.precision=fp32. "
+                "Huge rewards need a change to the environment, and run.accept or a new run.dir."
             )
         if counters.nonfinite_updates:
             _log.warning("Step %d skipped an update: its gradient was not finite.", step)

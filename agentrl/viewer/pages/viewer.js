@@ -14,7 +14,7 @@ async function fetchText(url) {
 
 async function refresh() {
   const shown = document.querySelector("main");
-  if ((await fetchText("/version")) === shown.dataset.version) return;
+  if ((await fetchText("./version")) === shown.dataset.version) return;
   const page = new DOMParser().parseFromString(await fetchText(location.href), "text/html");
   for (const { id } of shown.querySelectorAll("details[open]")) {
     page.getElementById(id)?.setAttribute("open", "");

@@ -6,6 +6,7 @@ It needs only torch and safetensors. Arguments are strings, since `/collective_r
 import importlib
 import json
 import math
+import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import timedelta
@@ -18,6 +19,9 @@ from safetensors import safe_open
 from torch import Tensor
 
 _C10D: Any = torch.distributed  # its classes depend on how torch was built
+
+if "AGENTRL_SERVER_KEY" in os.environ:  # a worker imports this file before it meets the others
+    importlib.import_module("agentrl_guard").keep_the_store_on_loopback()
 
 
 class Manifest(TypedDict):

@@ -1,0 +1,45 @@
+"""What a run has written into a folder, so that it can tell damage, and what is not its own."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from agentrl.digests import file_digests
+from agentrl.errors import InputError
+from agentrl.store import atomic
+
+_LIST = ".agentrl.json"
+# In a folder from before there were lists.
+_USUAL = re.compile(r"model(-\d{5})?\.safetensors(\.index\.json)?")
+
+
+@contextmanager
+def exported_folder(target: Path) -> Iterator[Path]:
+    """Yields where to write. What others have added to an earlier `target` stays."""
+    refuse_edited(target)
+    own = set(_listed(target))
+    with atomic.replacing(target, lambda name: name in own or bool(_USUAL.fullmatch(name))) as new:
+        new.mkdir()
+        yield new.resolve()  # a rank may be in another working directory
+        (new / _LIST).write_text(json.dumps(file_digests(sorted(new.iterdir())), indent=2))
+
+
+def refuse_edited(folder: Path) -> None:
+    listed = _listed(folder)
+    found = file_digests(folder / name for name in listed if (folder / name).is_file())
+    if edited := [name for name in found if found[name] != listed[name]]:
+        raise InputError(
+            f"{folder / edited[0]} has changed since the run wrote it, and the run would replace "
+            "it. Move it away, or delete it."
+        )
+
+
+def _listed(folder: Path) -> dict[str, str]:
+    if folder.is_symlink():  # only the link is replaced
+        return {}
+    try:
+        return dict(json.loads((folder / _LIST).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}

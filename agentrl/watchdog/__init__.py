@@ -1,0 +1,1 @@
+"""Deadlines for users' code that runs in our own process."""
