@@ -112,11 +112,13 @@ lint: .venv/installed
 		'torch==$*.*' transformers pyarrow
 	@touch $@
 
-# The oldest torch has a Python already, whose packages come after these.
+# The oldest torch is linked in, since it takes 5 GB.
 .venv-lowest/installed: pyproject.toml .venv/installed .venv-torch-$(firstword $(TORCHES))/installed
-	$(PYTHON) -m venv .venv-lowest
-	echo $$PWD/.venv-torch-$(firstword $(TORCHES))/lib/*/site-packages \
-		> $$(echo .venv-lowest/lib/*/site-packages)/torch.pth
+	$(PYTHON) -m venv --clear .venv-lowest
+	for name in torch functorch nvidia triton cuda; do \
+		find $$PWD/.venv-torch-$(firstword $(TORCHES))/lib/*/site-packages -maxdepth 1 \
+			-name "$$name*" -exec ln -s {} .venv-lowest/lib/*/site-packages ';'; \
+	done
 	$(PYTHON) scripts/lowest_versions.py > .venv-lowest/lowest.txt
 	.venv-lowest/bin/pip install --quiet --requirement .venv-lowest/lowest.txt --editable . \
 		$$(grep -E '^(pytest|hypothesis|jsonschema)==' constraints.txt)

@@ -13,7 +13,7 @@ from typing import Any
 
 from agentrl.episode import Action, Message, ToolCall
 from agentrl.errors import InputError, describe
-from agentrl.rollout.encoder import ChatEncoder, ContextFullError
+from agentrl.rollout.encoder import REPLY_SLOT, ChatEncoder, ContextFullError
 from agentrl.rollout.reply_format import THINK_TAGS, Reply, reply_format_of
 
 REPLY = Message("assistant", "")
@@ -85,10 +85,16 @@ class ChatFormat:
         """The ids before the first reply, between replies, and from the last to the next."""
         if tools and not self._presents_tools:
             raise InputError("The model's chat template ignores tools. Set agent.id to react.")
-        opener = self._opener if keep_reasoning else ""
+        joint = self._opener + self._marker if keep_reasoning else self._marker
+        pieces: list[list[int]] = [[]]
         *earlier, last = self._pieces(chat, tools)
-        first, *others = [*(piece.removesuffix(self._lead) + opener for piece in earlier), last]
-        return [self._encoder.encode(first), *map(self._encoder.continuation, others)]
+        text = joint.join([*(piece.removesuffix(self._lead) for piece in earlier), last])
+        for token in self._encoder.encode(text):
+            if token == REPLY_SLOT:
+                pieces.append([])
+            else:
+                pieces[-1].append(token)
+        return pieces
 
     def after_reply(
         self, new: Sequence[Message], system: Message | None, has_tools: bool

@@ -9,14 +9,14 @@ import json
 import math
 import re
 import secrets
-from functools import lru_cache
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
 from agentrl.errors import InputError
 
-_REPLY_SLOT = -1
+REPLY_SLOT = -1
+"""Stands in the encoded ids wherever `reply_marker` stood in the text."""
 _CHUNK = 2**16
 """Characters. Tokenizing takes about 300 bytes for each."""
 
@@ -45,12 +45,10 @@ class ChatEncoder:
         plain.update(added_tokens=[], truncation=None, padding=None, post_processor=None)
         self._copy = Tokenizer.from_str(json.dumps(plain))
         aliases = {i: self._aliased(i, token) for i, token in added.items()}
-        aliases[_REPLY_SLOT] = AddedToken(self.reply_marker, normalized=False)
+        aliases[REPLY_SLOT] = AddedToken(self.reply_marker, normalized=False)
         self._copy.add_tokens(list(aliases.values()))
         self._real_id = {self._copy.token_to_id(t.content): i for i, t in aliases.items()}
         self._max_tokens = max_tokens
-        # A history that is rewritten on each turn has mostly the same pieces.
-        self._remembered = lru_cache(maxsize=1024)(self._encode)
 
     def escape(self, text: str, only_special: bool = False) -> str:
         """Keep `text` text. With `only_special`, markup such as `<think>` still becomes a token."""
@@ -63,8 +61,6 @@ class ChatEncoder:
         return self._spelled.sub(hide, text)
 
     def encode(self, rendered: str) -> list[int]:
-        if len(rendered) <= _CHUNK // 8:
-            return list(self._remembered(rendered))
         count = 0
         for start in range(0, len(rendered) - _CHUNK, _CHUNK):
             # A cut adds a few tokens, so only twice the limit is certain.

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from agentrl.episode import Message
 from agentrl.rollout.chat_format import REPLY, ChatFormat, Tools
@@ -21,9 +21,12 @@ class _SampledReply(NamedTuple):
     """What later contexts show of it."""
 
 
-def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((i for i, (a, b) in pairs if a != b), min(len(first), len(second)))
+def shared_length(first: list[Any], second: list[Any]) -> int:
+    """Of what both start with."""
+    start, end = 0, min(len(first), len(second))
+    while start < end and first[start : start + 256] == second[start : start + 256]:
+        start += 256
+    return next((i for i in range(start, end) if first[i] != second[i]), end)
 
 
 def through_stop_string(text: str, stop: Sequence[str]) -> str:
@@ -44,6 +47,7 @@ class Transcript:
         self._last_reply: list[int] = []
         # Where the messages after the last reply start, while the history has only grown.
         self._unseen: int | None = None
+        self._pieces: dict[tuple[Message | None, ...], list[int] | None] = {}
 
     def rewrite(self, messages: Sequence[Message]) -> None:
         self.messages, self._unseen = list(messages), None
@@ -82,10 +86,38 @@ class Transcript:
     def _render_all(self) -> list[int]:
         chat = [REPLY if id(message) in self._replies else message for message in self.messages]
         replies = [self._replies[id(m)].ids for m in self.messages if id(m) in self._replies]
-        ids, *suffixes = self._chat.around_replies(chat, self._keep_reasoning, self._tools)
+        pieces = self._known_pieces(chat) if replies and self._keep_reasoning else None
+        first, *suffixes = pieces or self._chat.around_replies(
+            chat, self._keep_reasoning, self._tools
+        )
+        ids = list(first)
         for reply, suffix in zip(replies, suffixes, strict=True):
             ids += reply + self._closed(reply, suffix)
         return ids
+
+    def _known_pieces(self, chat: list[Message]) -> list[list[int]] | None:
+        """Under a template that only appends, what a rewrite leaves is not rendered again."""
+        stretches: list[list[Message]] = [[]]
+        for message in chat:
+            if message is REPLY and stretches[-1]:
+                stretches.append([])
+            elif message.role == "assistant":  # its form may depend on what follows
+                return None
+            else:
+                stretches[-1].append(message)
+        system, pieces = chat[0] if chat[0].role == "system" else None, list[list[int]]()
+        for stretch in stretches:
+            key = (system, REPLY, *stretch) if pieces else tuple(stretch)
+            if key not in self._pieces:
+                self._pieces[key] = (
+                    self._chat.after_reply(stretch, system, has_tools=bool(self._tools))
+                    if pieces
+                    else self._chat.around_replies(stretch, True, self._tools)[0]
+                )
+            if (piece := self._pieces[key]) is None:
+                return None
+            pieces.append(piece)
+        return pieces
 
     def _closed(self, reply: list[int], suffix: list[int]) -> list[int]:
         """What follows a reply, less the template's end marker if the model sampled that itself."""

@@ -70,6 +70,8 @@ class Reader:
                     assert "vLLM server on" in command("train", *arguments, "--dry-run")
                 case ["agentrl", "train" | "sft" | "eval" as name, recipe, *overrides]:
                     brief = [] if "--dry-run" in overrides else BRIEF
+                    # A fork needs more steps than its parent had.
+                    brief = brief[any("run.fork_from" in each for each in overrides) :]
                     shown = command(name, recipe, f"model.path={self.model}", *overrides, *brief)
                     assert not re.search(r"\bfailed", shown)
                 case ["agentrl", *arguments]:

@@ -458,6 +458,6 @@ def test_idle_fields_pass_parts_are_lines_and_a_cut_call_says_so(tiny):
         return float(choice.finish_reason == "length" and len(choice.message.tool_calls) == 1)
 
     rambling = 'Action: add\nAction Input: {"a": 1}\nThought:' + " so" * 99
-    episode, *_ = run(tiny, function, rambling, agent=ReactAgent)
+    episode = run(tiny, function, rambling, agent=ReactAgent)
     assert episode.reward == 1
     assert episode.turns[0].observation[0].content == "Be brief.\nUse French."

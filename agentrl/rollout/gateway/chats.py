@@ -12,6 +12,7 @@ from agentrl.errors import InputError
 from agentrl.rollout.agent import Agent, AgentFactory
 from agentrl.rollout.conversations import OpenConversation, TokenConversation
 from agentrl.rollout.gateway.wire import ChatRequest, SentMessage
+from agentrl.rollout.transcript import shared_length
 
 
 @dataclass
@@ -37,12 +38,19 @@ class Chats:
         self._sampled: dict[bytes, dict[str, list[int]]] = {}
         # So that a chat that only grows is not rendered again. A second branch is rebuilt.
         self._waiting: dict[bytes, Chat] = {}
+        self._last_sent: list[SentMessage] = []
+        self._last_keys: list[bytes] = []
 
     def chat_for(self, request: ChatRequest) -> Chat:
         sent = request.messages
         keys = [_extended(b"", request.tools)]  # keys[n] stands for the first n messages
-        for message in sent:
+        if keys == self._last_keys[:1]:
+            keys = self._last_keys[
+                : 1 + shared_length(list(map(id, sent)), list(map(id, self._last_sent)))
+            ]
+        for message in sent[len(keys) - 1 :]:
             keys.append(_extended(keys[-1], _gist(message.role, message.action())))
+        self._last_sent, self._last_keys = sent, keys
         replies = [n for n, m in enumerate(sent) if keys[n + 1] in self._sampled or m.tool_calls]
 
         done = next((n + 1 for n in reversed(replies) if keys[n + 1] in self._waiting), None)

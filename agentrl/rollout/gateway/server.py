@@ -11,7 +11,7 @@ from functools import lru_cache
 from aiohttp import web
 
 from agentrl.processes import LOOPBACK
-from agentrl.rollout.gateway.wire import Answer, ChatRequest, RefusalError, parse_request
+from agentrl.rollout.gateway.wire import Answer, ChatRequest, RefusalError, RequestParser
 
 Completer = Callable[[ChatRequest], Awaitable[Answer]]
 
@@ -23,7 +23,7 @@ class Server:
     """It listens only while an episode is in play, so nobody has to close it."""
 
     def __init__(self) -> None:
-        self._episodes: dict[str, Completer] = {}
+        self._episodes: dict[str, tuple[Completer, RequestParser]] = {}
         self._runner: web.ServerRunner | None = None
         self._starting = asyncio.Lock()
 
@@ -31,7 +31,7 @@ class Server:
     async def serving(self, complete: Completer) -> AsyncIterator[str]:
         """The base URL at which `complete` answers."""
         key = secrets.token_urlsafe(24)
-        self._episodes[key] = complete
+        self._episodes[key] = complete, RequestParser()
         try:
             async with self._starting:
                 self._runner = self._runner or await self._start()
@@ -55,13 +55,13 @@ class Server:
         try:
             if key not in self._episodes:
                 raise RefusalError("No episode is in play at this URL.", 404)
-            complete = self._episodes[key]
+            complete, parser = self._episodes[key]
             if (request.method, route) == ("GET", "models"):
                 model = {"id": "policy", "object": "model", "created": 0, "owned_by": "agentrl"}
                 return web.json_response({"object": "list", "data": [model]})
             if (request.method, route) != ("POST", "chat/completions"):
                 raise RefusalError(f"The gateway serves chat/completions, not {route}.", 404)
-            asked = parse_request(await _body(request))
+            asked = parser.parse(await _body(request))
             answer = await complete(asked)
         except RefusalError as refusal:
             if refusal.status == 400 and refusal.code is None:  # limits are counted as endings

@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -20,6 +20,7 @@ from pydantic import (
 from agentrl.episode import Action, ToolCall
 from agentrl.redaction import for_the_model
 from agentrl.rollout.conversations import sent_call
+from agentrl.rollout.transcript import shared_length
 from agentrl.textfiles import valid_unicode
 
 
@@ -143,14 +144,34 @@ class ChatRequest(_Wire):
         return tools
 
 
-def parse_request(body: bytes) -> ChatRequest:
+class RequestParser:
+    """One episode's. Each call sends its whole chat again, and only what is new is checked."""
+
+    def __init__(self) -> None:
+        self._sent: list[Any] = []
+        self._checked: list[SentMessage] = []
+
+    def parse(self, body: bytes) -> ChatRequest:
+        with _as_refusals():
+            fields = json.loads(body)
+            sent = fields.get("messages") if isinstance(fields, dict) else None
+            if isinstance(sent, list):
+                known = shared_length(sent, self._sent)
+                fields["messages"] = self._checked[:known] + sent[known:]
+            request = ChatRequest.model_validate(fields)
+        self._sent, self._checked = sent or [], request.messages
+        return request
+
+
+@contextmanager
+def _as_refusals() -> Iterator[None]:
     try:
-        return ChatRequest.model_validate(json.loads(body))
+        yield
     except ValidationError as error:
         problem = error.errors()[0]
         field = ".".join(map(str, problem["loc"])) or "the body"
         why = problem["msg"].removeprefix("Value error, ")
-        if problem["type"] == "extra_forbidden":
+        if problem["type"] in ("extra_forbidden", "too_long"):
             why = "this field is not supported. Leave it out"
         elif problem["type"] == "literal_error":
             why = f"only {problem['ctx']['expected']} is supported"
