@@ -11,12 +11,13 @@ from support import read_metrics
 
 import agentrl
 
+CLIFF = "CliffWalking-v1" if "CliffWalking-v1" in gymnasium.registry else "CliffWalking-v0"
 MOVES = {
     "FrozenLake-v1": ["left", "down", "right", "up"],
     "Taxi-v4" if "Taxi-v4" in gymnasium.registry else "Taxi-v3": (
         "south north east west pickup dropoff".split()
     ),
-    "CliffWalking-v1": ["up", "right", "down", "left"],
+    CLIFF: ["up", "right", "down", "left"],
 }
 
 
@@ -90,7 +91,7 @@ def test_frozen_lake_is_won_and_a_reply_with_no_move_costs_a_turn():
 
 
 def test_the_cliffs_goal_is_success():
-    (env := Gym(id="CliffWalking-v1")).reset(seed=0)
+    (env := Gym(id=CLIFF)).reset(seed=0)
     moves = ["up", *["right"] * 11, "down"]
     assert [env.step(move)[4]["success"] for move in moves] == [False] * 12 + [True]
 

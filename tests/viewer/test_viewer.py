@@ -6,9 +6,9 @@ import re
 import socket
 
 import pytest
+from aiohttp.test_utils import TestClient, TestServer
 from saved_runs import add_step, start_run, written_episode, written_group
 from support import command
-from tests.aiohttp.test_utils import TestClient, TestServer
 from tokenizers import Tokenizer
 
 from agentrl import Ending, InputError
