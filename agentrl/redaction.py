@@ -14,17 +14,21 @@ from urllib.parse import quote
 BLANK = "<secret>"
 
 _ALWAYS = re.compile(
-    r"((api|access|secret|private)[_-]?keys?|password|passwd|authorization|credentials?|.secret"
-    r"|(^|hf|api|auth|access)[_-]?token)$",
+    r"((api|access|secret|private|account)[_-]?keys?|passw(or)?d|passphrase|authorization|.secret"
+    r"|credentials?|(^|hf|api|auth|access)[_-]?token|(?<![a-z])(db|user)_pass)(_?\d+)?$",
     re.IGNORECASE,
 )
 # A game may have a `secret` or a `key`, and a tokenizer a `think_token`.
-_IF_OPAQUE = re.compile(r"(token|key|secret|cookie|auth)s?$", re.IGNORECASE)
-_OPAQUE = re.compile(r"[\w.:/+=-]{16,}")
+_IF_OPAQUE = re.compile(
+    r"(token|key|secret|cookie|auth|session(_?id)?|(?<![a-z])(pat|pwd|pass))s?(_?\d+)?$",
+    re.IGNORECASE,
+)
+_OPAQUE = re.compile(r"(?!.*\.[a-z]\w{1,6}$|/)[\w.:/+=-]{16,}")  # and no file's name
 _SCHEME = r"(?:(?:Bearer|Basic|Token) )?"
 _NAMED_IN_TEXT = re.compile(
-    rf"(?<![\w-])(?P<name>[\w-]{{1,64}})(?P<link>[\"']?(?:=|: ?| )[\"']?{_SCHEME})"
-    r"(?=(?P<value>[^\s&\"'<>$][^\s&\"']{0,4096}))",
+    r"(?<![\w-])(?P<name>[\w-]{1,64})"
+    rf"(?P<link>(?:[\"']? {{0,8}}[=:] {{0,8}}| {{1,8}})(?P<quote>[\"'])?{_SCHEME})"
+    r"(?=(?P<value>[^\s&;\"'<>${=:](?(quote)[^\"'\n]|[^\s&;\"']){0,4096}))",
     re.IGNORECASE,
 )
 _IN_URL = re.compile(r"(://[^/\s:@]{0,256}:)([^/\s]{1,1024})(?=@)|(://)([^/\s:@]{16,1024})(?=@)")
@@ -46,16 +50,22 @@ def without_secrets(options: Mapping[str, Any]) -> dict[str, Any]:
 
     def blank_named(name: str, value: Any) -> Any:
         if isinstance(value, Mapping):
-            inherits = _ALWAYS.search(name)
-            return {k: blank_named(name if inherits else str(k), v) for k, v in value.items()}
-        if isinstance(value, list):  # also [--api-key, KEY], and [Authorization, KEY]
-            is_pair = len(value) == 2 and len(str(value[1])) >= 16 and not _ALWAYS.search(name)
-            names = [str(n) if str(n).startswith("--") or is_pair else name for n in value]
-            return [blank_named(*pair) for pair in zip([name, *names], value, strict=False)]
+            names = {key: _name_within(name, str(key)) for key in value}
+            if isinstance(value.get("name"), str) and "value" in value:
+                names["value"] = _name_within(name, value["name"])
+            return {key: blank_named(names[key], item) for key, item in value.items()}
+        if isinstance(value, list):
+            before = zip([None, *value], value, strict=False)
+            return [blank_named(_name_after(name, *pair, len(value)), pair[1]) for pair in before]
         if type(value) in (str, int) and is_secret(name, str(value)):
             _seen.add(_bare(str(value)))
             return BLANK
-        return _blank_in_text(value, _seen) if isinstance(value, str) else value
+        is_for_the_model = name.endswith("prompt")
+        return (
+            _blank_in_text(value, _seen)
+            if isinstance(value, str) and not is_for_the_model
+            else value
+        )
 
     def blank_copies(value: Any) -> Any:
         if isinstance(value, dict):
@@ -92,8 +102,31 @@ def blanked_keys(options: Mapping[str, Any]) -> Iterator[str]:
             yield key
 
 
+def _name_within(outer: str, own: str) -> str:
+    """All that is in `credentials` is one, and what is in `tokens` may be."""
+    if _ALWAYS.search(outer):
+        return outer
+    return outer if _IF_OPAQUE.search(outer) and not _ALWAYS.search(own) else own
+
+
+def _name_after(outer: str, before: object, item: object, length: int) -> str:
+    """Of a list's item, as in [--api-key, KEY], [Authorization, KEY] and `auth: [user, KEY]`."""
+    if before is not None and length == 2 and outer.lower() == "auth":
+        return "password"
+    is_pair = before is not None and length == 2 and len(str(item)) >= 16
+    return _name_within(outer, str(before)) if str(before).startswith("--") or is_pair else outer
+
+
+def note_variable(name: str) -> None:
+    """One that a recipe reads holds a secret, under any name, if its value looks like a key."""
+    value = _bare(os.environ.get(name, ""))
+    has_mixed_case = value not in (value.lower(), value.upper())
+    if re.fullmatch(r"[\w+=-]{16,}", value) and (has_mixed_case or re.search(r"\d", value)):
+        _seen.add(value)
+
+
 def _bare(value: str) -> str:
-    return re.sub(f"^{_SCHEME}", "", value, flags=re.IGNORECASE)
+    return re.sub(f"^{_SCHEME}", "", value.strip(), flags=re.IGNORECASE)
 
 
 def _blank_in_text(text: str, found: set[str]) -> str:
@@ -115,14 +148,22 @@ def _blank_in_text(text: str, found: set[str]) -> str:
 
 def _gives_a_secret(match: re.Match[str]) -> bool:
     name, link, value = match["name"], match["link"], match["value"]
-    if link[0] == " " and not name.startswith("--"):
+    text, start, end = match.string, match.start(), match.end("value")
+    is_assigned = "=" in link or ":" in link
+    if not (is_assigned or name.startswith("--")):
         return name == "Bearer" and bool(_OPAQUE.fullmatch(value))
-    if name.lower() == "key" and match.string[match.start() - 1] in "?&":
+    before, after = text[max(start - 1, 0) : start], text[end : end + 80]
+    if name.lower() == "key" and before in ("?", "&"):
         return len(value) >= _SHORTEST
-    is_all = match.start() == 0 and match.end("value") == len(match.string)
-    may_be_prose = link == ": " and not is_all
+    # A sentence goes on with a word, where settings go on with another setting.
+    is_prose = (
+        is_assigned and before.isspace() and not re.match(r"[\"']?($|[;&]|\s+(-|\w+=))", after)
+    )
     looks_random = len(value) >= _SHORTEST and any(map(str.isdigit, value))
-    return is_secret(name, value) and (looks_random or not may_be_prose)
+    may_be_prose = is_prose or (link.strip() == ":" and bool(before or after))
+    return is_secret("password" if name == "Pwd" else name, value) and (
+        looks_random or not may_be_prose
+    )
 
 
 def _known() -> list[str]:

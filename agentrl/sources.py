@@ -1,10 +1,14 @@
-"""A plugin's source files, found without running it."""
+"""A plugin's code in a form to compare: its source files, or else an object's bytecode."""
 
 import ast
+import dis
 import importlib.util
+import inspect
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from types import CodeType
+from typing import Any, NamedTuple
 
 
 class Source(NamedTuple):
@@ -32,6 +36,45 @@ def local_sources(file: Path) -> dict[Path, Source]:
                 for place in (base.joinpath(*parts[: n + 1]) for n in range(len(parts))):
                     waiting += [place.with_name(f"{place.name}.py"), place / "__init__.py"]
     return found
+
+
+def code_of(value: Any) -> Iterator[str]:
+    """Of a class or a function from a script or a notebook, whose other lines do not count."""
+    if isinstance(value, partial):  # its name has its arguments
+        yield from code_of(value.func)
+    elif isinstance(value, CodeType):
+        yield from (value.co_code.hex(), *value.co_names)
+        for constant in value.co_consts:
+            in_order = sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant
+            yield from code_of(constant) if isinstance(constant, CodeType) else [repr(in_order)]
+    elif inspect.isfunction(value):
+        yield from code_of(inspect.unwrap(value).__code__)
+        defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
+        yield repr(list(filter(_is_constant, defaults)))
+    else:
+        own = value if isinstance(value, type) else type(value)
+        kinds = [each for each in own.__mro__ if each.__module__ == own.__module__]
+        members = [(n, _function_in(m)) for kind in kinds for n, m in vars(kind).items()]
+        functions = [member for _, member in members if inspect.isfunction(member)]
+        steps = (step for function in functions for step in dis.get_instructions(function))
+        counters = {step.argval for step in steps if step.opname == "STORE_ATTR"}
+        for name, member in members:
+            if inspect.isfunction(member):
+                yield from code_of(member)
+            elif _is_constant(member) and name not in counters and not name.startswith("__"):
+                yield repr((name, member))
+
+
+def _function_in(member: Any) -> Any:
+    """That of a static or class method, a property or a tool."""
+    inner = (getattr(member, name, None) for name in ("__func__", "fget", "_function"))
+    return next(filter(inspect.isfunction, inner), member)
+
+
+def _is_constant(value: object) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_constant, value))
+    return isinstance(value, str | int | float)
 
 
 def _read(path: Path) -> tuple[Source, ast.Module]:

@@ -1,11 +1,13 @@
 """Plugins that hang, exit, wander or leak."""
 
 import asyncio
+import multiprocessing
 import os
 import re
 import sys
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -151,6 +153,7 @@ class Wanders(agentrl.Env):
 
 def starts_a_thread():
     threading.Thread(target=sleeps).start()
+    multiprocessing.Process(target=sleeps).start()
 
 
 def terminates_and_sleeps():
@@ -178,3 +181,24 @@ class Odd(agentrl.Env):
 
     def step(self, action):
         return "Done.", np.array(1.0), np.array(True), False, {"metrics": {"f\udce9": 1}}
+
+
+class Polls(agentrl.Env):
+    """Its task in the background outlives `reset`, and has timeouts of its own."""
+
+    async def reset(self, *, seed=None, options=None):
+        self.poller = asyncio.create_task(self.poll())
+        return "Go.", {}
+
+    async def poll(self):
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(0.02):
+                    try:
+                        await asyncio.sleep(1)
+                    finally:
+                        await asyncio.sleep(0.01)
+
+    async def step(self, action):
+        await asyncio.sleep(1.3)
+        return "Done.", float(not self.poller.done()), True, False, {}

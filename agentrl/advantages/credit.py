@@ -1,8 +1,10 @@
 """Finding an estimator by name, and applying it to episodes."""
 
 import inspect
+import os
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import chdir
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -53,7 +55,8 @@ class Estimator:
         if self.needs_values and any(ep.values is None for group in filled for ep in group):
             raise InputError(f"{self.name} needs a critic's values, and these episodes have none.")
         try:
-            result = self.function(filled, **self.options) if filled else []
+            with chdir(os.curdir):
+                result = self.function(filled, **self.options) if filled else []
         except (Exception, SystemExit) as error:
             raise InputError(f"The estimator {self.name} {raised(error)}") from error
         checked = iter(self._checked(result, filled))

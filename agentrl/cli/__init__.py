@@ -3,6 +3,7 @@
 import atexit
 import errno
 import io
+import multiprocessing
 import os
 import signal
 import sys
@@ -67,7 +68,7 @@ def run_command() -> NoReturn:
 
 
 def _leave_despite_threads(status: int) -> None:
-    """Python would wait for any thread that a plugin has left running."""
+    """Python would wait for any thread or process that a plugin has left running."""
 
     def leave() -> None:
         if any(not each.daemon and each.is_alive() for each in others):
@@ -76,6 +77,8 @@ def _leave_despite_threads(status: int) -> None:
                 sys.stdout.flush()
             os._exit(status)
 
+    for child in multiprocessing.active_children():  # such as a grader that timed out
+        child.kill()
     others = [each for each in threading.enumerate() if each is not threading.current_thread()]
     timer = threading.Timer(_EXIT_SECONDS, leave)
     timer.daemon = True

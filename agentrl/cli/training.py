@@ -55,7 +55,7 @@ def tasks(
 
 @app.command()
 def export(
-    run: Annotated[Path, typer.Argument(help="A run folder.")],
+    run: Annotated[Path, typer.Argument(help="A run folder, or a checkpoint in it.")],
     to: Annotated[Path | None, typer.Option(help="A new folder. By default in the run's.")] = None,
     adapter: Annotated[
         bool, typer.Option("--adapter", help="Write a LoRA run's PEFT adapter, not a merged model.")

@@ -16,7 +16,7 @@ from pydantic import ValidationError
 
 from agentrl.config.plain_data import CODE_KEYS, ROWS_KEYS, plain
 from agentrl.config.problems import explain
-from agentrl.config.references import kept_references, refuse_many_copies
+from agentrl.config.references import escaped, kept_references, refuse_many_copies
 from agentrl.config.schema import Recipe
 from agentrl.config.section import Section
 from agentrl.errors import InputError, suggest
@@ -121,6 +121,9 @@ def _read(path: Path, children: tuple[Path, ...]) -> DictConfig:
         tree: object
         if path.name == "recipe.yaml" and path.with_name("run.json").exists():
             tree = OmegaConf.create(read_tree(path))
+            if not children and path.parent.resolve().parent.name != "evals":
+                # It goes on in its own folder, wherever that has moved, and from wherever.
+                OmegaConf.update(tree, "run.dir", escaped(str(path.parent)))
         elif isinstance(_composed(text, str(path)), yaml.MappingNode):
             tree = OmegaConf.create(text, max_yaml_expanded_nodes=_MAX_VALUES)
         else:
@@ -228,4 +231,5 @@ def _reported_at(place: str) -> Iterator[None]:
     except (yaml.YAMLError, OmegaConfBaseException, TypeError, ValueError) as error:
         key = getattr(error, "full_key", None)
         at = f", at {key}" if key else ""
-        raise InputError(f"{place}{at}: {str(error).splitlines()[0]}") from error
+        hint = ". A variable is read as ${oc.env:NAME}" * ("Interpolation key" in str(error))
+        raise InputError(f"{place}{at}: {str(error).splitlines()[0]}{hint}") from error

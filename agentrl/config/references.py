@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from agentrl.errors import InputError
-from agentrl.redaction import BLANK, without_secrets
+from agentrl.redaction import BLANK, note_variable, without_secrets
 
 Place = tuple[Any, ...]
 """The keys and indices that lead to a value."""
@@ -13,7 +13,7 @@ Place = tuple[Any, ...]
 MAX_COPIED_VALUES, MAX_COPIED_CHARACTERS = 100_000, 2**24
 _OPENING = re.compile(r"(\\*)\$\{")
 _TARGET = re.compile(r"\$\{\s*(?:oc\.(?!env)[\w.]+:\s*['\"]?)?([\w.\[\]-]+)(?![\w.\[\]:-])")
-_DEFAULT = re.compile(r"(\$\{oc\.env:\w+),.*\}")
+_DEFAULT = re.compile(r"(\$\{oc\.env:\w+),.{8,}\}")
 
 
 def leaves(tree: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
@@ -90,6 +90,9 @@ def kept_references(written: dict[str, Any], resolved: dict[str, Any]) -> dict[P
     """Where a value comes from the environment or from a secret, what to store in its place."""
     texts = {place: text for place, text in leaves(written) if is_reference(text)}
     read = {str(at(resolved, place)): text for place, text in texts.items() if "oc.env" in text}
+    for place, text in texts.items():
+        for name in re.findall(r"oc\.env:\s*(\w+)", text) if "options" in place else ():
+            note_variable(name)
     safe = dict(leaves(without_secrets(resolved)))
     secrets = [str(value) for place, value in leaves(resolved) if safe[place] == BLANK]
     kept = {}

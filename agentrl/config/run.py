@@ -3,6 +3,7 @@
 from typing import Annotated, Literal, Self
 
 from pydantic import (
+    BeforeValidator,
     Field,
     NonNegativeInt,
     PositiveInt,
@@ -27,7 +28,7 @@ class RunConfig(Section):
     """Decides the training tasks, their order and their sampling, but nothing in evaluation."""
     fork_from: Text | None = None
     """Another run's folder, or a checkpoint in it, to go on from under this recipe."""
-    accept: list[Text] = []
+    accept: Annotated[list[Text], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] = []
     """Keys whose changed value or file a resumed run is to take. It is not stored."""
     save_every: PositiveInt = 10
     """Steps between checkpoints. The last step is always saved."""

@@ -146,6 +146,10 @@ class TrainerConfig(Section):
 class SftConfig(Section):
     chats: Text | None = None
     """A file, folder, glob or data set of chats. Without one, the environment's teacher plays."""
+    columns: dict[Text, Text] = {}
+    """Fields of a chat that have other names, as in `{prompt: query, completion: meta.gold}`."""
+    skip_unusable: bool = False
+    """Leave out and count the chats that are malformed or too long, rather than refuse them."""
     ignore: list[Text] = []
     """Fields of the chats and their messages to pass over, where they would be refused."""
     skill: Share | None = None
@@ -157,6 +161,6 @@ class SftConfig(Section):
     def _one_source(self) -> Self:
         if self.chats is not None and self.skill is not None:
             raise ValueError("skill is the teacher's, and no teacher plays when chats is set")
-        if self.ignore and self.chats is None:
-            raise ValueError("ignore needs chats")
+        if self.chats is None and (self.ignore or self.columns or self.skip_unusable):
+            raise ValueError("columns, ignore and skip_unusable need chats")
         return self

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import os
 import random
 import re
 import time
@@ -18,7 +19,10 @@ from agentrl.textfiles import valid_unicode
 MAX_REPLY_BYTES = 2**26
 _RETRIES = 3
 _MAY_BE_REFUSED = re.compile(r"\b(max_tokens|temperature|top_p|seed)\b")
-_UNSUPPORTED = re.compile(r"unsupported|not support", re.IGNORECASE)
+_UNSUPPORTED = re.compile(
+    r"unsupported|not (support|permit|allow)|unknown|unrecognized|extra_forbidden|deprecated|both",
+    re.IGNORECASE,
+)
 _log = logging.getLogger(__name__)
 
 
@@ -74,6 +78,10 @@ class Endpoint:
                 return float(score)
         raise EndpointError(redacted(f"{self.url} gave no single score: {str(answer)[:200]}"))
 
+    @property
+    def _key(self) -> str:
+        return (self.api_key or "").strip()  # a file of variables from Windows leaves a \r
+
     async def _post(self, route: str, body: dict[str, Any]) -> Any:
         import openai  # slow to import, and most runs have no endpoint
 
@@ -86,7 +94,8 @@ class Endpoint:
                 return json.loads(text)
             except openai.APIStatusError as error:
                 problem = f"status {error.status_code}, {error.response.text[:2000]}"
-                if error.status_code == 400 and self._learns_from(problem, sent):
+                problem += ". The URL usually ends in /v1" * (error.status_code == 404)
+                if error.status_code in (400, 422) and self._learns_from(problem, sent):
                     continue
                 # The client's few retries do not outlast a queue of hundreds of episodes.
                 is_moving = time.monotonic() - max(started, learnt.last_answer) < self.timeout
@@ -97,8 +106,8 @@ class Endpoint:
                 cause = error.__cause__ or error
                 problem = f"{type(error).__name__} {cause}"
                 break
-        if self.api_key:  # some servers quote it back
-            problem = problem.replace(self.api_key, BLANK)
+        if self._key:  # some servers quote it back
+            problem = problem.replace(self._key, BLANK)
         raise EndpointError(redacted(f"{self.url} failed: {problem}")[:600])
 
     async def _send(self, route: str, body: dict[str, Any]) -> str:
@@ -107,11 +116,13 @@ class Endpoint:
         url = urlsplit(self.url)
         path = url.path.rstrip("/").removesuffix("/v1" if route == "pooling" else "")
         # The client would add the key and the account in $OPENAI_..., which are for OpenAI alone.
-        unsent = ["OpenAI-Organization", "OpenAI-Project", *["Authorization"] * (not self.api_key)]
+        unsent = ["OpenAI-Organization", "OpenAI-Project", *["Authorization"] * (not self._key)]
+        extra = re.findall(r"(?m)^\s*([\w-]+)\s*:", os.environ.get("OPENAI_CUSTOM_HEADERS", ""))
+        unsent += [name for name in extra if name.lower() != "authorization"]
         hooks = {"response": [_limit_size]}
         async with openai.AsyncOpenAI(
             base_url=url._replace(path=path, query="").geturl(),
-            api_key=self.api_key or "none",
+            api_key=self._key or "none",
             default_query=dict(parse_qsl(url.query)),
             timeout=self.timeout,
             max_retries=_RETRIES,
@@ -125,6 +136,7 @@ class Endpoint:
         names = [name for name in _MAY_BE_REFUSED.findall(refusal) if name in sent]
         if not (names and _UNSUPPORTED.search(refusal)):
             return False
+        names.sort(key=lambda name: name != "top_p")  # where it takes only one of the two
         refused = _learnt(self.url, self.model).refused
         if names[0] not in refused and names[0] != "max_tokens":
             _log.warning("%s refuses %s, so its own setting applies.", self.model, names[0])
@@ -142,8 +154,9 @@ def _with_text(message: dict[str, Any]) -> dict[str, Any]:
     """Its content may come in parts, or as a refusal."""
     content = message.get("content") or message.get("refusal")
     if isinstance(content, list):
-        parts = (part if isinstance(part, dict) else {"text": part} for part in content)
-        content = "".join(str(part.get("text") or part.get("refusal") or "") for part in parts)
+        parts = [part if isinstance(part, dict) else {"text": part} for part in content]
+        said = (part for part in parts if part.get("type") not in ("reasoning", "thinking"))
+        content = "".join(str(part.get("text") or part.get("refusal") or "") for part in said)
     return message if content is None else message | {"content": valid_unicode(str(content))}
 
 

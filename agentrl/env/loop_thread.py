@@ -1,7 +1,9 @@
 """Event loops and threads that users' code cannot keep a run from leaving."""
 
 import asyncio
+import sys
 import threading
+import traceback
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -39,11 +41,18 @@ class LoopThread:
     def __init__(self, name: str) -> None:
         self._loop = new_loop()
         self._stopped = asyncio.Event()
-        threading.Thread(target=self._run, name=name, daemon=True).start()
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self._thread.start()
 
     def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         """Cancelling the future cancels the work."""
         return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def stack(self) -> list[tuple[str, int]]:
+        """The files and lines that it is in, the innermost last."""
+        frame = sys._current_frames().get(self._thread.ident or 0)
+        stack = traceback.walk_stack(frame) if frame else ()
+        return [(each.f_code.co_filename, line) for each, line in stack][::-1]
 
     def stop(self) -> None:
         """Cancel what is left, and end the thread. It does not wait."""

@@ -12,7 +12,7 @@ from agentrl.episode import Action, Message, Observation, ToolCall
 from agentrl.redaction import for_the_model
 from agentrl.textfiles import plain_number, valid_unicode
 
-_MAX_OBSERVATION = 2**24
+_MAX_OBSERVATION, _MAX_MESSAGES = 2**24, 10_000
 _HOLD_VALUES = ("default", "const")
 
 
@@ -133,7 +133,7 @@ def _tool_call(value: Any) -> ToolCall:
     fields = vars(value) if isinstance(value, ToolCall) else value
     with suppress(AttributeError, KeyError, TypeError, ValueError, RecursionError):
         function = fields.get("function", fields)
-        arguments = function.get("arguments", {})
+        arguments = function.get("arguments") or {}
         text = arguments if isinstance(arguments, str) else _as_json(arguments)
         if isinstance(arguments := json.loads(valid_unicode(text)), dict):
             return ToolCall(str(fields.get("id", "")), valid_unicode(function["name"]), arguments)
@@ -170,6 +170,8 @@ def _observation(value: object) -> Observation:
     _refuse_images(value)
     if not isinstance(value, str | list | tuple):
         raise ContractError("an observation must be text or a list of messages", value)
+    if not isinstance(value, str) and len(value) > _MAX_MESSAGES:
+        raise ContractError(f"an observation has at most {_MAX_MESSAGES:,} messages", len(value))
     said = _shown(value) if isinstance(value, str) else [as_message(each) for each in value]
     size = len(said) if isinstance(said, str) else sum(len(each.content) for each in said)
     if size > _MAX_OBSERVATION:

@@ -205,11 +205,7 @@ def _past_a_limit(row: TaskRow) -> str | None:
 
 def _with_usual_names(row: TaskRow, columns: Mapping[str, str], place: str) -> TaskRow:
     """The row's own columns stay, except that GSM8K's worked answer moves to `solution`."""
-    added = {}
-    for name, column in columns.items():
-        if (value := _column(row, column)) is _ABSENT:
-            raise InputError(f"{place}: no column '{column}'. {suggest(column, row)}")
-        added[name] = value
+    added = {name: column_of(row, column, place) for name, column in columns.items()}
     for name, candidates in _KNOWN_COLUMNS.items():
         if name not in added and row.get(name) is None:
             found = (_column(row, candidate) for candidate in candidates)
@@ -223,6 +219,12 @@ def _with_usual_names(row: TaskRow, columns: Mapping[str, str], place: str) -> T
         added["answer"] = last_line[1]
         added["solution"] = row.get("solution", answer)
     return row | added
+
+
+def column_of(row: TaskRow, dotted: str, place: str) -> Any:
+    if (value := _column(row, dotted)) is _ABSENT:
+        raise InputError(f"{place}: no column '{dotted}'. {suggest(dotted, row)}")
+    return value
 
 
 def _column(row: TaskRow, dotted: str) -> Any:

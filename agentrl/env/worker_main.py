@@ -54,6 +54,7 @@ def users_place(frames: list[tuple[str, int]]) -> str:
     called = frames[max((n for n, f in enumerate(frames) if f[0].startswith(watch)), default=0) :]
     foreign = [frame for frame in called if not frame[0].startswith((ours, "<frozen"))]
     written = [f for f in foreign if not f[0].startswith(_STDLIB) and "-packages" not in f[0]]
+    foreign = [f for f in foreign if "-packages" in f[0]]
     installed = [f for f in foreign if Path(f[0]).parent == Path(foreign[0][0]).parent]
     if not (chosen := written or installed):
         return ""

@@ -22,6 +22,10 @@ def write_best_chats(run: SavedRun, target: Path, share: float, steps: range | N
     """Returns what it wrote, and what it left out."""
     if os.path.lexists(target := target.expanduser()):
         raise InputError(f"--to: {target} exists already. Delete it, or name another file.")
+    if target.suffix not in (".jsonl", ".ndjson"):
+        raise InputError(
+            f"--to: chats are written as JSON Lines. Name a .jsonl file, not {target}."
+        )
     counts, written = Counter[str](), set[str]()
     with atomic.replacing(target) as partial, partial.open("w", encoding="utf-8") as file:
         for episode in _best(run.played(steps), share):

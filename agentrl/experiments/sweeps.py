@@ -134,10 +134,17 @@ async def _check(source: str, cells: Sequence[_Cell]) -> None:
     """So that a mistake in the last run shows now, and not after the others have trained."""
     from agentrl.trainer.losses import PolicyLoss  # torch is slow to import
 
+    kept: dict[str, dict[str, Any]] = {}  # by the cells' settings
     for cell in cells:
         recipe = load_recipe(source, cell.overrides)
         PolicyLoss(recipe.loss)
         local_folder(recipe.model.path)
         with closing(await make_setup("train", recipe, cell.folder.name)) as setup:
             # Runs that were tuned on their way could not be compared with new ones.
-            find_start(setup, RunFolder(setup.directory), may_tune=False)
+            start = find_start(setup, RunFolder(setup.directory), may_tune=False)
+        if start.is_own:
+            kept[json.dumps(cell.settings)] = start.kept
+    for cell in cells:  # new runs get the schedule and the loss that the earlier ones keep
+        own = kept.get(json.dumps(cell.settings), next(iter(kept.values()), {}))
+        if not RunFolder(cell.folder).checkpoints.steps():
+            cell.overrides.update({key: own[key] for key in own if key not in cell.settings})

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,11 @@ from typing import Any
 from agentrl.config.training import ModelConfig, SftConfig
 from agentrl.digests import digest_of
 from agentrl.env.outcomes import ContractError
-from agentrl.env.task_files import TaskTable
+from agentrl.env.task_files import TaskTable, column_of
 from agentrl.env.task_formats import Rows, given_rows, open_tasks, unnamed_test_files
 from agentrl.errors import InputError
 from agentrl.objects import is_object_name
-from agentrl.rollout.chat_rows import Chat, chat_of, may_change_training
+from agentrl.rollout.chat_rows import Chat, chat_of
 from agentrl.textfiles import read_json_lines
 
 _HEADER = ("messages", "conversations", "instruction", "output", "prompt", "completion", "response")
@@ -49,34 +49,59 @@ class Chats:
 
 def read_chats(config: SftConfig, model: ModelConfig, is_new: bool) -> Chats:
     """A run that has begun is refused no field that it had."""
-    chats, digests, unused = dict[tuple[str, int], Chat](), list[str](), dict[str, None]()
+    chats, digests, bad_rows = dict[tuple[str, int], Chat](), list[str](), list[str]()
     ignored, objections = {name.lower() for name in config.ignore}, list[str]()
+    unused, doubtful = dict[str, None](), dict[str, str]()
     files = list(_files(str(config.chats), objections))
     objections += unnamed_test_files(str(config.chats), [file for file, _ in files], "sft.chats")
     for file, rows in files:
-        for line, row in rows:
-            if Path(file).suffix.lower() not in _TEXT_FORMATS and not is_object_name(file):
-                row = _without_padding(row)
+        is_padded = Path(file).suffix.lower() not in _TEXT_FORMATS and not is_object_name(file)
+        for line, given in rows:
+            place = f"{file}, line {line}"
+            digests.append(digest_of([json.dumps(given, default=str)]))
+            row = _renamed(_without_padding(given) if is_padded else given, config.columns, place)
+            if row.get("chat_template_kwargs") == model.template_options:
+                row = row | {"chat_template_kwargs": None}
             try:
-                chats[file, line], unread = chat_of(row, ignored)
+                chats[file, line], left = chat_of(row, ignored)
             except ContractError as error:
-                raise InputError(f"{file}, line {line}: {error}.") from error
-            digests.append(digest_of([json.dumps(row, default=str)]))
-            if unread.get("chat_template_kwargs") == model.template_options:
-                del unread["chat_template_kwargs"]
-            for name in filter(may_change_training, unread.keys() - unused.keys()):
-                objections.append(
-                    f"{file}, line {line}: the field '{name}' may be meant to change training, "
-                    f"and would not. If it is not, add it to sft.ignore."
-                )
-            unused |= dict.fromkeys(unread)
+                bad_rows.append(f"{place}: {error}.")
+                continue
+            unused |= dict.fromkeys(left)
+            doubtful = {name: place for name in left if left[name]} | doubtful
+    report_unusable(bad_rows, config.skip_unusable and bool(chats))
+    if doubtful:
+        names = ", ".join(f"'{name}'" for name in list(doubtful)[:20])
+        objections.append(
+            f"{next(iter(doubtful.values()))}: the field {names} may be meant to change training, "
+            "and would not. Use it in sft.columns, or list it in sft.ignore."
+        )
     if is_new and objections:
         raise InputError(objections[0])
-    if not any(any(chat.weights) for chat in chats.values()):
-        raise InputError(f"{config.chats} has no assistant message to train on.")
+    replies = (
+        pair for chat in chats.values() for pair in zip(chat.messages, chat.weights, strict=True)
+    )
+    if not any(weight and message.text.strip() for message, weight in replies):
+        raise InputError(
+            f"{config.chats} has no reply to train on: each is blank, or has weight 0."
+        )
     if unused:
         _log.warning("sft.chats: these fields are not used: %s.", ", ".join(list(unused)[:20]))
     return Chats(chats, digest_of(digests))
+
+
+def report_unusable(problems: list[str], may_skip: bool) -> None:
+    listed = "\n".join(problems[:3])
+    if problems and not may_skip:
+        advice = "Mend them, or set sft.skip_unusable=true."
+        raise InputError(f"{listed}\n{len(problems)} of the chats cannot be used. {advice}")
+    if problems:
+        _log.warning("%d chats are left out:\n%s", len(problems), listed)
+
+
+def _renamed(row: dict[str, Any], columns: Mapping[str, str], place: str) -> dict[str, Any]:
+    named = {name: column_of(row, column, place) for name, column in columns.items()}
+    return {name: value for name, value in row.items() if name not in columns.values()} | named
 
 
 def _files(place: str, objections: list[str]) -> Iterator[tuple[str, Rows]]:

@@ -1,7 +1,5 @@
 """A row of an SFT file as a chat: OpenAI's form, ShareGPT, Alpaca, or prompt and completion."""
 
-import json
-import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -9,29 +7,13 @@ from typing import Any
 
 from agentrl.env.outcomes import ContractError, as_message, as_schemas
 from agentrl.episode import Message
-from agentrl.rollout.reply_format import THINK_TAGS
-from agentrl.textfiles import valid_unicode
+from agentrl.rollout.chat_fields import Fields, decoded, may_change_training
+from agentrl.rollout.chat_messages import REASONING, in_order_of_calls, messages_of
 
-_ROLES = {
-    "human": "user",
-    "gpt": "assistant",
-    "chatgpt": "assistant",
-    "bot": "assistant",
-    "model": "assistant",
-    "function_call": "assistant",
-    "developer": "system",
-    "observation": "tool",
-    "function": "tool",
-    "function_response": "tool",
-    "ipython": "tool",
-}
-_WEIGHTS = ("weight", "loss", "train", "training", "step_loss_mask", "loss_mask", "loss_weight")
-_REASONING = ("reasoning_content", "reasoning", "thinking")
-_MAY_MATTER = re.compile(
-    r"loss|train|mask|weight|label|reason|think|thought|cot\b|tool|function|image|audio|video|system"
-    r"|prefix|channel|chosen|rejected|template|document|context|history|input"
-)
-_NEVER_MATTER = ("finish_reason", "stop_reason", "parallel_tool_calls")
+_LISTS = ("messages", "conversations", "conversation")
+_PROMPTS = ("instruction", "prompt", "question", "problem", "query", "input")
+_COMPLETIONS = ("output", "completion", "response", "solution", "answer")
+_MORE_TEXT = ("choices", "options", "rationale", "explanation", "passage")
 
 
 @dataclass(frozen=True)
@@ -49,49 +31,29 @@ class Chat:
         return bool(self.tools) or any(message.tool_calls for message in self.messages)
 
 
-class _Fields:
-    """Remembers which were read, since none may be dropped in silence."""
-
-    def __init__(self, given: Mapping[str, Any], ignored: Collection[str]) -> None:
-        plain = {str(name).strip().lower(): value for name, value in given.items()}
-        self.left = {k: v for k, v in plain.items() if v is not None and k not in ignored}
-
-    def take(self, *names: str) -> Any:
-        """The first that is there. One that says the same again goes with it."""
-        value = next((self.left[name] for name in names if name in self.left), None)
-        self.left = {k: v for k, v in self.left.items() if not (k in names and v == value)}
-        return value
-
-    def weight(self) -> float:
-        total = 1.0
-        for name in (name for name in _WEIGHTS if name in self.left):
-            value = _decoded(self.left.pop(name))
-            if not isinstance(value, int | float) or not 0 <= value < float("inf"):
-                raise ContractError(f"{name} must be true, false or a number from 0 up", value)
-            total *= value
-        return total
-
-    def unread(self) -> list[str]:
-        return [name for name, value in self.left.items() if value not in ("", [], {})]
-
-
-def may_change_training(name: str) -> bool:
-    return name not in _NEVER_MATTER and bool(_MAY_MATTER.search(name))
-
-
-def chat_of(row: dict[str, Any], ignored: Collection[str]) -> tuple[Chat, dict[str, Any]]:
-    """Also the fields, of the row or of its messages, that it has no use for."""
-    fields, unread = _Fields(row, ignored), dict[str, Any]()
+def chat_of(row: dict[str, Any], ignored: Collection[str]) -> tuple[Chat, dict[str, bool]]:
+    """Also the fields that it has no use for, each with whether that may be a loss."""
+    fields, unused = Fields(row, ignored), dict[str, bool]()
+    is_listed = not fields.left.keys().isdisjoint(_LISTS)
+    tools, given = _tools(fields), list(_given_messages(fields, list(row)))
+    if not all(isinstance(message, Mapping) for message, _ in given):
+        raise ContractError("a message must have a role and a content", given)
+    if given and "<tools>" in str(given[0][0]):  # its system message presents them already
+        tools = []
     messages, weights = list[Message](), list[float]()
-    for given, is_trained in _given_messages(fields):
-        if not isinstance(given, Mapping):
-            raise ContractError("a message must have a role and a content", given)
-        own = _Fields(given, ignored)
-        messages.append(_message(own))
-        weights.append(own.weight() * is_trained * (messages[-1].role == "assistant"))
-        unread |= {name: own.left[name] for name in own.unread()}
-    if system := fields.take("system", "system_prompt"):
-        head = as_message({"role": "system", "content": system})
+    for message, usual_weight in given:
+        said = list(messages_of(own := Fields(message, ignored), parses_calls=bool(tools)))
+        is_reply, weight = said[0].role == "assistant", own.weight()
+        messages += said
+        weights += [is_reply * (usual_weight if weight is None else weight)] * len(said)
+        for name, value in own.unread().items():  # such as `ignore: true`
+            unused[name] = may_change_training(name) or (is_reply and isinstance(value, bool))
+        if not is_reply and (message.get("train") is True or message.get("loss") is True):
+            unused["train, on what is no reply"] = "train" not in ignored
+    if isinstance(fields.left.get("system", ""), str) and (
+        text := fields.take("system", "system_prompt")
+    ):
+        head = as_message({"role": "system", "content": text})
         if not messages or messages[0].role != "system":
             messages, weights = [head, *messages], [0, *weights]
         elif head.content != messages[0].content:
@@ -99,81 +61,63 @@ def chat_of(row: dict[str, Any], ignored: Collection[str]) -> tuple[Chat, dict[s
     roles, scale = [message.role for message in messages], fields.weight()
     if "assistant" not in roles or roles[0] == "assistant":
         raise ContractError("a chat needs a prompt and then an assistant message", roles)
-    tools = as_schemas("tools", _decoded(fields.take("tools", "functions") or []))
-    tools = [t if "function" in t else {"type": "function", "function": t} for t in tools]
-    task = fields.take("task") if isinstance(row.get("task"), dict) else row
-    chat = Chat(messages, [scale * weight for weight in weights], tools, task)
-    return chat, unread | {name: fields.left[name] for name in fields.unread()}
+    task = fields.take("task") if isinstance(fields.left.get("task"), dict) else row
+    # Beside whole messages, these repeat them. A worked solution has its answer.
+    may_lack = (*_PROMPTS, *_COMPLETIONS[:-1], *_MORE_TEXT) * (not is_listed or roles[-1] == "user")
+    unused |= {name: may_change_training(name) or name in may_lack for name in fields.unread()}
+    weights = weights if scale is None else [scale * weight for weight in weights]
+    return Chat(in_order_of_calls(messages), weights, tools, task), unused
 
 
-def _given_messages(fields: _Fields) -> Iterator[tuple[Any, bool]]:
-    """Each with whether it may be trained."""
-    if (listed := fields.take("messages", "conversations", "conversation")) is not None:
-        if not isinstance(listed := _decoded(listed), list):
+def _tools(fields: Fields) -> list[dict[str, Any]]:
+    """A field that holds no schemas stays unread."""
+    for name in (name for name in ("tools", "functions") if name in fields.left):
+        with suppress(ContractError):
+            tools = as_schemas(name, decoded(fields.left[name]))
+            del fields.left[name]
+            return [t if "function" in t else {"type": "function", "function": t} for t in tools]
+    return []
+
+
+def _given_messages(fields: Fields, names: list[str]) -> Iterator[tuple[Any, float]]:
+    """Each with its weight, unless it states one."""
+    if (listed := fields.take(*_LISTS)) is not None:
+        if not isinstance(listed := decoded(listed), list):
             raise ContractError("messages must be a list", listed)
-        yield from ((message, True) for message in listed)
+        yield from ((message, 1) for message in listed)
         return
-    prompt = fields.take("instruction", "prompt", "question", "problem", "input")
-    completion = fields.take("output", "completion", "response", "answer")
+    prompt, completion = fields.take(*_PROMPTS), fields.take(*_COMPLETIONS)
     if prompt is None or completion is None:
         raise ContractError(
-            "a chat needs messages, conversations, instruction and output, or prompt and "
-            "completion",
-            list(fields.left),
+            "a chat needs messages, conversations, or a prompt and a completion. Name those among "
+            f"{', '.join(names)[:300]} in sft.columns",
+            prompt or completion,
         )
-    for pair in _decoded(fields.take("history") or []):
+    for pair in decoded(fields.take("history") or []):
         if not (isinstance(pair, list) and len(pair) == 2):
             raise ContractError("history must be a list of [instruction, output]", pair)
-        yield from ((_said(*each), True) for each in zip(("user", "assistant"), pair, strict=True))
-    if isinstance(prompt, list):
-        yield from ((message, False) for message in prompt)
+        yield from ((_said("user", pair[0]), 0), (_said("assistant", pair[1]), 1))
+    if isinstance(prompt := _listed(prompt), list):
+        yield from ((message, 0) for message in prompt)
     else:
         more = fields.take("input", "context")
-        yield _said("user", f"{prompt}\n{more}" if more not in (None, "") else prompt), False
-    if isinstance(completion, list):
-        yield from ((message, True) for message in completion)
-    else:
-        yield _said("assistant", completion) | {"reasoning": fields.take(*_REASONING)}, True
+        yield _said("user", f"{prompt}\n{more}" if more not in (None, "") else prompt), 0
+    if isinstance(completion := _listed(completion), list):
+        yield from ((message, 1) for message in completion)
+        return
+    # A single word is a switch, as in `reasoning: on`.
+    thoughts = [name for name in REASONING if not str(fields.left.get(name, "no")).isalpha()]
+    yield _said("assistant", completion) | {"reasoning": fields.take(*thoughts)}, 1
+
+
+def _listed(value: Any) -> Any:
+    """Messages, where a cell holds them as text."""
+    found = decoded(value) if isinstance(value, str) and value.startswith("[{") else None
+    are_messages = isinstance(found, list) and all(
+        "role" in each for each in found if isinstance(each, dict)
+    )
+    return found if are_messages else value
 
 
 def _said(role: str, content: Any) -> dict[str, Any]:
-    return {"role": role, "content": str(content) if type(content) in (int, float) else content}
-
-
-def _message(fields: _Fields) -> Message:
-    given = str(fields.take("role", "from")).lower()
-    role, content = _ROLES.get(given, given), fields.take("content", "value", "refusal")
-    calls = _decoded(fields.take("tool_calls", "function_call") or [])
-    reasoning = fields.take(*_REASONING) if role == "assistant" else None
-    if isinstance(content, list) and all(_is_text(part) for part in content):
-        content = "\n".join(part["text"] for part in content)
-    if given == "function_call":  # ShareGPT's
-        written = THINK_TAGS.parse(str(content))
-        calls, content, reasoning = _decoded(written.answer), "", THINK_TAGS.reasoning(written)
-    if role == "tool":
-        fields.take("name", "tool_name")  # its call has that
-        content = json.dumps(content, ensure_ascii=False) if isinstance(content, dict) else content
-    if not isinstance(reasoning, str | None):
-        raise ContractError("a message's reasoning must be text", reasoning)
-    message = as_message(
-        {
-            "role": role,
-            "content": "" if content is None and reasoning else _said(role, content)["content"],
-            "tool_calls": calls if isinstance(calls, list) else [calls],
-            "tool_call_id": fields.take("tool_call_id"),
-        }
-    )
-    return replace(message, content=valid_unicode(THINK_TAGS.render(message.content, reasoning)))
-
-
-def _is_text(part: Any) -> bool:
-    has_text = isinstance(part, dict) and isinstance(part.get("text"), str)
-    return has_text and part.get("type", "text") in ("text", "input_text", "output_text")
-
-
-def _decoded(value: Any) -> Any:
-    """A CSV's cell, and many data sets' column, holds JSON as text."""
-    if isinstance(value, str):
-        with suppress(ValueError, RecursionError):
-            return json.loads(value.lower() if len(value) < 6 else value)
-    return value
+    return {"role": role, "content": content}

@@ -7,10 +7,19 @@ from typing import Any
 from agentrl.engines.protocol import Completion
 from agentrl.env.outcomes import ContractError, as_message
 from agentrl.env.tasks import Task
-from agentrl.episode import Action, Episode, EpisodeError, Message, Observation, ToolCall, Turn
+from agentrl.episode import (
+    Action,
+    Ending,
+    Episode,
+    EpisodeError,
+    Message,
+    Observation,
+    ToolCall,
+    Turn,
+)
 from agentrl.errors import InputError
 from agentrl.rollout.agent import Agent, AgentFactory
-from agentrl.rollout.chat_files import Chats
+from agentrl.rollout.chat_files import Chats, report_unusable
 from agentrl.rollout.chat_format import ChatFormat
 from agentrl.rollout.chat_rows import Chat
 from agentrl.rollout.conversations import Move, action_for
@@ -24,12 +33,24 @@ class WrittenChats:
     """Plays a task by writing out the chat on its line."""
 
     def __init__(
-        self, chats: Chats, format: ChatFormat, make_agent: AgentFactory, max_context: int
+        self,
+        chats: Chats,
+        format: ChatFormat,
+        make_agent: AgentFactory,
+        max_context: int,
+        may_skip: bool,
     ) -> None:
         self._chats, self._files, self._limit = chats.by_place, chats.files, max_context
         self._format, self._make_agent = format, make_agent
+        self._unusable: dict[tuple[str, int], str] = {}
         for place in self._chats:  # so that a bad chat stops the run now, not hours in
-            self._turns(*place)
+            try:
+                self._turns(*place)
+            except InputError as error:
+                self._unusable[place] = str(error)
+        report_unusable(
+            list(self._unusable.values()), may_skip and len(self._unusable) < len(chats)
+        )
 
     async def play(self, task: Task, index: int, step: int) -> Episode:
         assert task.row is not None
@@ -42,7 +63,9 @@ class WrittenChats:
             step=step,
             group=task.number,
             tools=self._chats[place].tools,
-            turns=self._turns(*place),
+            turns=[] if place in self._unusable else self._turns(*place),
+            ending=Ending.AGENT_ERROR if place in self._unusable else Ending.TERMINATED,
+            error=self._unusable.get(place),
         )
 
     def _turns(self, file: str, line: int) -> list[Turn]:

@@ -42,7 +42,9 @@ def export_checkpoint(
     run: Path, target: Path | None, adapter: bool, bf16: bool, step: int | None = None
 ) -> Path:
     """By default the last whole one. In this process and on the CPU, whatever ranks wrote it."""
-    folder = RunFolder(run.expanduser())
+    folder = RunFolder(run := run.expanduser())
+    if (run / "checkpoint.json").is_file() and run.name.isdecimal():
+        folder, step = RunFolder(run.parent.parent), int(run.name)
     if not (folder.marker.is_file() and folder.checkpoints.steps()):
         raise InputError(f"{run} is not a run folder with a checkpoint.")
     base_digest, lora = (
@@ -51,7 +53,13 @@ def export_checkpoint(
     )
     if adapter and (lora is None or bf16):
         raise InputError("--adapter needs a run with trainer.lora, and is always fp32.")
-    files = open_model(base := _base_model(folder))
+    base = _base_model(folder)
+    if lora is None and folder.model.is_dir() and not (Path(base.path).expanduser().is_dir()):
+        # All but the weights is the same there, and the base may be gone or far away.
+        base = ModelConfig(
+            path=str(folder.model.absolute()), template_options=base.template_options
+        )
+    files = open_model(base)
     model = Decoder(files, Build(2, lora=lora))
     progress = _load_trained(model, folder, step)
     if lora is not None and base_digest is None:

@@ -1,14 +1,14 @@
 """What a run is made from, by the recipe key that names it: files, and hashes of their content."""
 
-import inspect
 import os
+import re
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import lru_cache, partial
+from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
-from types import CodeType
 from typing import Any
 
 from agentrl.advantages.estimators import ESTIMATORS
@@ -22,9 +22,10 @@ from agentrl.model.hub import local_folder, locate_model, model_files
 from agentrl.objects import is_object_name
 from agentrl.plugins import is_shipped, load_plugin
 from agentrl.redaction import without_secrets
+from agentrl.rollout.prompts import PROMPT_FILES
 from agentrl.run.setup import RunSetup
-from agentrl.sources import local_sources
-from agentrl.store.recipe_changes import is_housekeeping, names_a_place
+from agentrl.sources import code_of, local_sources
+from agentrl.store.recipe_changes import is_housekeeping
 from agentrl.textfiles import read_text
 
 _GROUPS = {
@@ -32,42 +33,87 @@ _GROUPS = {
     "advantage.estimator": "agentrl.estimators",
     "loss.policy": "agentrl.losses",
 }
-_NEVER_OUTPUTS = (".py", ".jinja", ".jinja2", ".j2", ".md")
-_NAMED_IN_CODE = (".jinja", ".jinja2", ".j2", ".md", ".txt", ".json", ".jsonl", ".csv", ".tsv")
+_SHIPPED: dict[str, Collection[str]] = {
+    "advantage.estimator": ESTIMATORS,
+    "loss.policy": BUILT_IN_CLIPS,
+}
+_PROMPTS = (".jinja", ".jinja2", ".j2")
+_NAMED_IN_CODE = (*_PROMPTS, ".txt", ".json", ".jsonl", ".csv", ".tsv")
 
 
 @dataclass(frozen=True)
 class Inputs:
-    digests: dict[str, str]
-    paths: dict[str, list[Path]]
-    maybe_outputs: dict[str, tuple[Path, object]]
+    since_ns: int
+    """A file that is newer was written by the run's plugins, as they loaded."""
+    outputs: list[str]
+    digests: dict[str, str] = field(default_factory=dict)
+    paths: dict[str, list[Path]] = field(default_factory=dict)
+    maybe_outputs: dict[str, tuple[Path, object]] = field(default_factory=dict)
     """Files that an option or a plugin names, which may be its log or cache, as they were."""
 
     def changed_files(self) -> dict[str, Path]:
-        found = self.maybe_outputs.items()
-        return {key: path for key, (path, before) in found if _stamp(path) != before}
+        touched = (
+            (key, path)
+            for key, (path, before) in self.maybe_outputs.items()
+            if _stamp(path) != before and key not in self.outputs and path.is_file()
+        )
+        return {key: path for key, path in touched if file_digest(path) != self.digests.get(key)}
+
+    def add_plugin(self, key: str, plugin: Any, name: str) -> None:
+        if plugin is None:
+            return
+        if not isinstance(plugin, Path):
+            self.digests[key] = digest_of(code_of(plugin))
+            return
+        sources = local_sources(plugin)
+        self.digests[key] = digest_of([name, *sorted(each.code for each in sources.values())])
+        self.paths[key] = list(sources)
+        prompts = {Path(each).name for each in PROMPT_FILES}
+        for file, text in ((f, text) for f, source in sources.items() for text in source.strings):
+            if text.endswith(_NAMED_IN_CODE) or text.rpartition("/")[2] in prompts:
+                self.add_file(f"{key}:{text}", text)
+                self.add_file(f"{key}:{text}", str(file.parent / text))
+
+    def add_file(self, key: str, name: str) -> None:
+        source, _, attribute = name.rpartition(":")
+        is_code = source.endswith(".py")
+        path = Path(os.path.expanduser(source if is_code else name)).absolute()  # noqa: PTH111
+        if key in self.outputs or "\n" in name:
+            return
+        if not os.path.isfile(path):  # noqa: PTH113 (Path raises on text that is no file's name)
+            if path.suffix and key not in self.digests:
+                self.maybe_outputs[key] = path, None
+        elif is_code:
+            self.add_plugin(key, path, attribute)
+        elif path.suffix in _PROMPTS or name in PROMPT_FILES:
+            self.digests[key], self.paths[key] = digest_of([read_text(path)]), [path]
+        elif path.stat().st_mtime_ns in range(self.since_ns, time.time_ns()):
+            self.maybe_outputs[key] = path, None
+        else:
+            self.digests[key], self.maybe_outputs[key] = file_digest(path), (path, _stamp(path))
 
 
 def find_inputs(setup: RunSetup, outputs: list[str]) -> Inputs:
-    inputs, tree = Inputs(dict(setup.row_digests), {}, {}), setup.recipe.model_dump()
+    inputs, tree = Inputs(setup.began_ns, list(outputs)), setup.recipe.model_dump()
+    inputs.digests.update(setup.row_digests)
     for place, value in leaves(tree):
         key = ".".join(map(str, place))
-        whole_key = key.rpartition(".")[0] if isinstance(place[-1], int) else key
-        if not isinstance(value, str) or key in outputs:
+        if not isinstance(value, str):
             continue
-        if outside_mix(whole_key) in ROWS_KEYS:
+        if outside_mix(whole_key := re.sub(r"\.\d+$", "", key)) in ROWS_KEYS:
             inputs.paths.setdefault(whole_key, []).append(Path(value).expanduser())
         elif outside_mix(key) in CODE_KEYS:
-            _add_plugin(inputs, key, _plugin(setup, key, value), outputs)
+            inputs.add_plugin(key, _plugin(setup, key, value), value.rpartition(":")[2])
         elif "options" in place or outside_mix(key) in ("judge.prompt", "model.chat_template"):
-            _add_named_file(inputs, key, value.rpartition(":")[0] if ".py:" in value else value)
+            inputs.add_file(key, value)
     with suppress(InputError):  # loading it says what is wrong, and a finished run needs none
         inputs.paths["model.path"] = list(filter(None, [local_folder(setup.recipe.model.path)]))
         inputs.digests["model.path"] = model_digest(locate_model(setup.recipe.model))
     safe = without_secrets(tree)
     for place in setup.recipe.references:
         key, value = ".".join(map(str, place)), at(tree, place)
-        if not (is_housekeeping(key) or names_a_place(key)) and at(safe, place) == value:
+        is_hashed = outside_mix(key).startswith(("model.path", "model.revision", *ROWS_KEYS))
+        if not (is_housekeeping(key) or is_hashed) and at(safe, place) == value:
             # Too short to give away a secret that has no secret's name.
             inputs.digests.setdefault(key, digest_of([str(value)])[:4])
     return inputs
@@ -92,12 +138,12 @@ def _plugin(setup: RunSetup, key: str, name: str) -> Any:
     """Its file, or the object itself where that has none of its own. None for a shipped one."""
     kind, member = outside_mix(key), key.split(".")[1] if key.startswith("mix.") else None
     is_used = setup.command == "train" or kind in ("env.id", "agent.id")
-    if not is_used or name in ESTIMATORS or name in BUILT_IN_CLIPS:
+    if not is_used or name in _SHIPPED.get(kind, ()):
         return None
     if (source := name.rpartition(":")[0]).endswith(".py"):
         return Path(source).expanduser().resolve()
     if kind != "env.id":
-        found = load_plugin(key, name, _GROUPS[kind])
+        found = load_plugin(key, name, _GROUPS[kind], _SHIPPED.get(kind, ()))
     elif (config := setup.members[member].env).python is None:
         found = env_creator(config)
     else:  # only its own Python can find it
@@ -106,58 +152,3 @@ def _plugin(setup: RunSetup, key: str, name: str) -> Any:
     if module is None or module.__name__ == "__main__" or is_object_name(name):
         return found
     return None if is_shipped(module.__name__) else Path(getattr(module, "__file__", "")).resolve()
-
-
-def _add_plugin(inputs: Inputs, key: str, plugin: Any, outputs: list[str]) -> None:
-    if not isinstance(plugin, Path):
-        inputs.digests.update({key: digest_of(_code_of(plugin))} if plugin is not None else {})
-        return
-    sources = local_sources(plugin)
-    inputs.digests[key] = digest_of(sorted(source.code for source in sources.values()))
-    inputs.paths[key] = list(sources)
-    for file, source in sources.items():
-        for name in source.strings:
-            if name.endswith(_NAMED_IN_CODE) and (own := f"{key}:{name}") not in outputs:
-                _add_named_file(inputs, own, name)
-                _add_named_file(inputs, own, str(file.parent / name))
-
-
-def _add_named_file(inputs: Inputs, key: str, name: str) -> None:
-    path = Path(os.path.expanduser(name)).absolute()  # noqa: PTH111 (Path raises on some text)
-    exists = os.path.isfile(path)  # noqa: PTH113 (as above)
-    if exists and path.suffix == ".py":
-        _add_plugin(inputs, key, path, [])
-    elif exists:
-        inputs.digests[key], inputs.paths[key] = _content_digest(path), [path]
-    is_unseen = not exists and path.suffix and key not in inputs.digests
-    if (exists or is_unseen) and path.suffix not in _NEVER_OUTPUTS and "\n" not in name:
-        inputs.maybe_outputs[key] = path, _stamp(path)
-
-
-def _content_digest(path: Path) -> str:
-    """Other line ends or another encoding are no change to a prompt."""
-    if path.suffix in _NEVER_OUTPUTS:
-        return digest_of([read_text(path)])
-    return file_digest(path)
-
-
-def _code_of(value: Any) -> Iterator[str]:
-    """Of a class or a function from a script or a notebook, whose other lines do not count."""
-    if isinstance(value, partial):
-        yield from _code_of(value.func)
-    elif isinstance(value, CodeType):
-        yield from (value.co_code.hex(), *value.co_names)
-        for constant in value.co_consts:
-            in_order = sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant
-            yield from _code_of(constant) if isinstance(constant, CodeType) else [repr(in_order)]
-    elif inspect.isfunction(value):
-        yield from _code_of(inspect.unwrap(value).__code__)
-        yield repr(
-            [each for each in value.__defaults__ or () if isinstance(each, float | int | str)]
-        )
-    else:
-        own = value if isinstance(value, type) else type(value)
-        for kind in (each for each in own.__mro__ if each.__module__ == own.__module__):
-            members = (getattr(each, "_function", each) for each in vars(kind).values())  # tools
-            for function in filter(inspect.isfunction, members):
-                yield from _code_of(function)

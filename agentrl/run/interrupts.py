@@ -53,7 +53,11 @@ class InterruptibleLoop:
                 self._run(last)
         finally:
             self._restore(*_SIGNALS)
-            _outside_any_loop(self._runner.close)
+            STOPPING.set()
+            try:
+                _outside_any_loop(self._runner.close)
+            finally:
+                STOPPING.clear()
         self._interrupt_if_owed()
 
     def _run(self, work: Coroutine[Any, Any, T]) -> T:

@@ -136,11 +136,12 @@ class RunRecord:
         """An environment's log or cache must not keep its run from resuming."""
         lineage = self.start.lineage
         changed = self.start.inputs.changed_files()
-        for key in (new := sorted(changed.keys() - lineage.outputs)):
+        self.start.inputs.outputs.extend(changed)
+        for key in changed:
             if lineage.inputs.pop(key, None):
                 _log.warning(
                     "%s changes while the run goes on, so it is not checked.", changed[key]
                 )
-        if new:
-            lineage.outputs = [*lineage.outputs, *new]
+        if changed:
+            lineage.outputs = [*lineage.outputs, *changed]
             lineage.write(self.folder.marker)

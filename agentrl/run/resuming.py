@@ -2,7 +2,7 @@
 
 import logging
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,8 @@ class Start:
     is_complete: bool = False
     has_known_model: bool = True
     """Whether the stored run had a hash of its base model."""
+    kept: dict[str, Any] = field(default_factory=dict)
+    """Keys that the recipe leaves unset, with the values that the stored run keeps."""
 
 
 def find_start(setup: RunSetup, folder: RunFolder, may_tune: bool = True) -> Start:
@@ -90,12 +92,17 @@ def _resumed(
     _refuse_another_command(setup, folder, stored)
     before, summary = folder.stored_recipe(), folder.stored_summary()
     given, setup = setup.recipe, _keeping_its_course(setup.resumed(progress), before, stored)
-    kept = {c.key for c in changes_between(given, setup.recipe) if c.old is None}
+    kept = {c.key: c.new for c in changes_between(given, setup.recipe) if c.old is None}
     at_end = progress.step >= setup.steps or setup.tasks.remaining == 0
     has_ended = summary is not None and summary["steps"] == progress.step
     is_complete = at_end and has_ended and folder.model.exists()
 
     changes = changes_between(before, setup.recipe)
+    for change in (change for change in changes if change.key == "run.fork_from"):
+        raise InputError(
+            f"run.fork_from: {folder} holds a run already, which did not start from {change.new}. "
+            "A fork needs a folder of its own: set run.dir."
+        )
     moved = {c.key for c in changes if is_object_name(c.old) and outside_mix(c.key) in CODE_KEYS}
     edited = _edited(stored, inputs, but=moved)
     hashed = stored.inputs.keys() & inputs.digests.keys()
@@ -107,6 +114,8 @@ def _resumed(
         [c for c in real if not (c.is_tuning and (may_tune or c.key in kept))],
         edited,
     )
+    if any(each.key == "model.path" for each in edited) and not before.trainer.lora:
+        _log.warning("The run goes on with its checkpoint's weights, not those in model.path.")
     if at_end and (real := [c for c in real if not (names_a_place(c.key) or c.key in kept)]):
         raise InputError(
             f"{folder} has had all its steps, so {real[0].key} would change nothing. Raise "
@@ -127,7 +136,7 @@ def _resumed(
     elif summary is not None and summary not in lineage.summaries:
         lineage.summaries = [*lineage.summaries, summary]
     checkpoint, is_known = folder.checkpoints.path(progress.step), "model.path" in stored.inputs
-    return Start(setup, progress, checkpoint, lineage, inputs, True, is_complete, is_known)
+    return Start(setup, progress, checkpoint, lineage, inputs, True, is_complete, is_known, kept)
 
 
 def _forked(setup: RunSetup, folder: RunFolder, lineage: Lineage, inputs: Inputs) -> Start:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -62,6 +63,8 @@ class RunSetup:
     eval_tasks: list[Task]
     tasks_per_step: int
     steps: int
+    began_ns: int
+    """Before any plugin was loaded."""
     is_new: bool
     """Otherwise it goes on from a stored run, and nothing that the run had is refused."""
 
@@ -116,6 +119,7 @@ async def make_setup(
         raise InputError(f"A run does not store its secrets. Give them again: {again}")
     name += "-sft" if command == "sft" else ""
     name += f"-seed{recipe.run.seed}" if recipe.run.seed else ""
+    began_ns = time.time_ns()
     forget_edited_plugins()
     PROMPT_FILES.clear()
     directory = Path(recipe.run.dir or f"runs/{name}").expanduser().absolute()
@@ -178,6 +182,7 @@ async def make_setup(
         eval_tasks=eval_tasks,
         tasks_per_step=per_step,
         steps=steps or DEFAULT_STEPS,
+        began_ns=began_ns,
         is_new=is_new,
     )
 

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from agentrl.digests import file_digests
+from agentrl.digests import digest_of, file_digests
 from agentrl.errors import InputError, describe
 from agentrl.store import atomic
 
@@ -53,8 +53,8 @@ class Checkpoints:
             hashes = write_tensors(partial)
             hashes |= file_digests(file for file in partial.iterdir() if file.name not in hashes)
             sizes = {file.name: file.stat().st_size for file in partial.iterdir()}
-            manifest = {"format": FORMAT, "progress": vars(progress), "files": sizes}
-            (partial / _MANIFEST).write_text(json.dumps(manifest | {"hashes": hashes}, indent=2))
+            manifest = {"format": FORMAT, "files": sizes, "hashes": hashes}
+            (partial / _MANIFEST).write_text(_with_progress(manifest, progress))
         # Any later one is damaged, and must not push out a whole one.
         for path in [self.path(step) for step in self.steps() if step <= progress.step][:-keep]:
             if path.is_symlink() or not (foreign := _foreign_files(path)):
@@ -65,8 +65,8 @@ class Checkpoints:
     def amend(self, progress: Progress) -> None:
         """The checkpoint of its step, whose tensors stay."""
         file = self.path(progress.step) / _MANIFEST
-        manifest = json.loads(file.read_bytes()) | {"format": FORMAT, "progress": vars(progress)}
-        atomic.write_text(file, json.dumps(manifest, indent=2))
+        manifest = json.loads(file.read_bytes()) | {"format": FORMAT}
+        atomic.write_text(file, _with_progress(manifest, progress))
 
     def latest(self) -> Progress | None:
         """The last whole checkpoint. None only if there is none at all, damaged or not."""
@@ -109,6 +109,8 @@ class Checkpoints:
             if digest != hashes[name]:
                 raise ValueError(f"{name} is not as it was written")
         progress = manifest["progress"]
+        if manifest.get("progress_hash", digest := digest_of([json.dumps(progress)])) != digest:
+            raise ValueError(f"{_MANIFEST} is not as it was written")
         if manifest["format"] == 1:
             progress["tasks"] = {"taken": progress.pop("tasks_taken")}
         if progress["step"] != step:
@@ -118,6 +120,11 @@ class Checkpoints:
 
 class _DamagedError(InputError):
     pass
+
+
+def _with_progress(manifest: dict[str, Any], progress: Progress) -> str:
+    own = {"progress": vars(progress), "progress_hash": digest_of([json.dumps(vars(progress))])}
+    return json.dumps(manifest | own, indent=2)
 
 
 def _is_own(name: str) -> bool:

@@ -31,7 +31,7 @@ from agentrl.textfiles import plain_number
 
 FORMAT = 2
 _FORMAT_KEY = b"agentrl.episodes"
-FILE_NAME = re.compile(r"(\d{6,})-(train|eval)\.parquet")
+FILE_NAME = re.compile(r"(\d{6,7})-(train|eval)\.parquet")
 
 # JSON that a group's episodes mostly have in common, and that is held and written once.
 _SHARED = ("env_options", "task", "tools", "final_observation")

@@ -82,8 +82,9 @@ class RunFolder:
         lineage.write(self.marker)
         atomic.write_text(self.recipe, recipe_text(recipe))
         self.summary.unlink(missing_ok=True)
+        reached = 1 + max([lineage.steps or 0, step, *self.logged_steps()])
         for file_step, file in episode_files(self.episodes):
-            if file_step > step or step == 0:
+            if (file_step > step or step == 0) and file_step <= reached:
                 file.unlink()
         if lines := self._metric_lines():
             if lines[-1][0] is None:

@@ -21,7 +21,6 @@ _HOUSEKEEPING = (
     "run.wandb",
     "run.swanlab",
     "run.project",
-    "run.fork_from",
     "eval.every",
     "env.timeout",
     "env.runs_in",
@@ -63,10 +62,8 @@ class Change(NamedTuple):
     def is_housekeeping(self, hashed: Collection[str]) -> bool:
         """What is `hashed` may move, since its content is compared."""
         key = "model.path" if self.key in ("model.hub", "model.revision") else self.key
-        if outside_mix(key) in CODE_KEYS:
-            names = {str(value).rpartition(":")[2] for value in (self.old, self.new)}
-            is_reference = "${" in f"{self.old}{self.new}"
-            return (len(names) == 1 or is_reference) and (key in hashed or is_object_name(self.old))
+        if outside_mix(key) in CODE_KEYS and is_object_name(self.old):  # it may move to a file
+            return str(self.old).rpartition(":")[2] == str(self.new).rpartition(":")[2]
         if key in hashed and (key != self.key or None not in (self.old, self.new)):
             return True
         return is_housekeeping(key)

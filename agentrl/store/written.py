@@ -19,8 +19,12 @@ _USUAL = re.compile(r"model(-\d{5})?\.safetensors(\.index\.json)?")
 def exported_folder(target: Path) -> Iterator[Path]:
     """Yields where to write. What others have added to an earlier `target` stays."""
     refuse_edited(target)
-    own = set(_listed(target))
-    with atomic.replacing(target, lambda name: name in own or bool(_USUAL.fullmatch(name))) as new:
+    own = _listed(target)
+
+    def is_own(name: str) -> bool:
+        return name in own if own else bool(_USUAL.fullmatch(name))
+
+    with atomic.replacing(target, is_own) as new:
         new.mkdir()
         yield new.resolve()  # a rank may be in another working directory
         (new / _LIST).write_text(json.dumps(file_digests(sorted(new.iterdir())), indent=2))

@@ -14,7 +14,7 @@ from agentrl.watchdog.clocks import DEADLINE, Deadline, WorkingFolder
 T = TypeVar("T")
 
 STOPPING = Event()
-"""Set while a signal's cancellation is on its way to the episodes."""
+"""Set while the episodes, or all that is left on the loop, are being cancelled."""
 
 GRACE_SECONDS = 1.0
 """For a cancelled call to clean up in."""
@@ -96,8 +96,8 @@ class _Call:
                     # Never finalized: it would swallow GeneratorExit too, and spin.
                     ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._coroutine))
                     raise thrown
-                is_unwanted = self._deadline.has_passed or self._deadline.has_ended
-                if thrown and self._task.cancelling() and (is_unwanted or STOPPING.is_set()):
+                is_unwanted = self._deadline.has_passed or STOPPING.is_set()
+                if thrown and self._task.cancelling() and is_unwanted:
                     self._begin_grace()
                 if self._keeps_time and not self._timers:
                     self._check_the_time()
@@ -138,8 +138,10 @@ class _Call:
             self._timers.append(self._task.get_loop().call_later(GRACE_SECONDS, self._end_grace))
 
     def _end_grace(self) -> None:
-        self._has_had_grace = True
-        self._cancel()
+        # A task whose own `asyncio.timeout` had cancelled it is no longer cancelling, and may live.
+        self._is_in_grace = self._has_had_grace = self._keeps_time or self._task.cancelling() > 0
+        if self._has_had_grace:
+            self._cancel()
 
     def _cancel(self) -> None:
         self._own_cancels += 1

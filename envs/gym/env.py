@@ -1,6 +1,7 @@
 """A Gymnasium game, shown as text and played by naming its actions."""
 
 import re
+from collections.abc import Callable
 from functools import partial
 from io import StringIO
 from typing import Annotated, Any
@@ -97,7 +98,9 @@ def _cost_of_the_worst_move(game: gymnasium.Env[Any, Any]) -> float:
 
 
 def _make(id: str, options: dict[str, Any]) -> gymnasium.Env[Any, Any]:
-    make: Any = partial(gymnasium.make, id, disable_env_checker=True)
+    make: Callable[..., gymnasium.Env[Any, Any]] = partial(
+        gymnasium.make, id, disable_env_checker=True
+    )
     try:
         try:
             game = make(**options | {"render_mode": "ansi"})

@@ -56,7 +56,7 @@ def test_a_lora_run_resumes_from_small_checkpoints_on_the_same_base(recipe, tiny
     saved = sum(file.stat().st_size for file in (tmp_path / "run/checkpoints/000002").iterdir())
     assert saved < (base / "model.safetensors").stat().st_size
     shutil.copy(tmp_path / "run/model/model.safetensors", base)
-    with pytest.raises(InputError, match="base for its adapters"):
+    with pytest.raises(InputError, match=r"model\.path: .* changed"):
         agentrl.train(recipe, run={"steps": 3})
 
 

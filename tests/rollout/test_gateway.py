@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 from functools import partial
 from urllib.parse import urlsplit
 
@@ -461,3 +462,19 @@ def test_idle_fields_pass_parts_are_lines_and_a_cut_call_says_so(tiny):
     episode = run(tiny, function, rambling, agent=ReactAgent)
     assert episode.reward == 1
     assert episode.turns[0].observation[0].content == "Be brief.\nUse French."
+
+
+def test_a_function_that_blocks_the_shared_loop_fails_alone(tiny):
+    stuck, release = [], threading.Event()
+
+    async def function(task, base_url):
+        if len(stuck) < 2 and threading.current_thread() not in stuck:  # and again when replayed
+            stuck.append(threading.current_thread())
+            release.wait()
+        await ask(base_url)
+        return 1
+
+    episodes = run(tiny, function, "Hi.", size=3, env={"timeout": 2})
+    release.set()
+    (failed,) = [episode for episode in episodes if episode.failed]
+    assert failed.ending == "env_timeout" and "(test_gateway.py, line" in failed.error

@@ -93,7 +93,9 @@ def ids(turns):
         {"instruction": "Add.\n2, 2", "input": "", "output": 4},
         {"instruction": "Add.", "context": "2, 2", "response": "4", "category": "math"},
         {"prompt": [user("Add.\n2, 2")], "completion": [reply("4")]},
-        {"prompt": "Add.\n2, 2", "completion": "4"},
+        {"prompt": "Add.\n2, 2", "completion": "4", "weight": ""},
+        {"problem": "Add.\n2, 2", "solution": "4", "answer": "four"},
+        {"messages": repr([user("Add.\n2, 2"), reply("", refusal="4")])},
         {"messages": [user([{"type": "text", "text": t} for t in ("Add.", "2, 2")]), reply("4")]},
         {"messages": json.dumps([user("Add.\n2, 2"), reply("4", refusal=None, tool_calls=[])])},
     ],
@@ -158,7 +160,13 @@ def test_a_chat_with_tools_gives_a_rollouts_ids_and_so_does_that_rollout_written
         ],
         "tools": json.dumps([tool["function"] for tool in TOOLS]),
     }
-    for row in ({"messages": WITH_A_CALL, "tools": TOOLS}, sharegpt):
+    hermes = [
+        WITH_A_CALL[0],
+        reply('<tool_call>\n{"name": "add", "arguments": {"a": 2, "b": 3}}\n</tool_call>'),
+        {"role": "tool", "content": "<tool_response>\n5\n</tool_response>"},
+        reply("5"),
+    ]
+    for row in (*({"messages": m, "tools": TOOLS} for m in (WITH_A_CALL, hermes)), sharegpt):
         assert ids(turns_of(row, agent)) == ids(episode.turns)
 
     lost = play(agent_loop(chat, ScriptedEngine([chat.written_reply("6")]), Adder, agent))
@@ -193,6 +201,10 @@ def test_json_parquet_and_csv_give_the_same_chats(tmp_path):
         ({"images": ["a.png"]}, {}, "images"),
         ({"chat_template_kwargs": {"enable_thinking": False}}, {}, "chat_template_kwargs"),
         ({}, {"train_detail": [{"begin_offset": 0}]}, "train_detail"),
+        ({"loss": 0.53}, {}, "loss"),
+        ({"messages": None, "prompt": "?", "output": "4", "reasoning": "off"}, {}, "reasoning"),
+        ({"messages": None, "question": "?", "answer": 1, "choices": ["a", "b"]}, {}, "choices"),
+        ({}, {"ignore": True}, "ignore"),
         ({}, {"channel": "analysis"}, "channel"),
     ],
 )
@@ -213,3 +225,22 @@ def test_tools_need_no_choice_of_agent(recipe, tokenizer, tiny_model, tmp_path):
     sft = {"chats": [{"messages": WITH_A_CALL, "tools": TOOLS}], "batch_size": 1}
     agentrl.sft(recipe, model={"path": model}, env=None, sft=sft, run={"steps": 1})
     assert "<tool_call>" in agentrl.read_episodes(tmp_path / "run")[0].turns[0].reply
+
+
+def test_results_follow_their_calls_by_id(tmp_path):
+    calls = [CALL | {"id": name} for name in "ab"]
+    results = [{"role": "tool", "tool_call_id": name, "content": name} for name in "ba"]
+    row = {"messages": [user("?"), reply(None, tool_calls=calls), *results, reply("4")]}
+    (found,) = read(write_lines(tmp_path / "c.jsonl", [row]))
+    assert [message.content for message in found.messages[2:4]] == ["a", "b"]
+
+
+def test_unusable_chats_are_counted_and_may_be_left_out(recipe, tmp_path, caplog):
+    rows = [{"ask": text, "more": {"gold": "4"}} for text in ("?", "#" * 600, "!", None)]
+    sft = {"chats": rows, "columns": {"prompt": "ask", "completion": "more.gold"}, "batch_size": 2}
+    recipe |= {"env": None, "sft": sft}
+    with pytest.raises(InputError, match="1 of the chats cannot be used"):
+        agentrl.sft(recipe)
+    agentrl.sft(recipe, sft={"skip_unusable": True})
+    assert caplog.text.count("1 chats are left out") == 2
+    assert {ep.task["line"] for ep in agentrl.read_episodes(tmp_path / "run") if ep.turns} == {1, 3}

@@ -141,6 +141,10 @@ def test_a_class_from_a_notebook_is_known_by_its_code(own):
     agentrl.train(own, env=defined("1"), run={"steps": 3})
     with pytest.raises(InputError, match=r"env\.id: .* changed"):
         agentrl.train(own, env=defined("2"), run={"steps": 4})
+    with_a_constant = defined("1")
+    with_a_constant["id"].bonus = 5
+    with pytest.raises(InputError, match=r"env\.id: .* changed"):
+        agentrl.train(own, env=with_a_constant, run={"steps": 4})
 
 
 def test_two_plugins_each_get_the_helper_beside_them(own):
@@ -196,7 +200,7 @@ def test_a_lower_rate_and_a_moved_judge_are_recorded(recipe, endpoint, tmp_path)
 def test_a_stored_recipe_loads_as_the_same_recipe(options, own):
     own["env"]["options"] = options
     agentrl.train(own)
-    assert load_recipe("run/recipe.yaml") == load_recipe(own)
+    assert load_recipe(Path("run/recipe.yaml").absolute()) == load_recipe(own)
     assert agentrl.train(own) == agentrl.train("run/recipe.yaml")
 
 
@@ -222,6 +226,7 @@ def test_a_fork_goes_on_as_its_parent_did_and_names_it(own):
     assert history("c")[0]["changes"]["advantage.estimator"] == ["grpo", "turn_gae"]
     for wrong, message in [
         ({"run": fork | {"dir": "run/../x", "steps": 2}}, "counts on from its parent's step 2"),
+        ({"run": fork | {"dir": "run", "steps": 5}}, "needs a folder of its own"),
         ({"run": {"dir": "x", "fork_from": "run/checkpoints/000003"}}, "has 000002, 000004"),
         ({"run": fork | {"dir": "x"}, "trainer": {"lora": {"rank": 2}}}, "other adapters"),
     ]:
@@ -230,3 +235,29 @@ def test_a_fork_goes_on_as_its_parent_did_and_names_it(own):
     shutil.rmtree("run")
     assert agentrl.train(own, run=fork | {"steps": 5})["before"] == summary["before"]
     assert [line["step"] for line in read_metrics("fork")] == [3, 4, 5]
+
+
+def test_another_class_or_function_of_the_same_file_is_a_change(own, monkeypatch):
+    Path("plug.py").write_text(f"{PLUGIN}\nclass Other(Env):\n    pass")
+    own["env"] = {"id": "plug.py:${oc.env:CLASS}", "options": {"grader": "rules.py:a"}}
+    monkeypatch.setenv("CLASS", "Env")
+    agentrl.train(own)
+    monkeypatch.setenv("CLASS", "Other")
+    with pytest.raises(InputError, match=r"(?s)env\.id: .*env\.options\.grader: "):
+        agentrl.train(own, env={"options": {"grader": "rules.py:b"}}, run={"steps": 3})
+
+
+def test_a_longer_sweeps_new_seeds_get_the_schedule_of_the_earlier_ones(own):
+    own["trainer"]["final_lr_ratio"] = 0.1
+    Path("r.yaml").write_text(json.dumps(own))
+    for seeds, steps in (("0", 2), ("0,1", 3), ("0,1", 3)):
+        command("sweep", "r.yaml", f"run.seed={seeds}", f"run.steps={steps}", "run.dir=s")
+    first, second = ([line["lr"] for line in read_metrics(f"s/seed-{n}")] for n in (0, 1))
+    assert first == second
+
+
+def test_a_stored_recipe_goes_on_in_its_own_folder(own):
+    agentrl.train(own)
+    Path("run").rename("moved")
+    assert agentrl.train("moved/recipe.yaml", run={"steps": 3})["model"] == "moved/model"
+    assert history("moved")[-1]["step"] == 2

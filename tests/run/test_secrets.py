@@ -8,7 +8,7 @@ from support import PLUGINS, command
 from transformers import AutoTokenizer
 
 import agentrl
-from agentrl import InputError, ToolCall
+from agentrl import InputError, ToolCall, redaction
 from agentrl.config.loading import load_recipe
 
 KEY = "sk-live-0123456789abcdef"
@@ -17,6 +17,11 @@ KEY = "sk-live-0123456789abcdef"
 def all_that_is_stored(folder):
     files = b"".join(file.read_bytes() for file in folder.rglob("*") if file.is_file())
     return files.decode(errors="replace") + repr(agentrl.read_episodes(folder))
+
+
+@pytest.fixture(autouse=True)
+def none_known(monkeypatch):
+    monkeypatch.setattr(redaction, "_seen", set())
 
 
 @pytest.mark.parametrize(
@@ -35,6 +40,30 @@ def all_that_is_stored(folder):
         (
             {"password": "postgres", "db": "postgres", "note": "use postgres here"},
             {"password": "<secret>", "db": "postgres", "note": "use postgres here"},
+        ),
+        (f"API_KEY = {KEY}", "API_KEY = <secret>"),
+        (f'{{"api_key" : "{KEY}"}}', '{"api_key" : "<secret>"}'),
+        ("run --password  'two words' now", "run --password  '<secret>' now"),
+        (f"Server=a;Pwd=short;AccountKey={KEY}==;", "Server=a;Pwd=<secret>;AccountKey=<secret>;"),
+        (f"session={KEY}; theme=dark", "session=<secret>; theme=dark"),
+        ([{"name": "API_KEY", "value": "short"}], [{"name": "API_KEY", "value": "<secret>"}]),
+        (
+            {"secrets": {"openai": KEY, "word": "crane"}},
+            {"secrets": {"openai": "<secret>", "word": "crane"}},
+        ),
+        (
+            {"auth": ["bob", "pw"], "api_key_2": "x"},
+            {"auth": ["bob", "<secret>"], "api_key_2": "<secret>"},
+        ),
+        *(
+            (same, same)
+            for same in (
+                "Log in by writing password=YOUR_GUESS and stop.",
+                "password='{{ task }}'",
+                "The key 'OPENAI_API_KEY' not found",
+                {"answer_key": "data/answers_2024.json"},
+                {"system_prompt": "Use password=hunter2024"},
+            )
         ),
         ("Reply with password: and a word.", "Reply with password: and a word."),
         ({"secret": "crane", "max_tokens": 5}, {"secret": "crane", "max_tokens": 5}),
@@ -99,3 +128,15 @@ def test_the_model_never_sees_a_known_secret(recipe, tiny_model, tmp_path, monke
     seen = AutoTokenizer.from_pretrained(tiny_model).decode(ids)
     assert "Go, <secret>." in seen and "?api_key=<secret>&q=a" in seen
     assert KEY not in seen + all_that_is_stored(tmp_path / "run")
+
+
+def test_a_key_from_any_variable_is_blanked_in_errors(recipe, endpoint, tmp_path, monkeypatch):
+    monkeypatch.setenv("MINE", "ghp_A1b2C3d4E5f6G7h8\r")
+    endpoint.answer = lambda body: "Score: 1"
+    env = {"id": f"{PLUGINS}:Indiscreet", "options": {"serp": "${oc.env:MINE}"}}
+    agentrl.train(
+        recipe, env=env, judge={"url": endpoint.url, "model": "j", "api_key": "${oc.env:MINE}"}
+    )
+    stored = all_that_is_stored(tmp_path / "run")
+    assert "refused: ['<secret>" in stored and "A1b2" not in stored
+    assert endpoint.requests[0][1] == "Bearer ghp_A1b2C3d4E5f6G7h8"

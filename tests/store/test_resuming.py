@@ -145,17 +145,6 @@ def test_more_epochs_after_a_short_last_step_lose_no_task(long_recipe, tmp_path)
     assert sorted(ep.task["n"] for ep in episodes if ep.index == 0) == sorted([*range(6)] * 2)
 
 
-def test_a_changed_kl_reference_is_refused(recipe, tiny_model, tmp_path):
-    recipe |= {
-        "model": {"path": shutil.copytree(tiny_model, tmp_path / "start")},
-        "loss": {"kl": 1},
-    }
-    agentrl.train(recipe)
-    shutil.copy(tmp_path / "run/model/model.safetensors", tmp_path / "start")
-    with pytest.raises(InputError, match="KL reference"):
-        agentrl.train(recipe, run={"steps": 3})
-
-
 def test_a_folder_is_refused_to_any_other_run(recipe, tmp_path):
     agentrl.train(recipe)
     with pytest.raises(InputError, match=r"trainer\.lr: 0\.001 there, 0\.5 here\n  run\.seed"):

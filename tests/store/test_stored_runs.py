@@ -60,3 +60,11 @@ def test_what_a_users_loop_added_is_still_there(run):
     assert turn.scores == {"mine": 0.5} and turn.columns == {"weight": [2] * len(turn.sampled_ids)}
     with agentrl.Session(run / "recipe.yaml") as session:
         assert session.state == {"steps": [1, 2]}
+
+
+def test_it_gains_its_hashes(run):
+    agentrl.train(run / "recipe.yaml")
+    (plugin,) = Path().glob("*.py")
+    plugin.write_text(plugin.read_text() + "\nEDITED = True\n")
+    with pytest.raises(agentrl.InputError, match=r"env\.id: .* changed"):
+        agentrl.train(run / "recipe.yaml", run={"steps": 3})

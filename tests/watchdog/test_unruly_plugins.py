@@ -150,3 +150,7 @@ def test_numpy_numbers_and_half_characters_are_taken(recipe, tiny_model, tmp_pat
     assert (episode.reward, episode.metrics, episode.source) == (1, {"f?": 1}, "web?")
     assert episode.tools[0]["parameters"]["maxProperties"] == 8
     command("tasks", "math/quickstart", f"tasks.train={rows}", "--parquet", tmp_path / "t.parquet")
+
+
+def test_a_healthy_task_in_the_background_is_left_alone(recipe):
+    assert agentrl.evaluate(recipe, env={"id": unruly.Polls}, eval={"tasks": 1})["reward"] == 1

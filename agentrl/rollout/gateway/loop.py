@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import logging
 import math
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
@@ -16,7 +17,7 @@ from agentrl.env.loop_thread import LoopThread
 from agentrl.env.outcomes import ContractError, finite_rewards, step_outcome
 from agentrl.env.registry import AgentFunction
 from agentrl.env.tasks import Task
-from agentrl.env.worker_main import raised
+from agentrl.env.worker_main import raised, users_place
 from agentrl.episode import Ending, Episode, EpisodeError
 from agentrl.errors import describe
 from agentrl.rollout.agent import AgentFactory
@@ -29,6 +30,11 @@ from agentrl.rollout.loop import fail, new_episode
 from agentrl.watchdog.calls import run_within
 
 _RESULT_KEYS = {"reward", "success", "metrics"}
+_log = logging.getLogger(__name__)
+
+
+class _BlockedError(Exception):
+    pass
 
 
 @dataclass(frozen=True)
@@ -51,13 +57,19 @@ class GatewayLoop:
     server: Server = field(default_factory=Server)
 
     async def play(self, task: Task, index: int, step: int) -> Episode:
+        try:
+            return await self._play(task, index, step, self.env_config.runs_in == "thread")
+        except _BlockedError:  # by any one of the episodes, which now shows
+            return await self._play(task, index, step, alone=True)
+
+    async def _play(self, task: Task, index: int, step: int, alone: bool) -> Episode:
         episode = new_episode(self.env_config, task, index, step)
         chats = Chats(episode, self.make_agent, self.open_conversation)
         calls = Calls(episode, chats, self.limits, self.evaluation)
         try:
             async with self.server.serving(calls.complete) as base_url:
                 try:
-                    result = await self._run(task, base_url, calls)
+                    result = await self._run(task, base_url, calls, alone)
                 finally:
                     calls.finish()
             episode.ending = self._settle(episode, calls, result)
@@ -70,28 +82,28 @@ class GatewayLoop:
         self.on_episode()
         return episode
 
-    async def _run(self, task: Task, base_url: str, calls: Calls) -> object:
+    async def _run(self, task: Task, base_url: str, calls: Calls, alone: bool) -> object:
         """Off this loop, which must go on answering even if the function uses a blocking client."""
         config = self.env_config
-        thread = LoopThread("agentrl-agent") if config.runs_in == "thread" else _shared_thread()
+        thread = LoopThread("agentrl-agent") if alone else _shared_thread()
         row = {"seed": task.seed} if task.row is None else copy.deepcopy(task.row)
         work: Future[object] = thread.submit(self._guarded(row, base_url))
         result = asyncio.wrap_future(work)
         try:
             while not result.done():
                 if (left := config.timeout - calls.idle_seconds) <= 0:
-                    if config.runs_in == "loop" and await _is_blocked(thread):
-                        _shared_thread.cache_clear()  # or no later episode would ever start
+                    if not alone and await _is_blocked(thread):
+                        raise _BlockedError
                     raise EpisodeError(
                         Ending.ENV_TIMEOUT,
-                        f"{config.id} made no call for env.timeout ({config.timeout:g} s). "
-                        "Functions that block need env.runs_in=thread.",
+                        f"{config.id} made no call for env.timeout ({config.timeout:g} s)"
+                        f"{users_place(thread.stack()) if alone else ''}",
                     )
                 await asyncio.wait([result], timeout=left)
             return _Raised("was cancelled") if result.cancelled() else result.result()
         finally:
             work.cancel()
-            if config.runs_in == "thread":
+            if alone:
                 thread.stop()
 
     async def _guarded(self, row: dict[str, Any], base_url: str) -> object:
@@ -163,7 +175,10 @@ def _pay(episode: Episode, calls: Calls, result: object) -> None:
 
 async def _is_blocked(thread: LoopThread) -> bool:
     answered, _ = await asyncio.wait([asyncio.wrap_future(thread.submit(_nothing()))], timeout=1)
-    return not answered and thread is _shared_thread()
+    if not answered and thread is _shared_thread():
+        _log.warning("A function blocks the loop that all share. Set env.runs_in=thread.")
+        _shared_thread.cache_clear()
+    return not answered
 
 
 async def _nothing() -> None:

@@ -142,7 +142,8 @@ def _kept(groups: list[Group], keep: Keep) -> list[Group]:
 def _player(runtime: Runtime) -> Play:
     setup, recipe = runtime.setup, runtime.setup.recipe
     if setup.chats is not None:
-        return WrittenChats(setup.chats, runtime.chat, setup.make_agent, runtime.max_context).play
+        rest = setup.make_agent, runtime.max_context, recipe.sft.skip_unusable
+        return WrittenChats(setup.chats, runtime.chat, *rest).play
     policy: Policy
     if setup.command == "train":
         policy = runtime.model_policy(recipe.rollout, trains=True)
