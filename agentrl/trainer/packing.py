@@ -76,11 +76,13 @@ def _cut(branches: Sequence[Branch[R]], start: int, max_tokens: int) -> int:
     """Where the micro-batch from `start` ends: once it is half full, where least is shared."""
     queries = keys = branches[start].keys
     segments, best, room = 1, None, max_tokens
+    # A long prefix that is computed again fills nothing, or each row would be half a micro-batch.
+    again = branches[start].shared if 4 * branches[start].shared > max_tokens else 0
     for stop in range(start + 1, len(branches)):
         length, shared = branches[stop].keys, branches[stop].shared
         if length == shared:  # the same inputs again cost nothing
             continue
-        if 2 * queries >= max_tokens and (best is None or shared <= branches[best].shared):
+        if 2 * queries >= room + again and (best is None or shared <= branches[best].shared):
             best = stop
         queries, keys, segments = queries + length - shared, keys + length, segments + 1
         # Rows that are too long anyway may add a quarter, or they would share nothing.

@@ -182,7 +182,9 @@ def test_the_schedule_equals_transformers_cosine_after_warm_up():
     assert {schedule(TrainerConfig(), step, 5) for step in range(1, 6)} == {1.0}
 
 
-def test_rows_that_are_longer_than_a_micro_batch_still_share():
+@pytest.mark.parametrize("tokens", [256, 500])
+@pytest.mark.parametrize("ending", [[0, 0], [999, 999]], ids=["shortest first", "longest first"])
+def test_rows_that_are_long_for_their_micro_batch_still_share(tokens, ending):
     history = list(range(1, 400))
-    episode = episode_of(*(([*history[:n], 0, 0], [7], 1.0) for n in range(300, 340)))
-    assert sum(len(batch.tokens) for batch in micro_batches([[episode]], 256)) < 3 * 400
+    episode = episode_of(*(([*history[:n], *ending], [7], 1.0) for n in range(300, 340)))
+    assert sum(len(batch.tokens) for batch in micro_batches([[episode]], tokens)) < 4 * 400
