@@ -78,13 +78,14 @@ def read_chats(config: SftConfig, model: ModelConfig, is_new: bool) -> Chats:
         )
     if is_new and objections:
         raise InputError(objections[0])
-    replies = (
-        pair for chat in chats.values() for pair in zip(chat.messages, chat.weights, strict=True)
-    )
-    if not any(weight and message.text.strip() for message, weight in replies):
+    pairs = (zip(chat.messages, chat.weights, strict=True) for chat in chats.values())
+    are_blank = [not said.text.strip() for own in pairs for said, weight in own if weight]
+    if all(are_blank):
         raise InputError(
             f"{config.chats} has no reply to train on: each is blank, or has weight 0."
         )
+    if any(are_blank):
+        _log.warning("sft.chats: %d replies are blank, and teach silence.", sum(are_blank))
     if unused:
         _log.warning("sft.chats: these fields are not used: %s.", ", ".join(list(unused)[:20]))
     return Chats(chats, digest_of(digests))

@@ -3,6 +3,7 @@
 import os
 from datetime import UTC, datetime
 from functools import lru_cache
+from random import Random
 from typing import Any
 
 # Read when ARE is imported. Both defaults reach out to the network.
@@ -34,6 +35,8 @@ class Simulation:
         self._scenario, _, _ = JsonScenarioImporter().import_from_json_to_benchmark(scenario_json)
         # Not the scripted judge: with no parameters, that passes any answer.
         preprocess_scenario(self._scenario, GraphPerEventJudgeConfig(engine=judge))
+        for app in self._scenario.apps:  # ARE seeds them by hash(), which differs in each process
+            app.rng = Random(app.name)
         loaded = {app.name for app in self._scenario.apps}
         if lost := [app.name for app in self._scenario.serialized_apps if app.name not in loaded]:
             raise ValueError(f"ARE could not load the scenario's {', '.join(lost)}")

@@ -32,7 +32,9 @@ def test_shipped_environments_pass_with_real_tasks_and_a_real_tokenizer(real_dat
 
 
 def test_an_environment_in_a_process_is_checked_there():
-    agentrl.check_env(f"{PLUGINS}:Vowels", env={"runs_in": "process"})
+    with pytest.raises(AssertionError, match="Padding the winning reply") as found:
+        agentrl.check_env(f"{PLUGINS}:Vowels", env={"runs_in": "process"})  # it pays for length
+    assert str(found.value).count("FAILED") == 1
     with pytest.raises(AssertionError, match="the simulator is down"):
         agentrl.check_env(f"{PLUGINS}:Broken", env={"runs_in": "process"})
 

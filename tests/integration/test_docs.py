@@ -135,6 +135,6 @@ def test_the_commands_and_keys_in_its_sentences_exist(page):
     for code in re.findall(r"`([^`\n]+)`", BLOCK.sub("", page.read_text())):
         if found := re.match(r"agentrl ([a-z-]+)", code):
             flags = {flag for each in commands[found[1]].params for flag in each.opts}
-            assert set(re.findall(r"--[a-z-]+", code)) <= flags
+            assert set(re.findall(r"--[\w-]+", code)) <= flags
         for key in re.findall(r"(?<![\w.])([a-z]+\.[a-z_.]+)=", code):
             assert key in keys or re.match(r"mix\.|.*\.(options|flags|variables)\.", key), code

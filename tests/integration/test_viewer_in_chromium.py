@@ -120,7 +120,7 @@ def test_from_a_real_runs_curves_to_its_tokens(view, recipe, tiny_model, tmp_pat
 
 
 def test_colours_tell_signs_masks_and_probabilities_apart(view, tmp_path):
-    group = written_group([[0], [1], [2]])
+    group = written_group([[0], [1], [0]])
     group[2].turns[0].rewards = {"correct": 2.5, "penalty": -0.5}
     add_step(start_run(tmp_path), group)
     page = view(tmp_path, "--estimators", "grpo(normalize=false)")

@@ -57,7 +57,7 @@ def run_one_step(name, tokenizer_from, tmp_path, **more):
         line = session.update(groups)
         assert session.finish()["after"]["failed"] == 0
     assert line["failed"] == 0 and line["logprob_gap"] < 0.1
-    assert line["grad_norm"] > 0 and line["groups_with_signal"] == 2
+    assert line["grad_norm"] > 0 and line["groups_with_signal"] == len(groups)
     return line
 
 
