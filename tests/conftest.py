@@ -2,6 +2,7 @@ import os
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
+import gc
 import json
 import signal
 import threading
@@ -23,6 +24,10 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, the tests' runs would ignore it too
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all of torch and transformers
 
 
 @pytest.fixture(scope="session")

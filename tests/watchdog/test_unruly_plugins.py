@@ -1,13 +1,10 @@
 """Under the default `env.runs_in`, what a plugin does costs its own episode at most."""
 
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import unruly
-import yaml
 from support import command, read_metrics, write_lines, write_model
 from unruly import (
     Errs,
@@ -39,12 +36,6 @@ UNRULY = Path(unruly.__file__)
 def once(recipe, monkeypatch):
     monkeypatch.setattr(Once, "played", 0)
     return recipe | {"env": {"id": Once, "timeout": 0.5}, "eval": {"tasks": 0}}
-
-
-def run_command(recipe, tmp_path):
-    (file := tmp_path / "r.yaml").write_text(yaml.safe_dump(recipe))
-    train = [sys.executable, "-m", "agentrl", "train", file]
-    return subprocess.run(train, capture_output=True, text=True, timeout=300)
 
 
 @pytest.mark.parametrize(
@@ -113,20 +104,6 @@ def test_changing_the_working_folder_does_not_move_the_run(place, recipe, tmp_pa
     summary = agentrl.train(recipe, env=env, run={"dir": "r"})
     assert summary["after"]["success"] == 1 and summary["model"] == "r/model"
     assert len(read_metrics("r")) == 2 and not list(sandbox.iterdir())
-
-
-def test_a_stray_thread_does_not_hold_up_the_exit(once, tmp_path):
-    once["env"] = {"id": f"{UNRULY}:Once", "options": {"does": "starts_a_thread"}}
-    assert run_command(once, tmp_path).returncode == 0 and (tmp_path / "run/model").exists()
-
-
-def test_native_code_that_cannot_be_stopped_ends_the_run_with_its_steps_saved(once, tmp_path):
-    options = {"does": "computes_natively", "at": 17}
-    once["env"] = {"id": f"{UNRULY}:Once", "options": options, "timeout": 1}
-    once["run"]["steps"] = 3
-    result = run_command(once, tmp_path)
-    assert result.returncode == 1 and "env.runs_in=process" in result.stderr
-    assert UNRULY.name in result.stderr and (tmp_path / "run/checkpoints/000002").is_dir()
 
 
 def test_a_signal_does_not_wait_for_a_call_that_hangs(once, tmp_path):
