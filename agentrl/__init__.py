@@ -1,9 +1,10 @@
 """Multi-turn reinforcement learning for language-model agents.
 
-The names below and those in `agentrl.advantages.__all__` are public. All other modules are private.
+The names below, and those in the `__all__` of `advantages` and `scorers`, are public. All other
+modules are private.
 """
 
-from agentrl import advantages
+from agentrl import advantages, scorers
 from agentrl.authoring.api import check_env
 from agentrl.engines.endpoint import Endpoint, EndpointError
 from agentrl.env.contract import Env
@@ -52,6 +53,7 @@ __all__ = [
     "read_table",
     "read_text",
     "register",
+    "scorers",
     "sft",
     "strip_reasoning",
     "tool",

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import json
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Literal, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from agentrl.errors import shortened
 from agentrl.redaction import redacted
@@ -15,6 +19,7 @@ from agentrl.textfiles import valid_unicode
 
 Split = Literal["train", "eval"]
 FinishReason = Literal["stop", "length"]
+ADVANTAGE_PART = "advantage/"
 
 
 @dataclass(frozen=True)
@@ -141,14 +146,21 @@ class Turn:
     reward: _TotalReward = _TotalReward()
     env_reward: float | None = field(default=None, repr=False, compare=False)
     """What `step` returned, if that is known."""
+    info: dict[str, Any] = field(default_factory=dict)
+    """What `step` returned with it, as JSON data."""
+    verdict: str | None = None
+    """What the judge wrote."""
     value: float | None = None
     advantage: float | None = None
+    trained: bool = True
+    """If not, its reply is only context, and counts nowhere in the loss."""
     scores: dict[str, float] = field(default_factory=dict)
     """Named numbers about the turn, such as `kl`. They are stored."""
     columns: dict[str, Sequence[float]] = field(default_factory=dict)
     """Named numbers for each sampled token. They are stored, and a loss sees them.
 
-    `advantage` takes the place of the turn's own, and `weight` multiplies a token's loss.
+    `advantage` takes the place of the turn's own, and any `advantage/NAME` is added to either.
+    `weight` multiplies a token's loss.
     """
     answer: str = field(default="", repr=False, compare=False)
     """`reply` outside its reasoning. It is not stored."""
@@ -170,10 +182,24 @@ class Turn:
         change, self.charges[name] = amount - self.charges.get(name, 0.0), amount
         self.add_reward(change, {name: change})
 
+    def forget_credit(self) -> None:
+        self.advantage = None
+        self.columns = {n: of for n, of in self.columns.items() if n.split("/")[0] != "advantage"}
+
+    @property
+    def token_advantages(self) -> NDArray[np.float64]:
+        """What its tokens are trained with."""
+        own = self.columns.get("advantage", self.advantage or 0.0)
+        total = np.full(len(self.sampled_ids), own, dtype=np.float64)
+        for name, part in self.columns.items():
+            if name.startswith(ADVANTAGE_PART):
+                total += part
+        return total
+
     @property
     def has_advantage(self) -> bool:
         """Whether any of its tokens has one other than 0."""
-        return any(self.columns.get("advantage", [self.advantage]))
+        return bool(self.token_advantages.any() if self.columns else self.advantage)
 
     @property
     def context_length(self) -> int:
@@ -227,6 +253,8 @@ class Episode:
     """What it branched from, in a group whose episodes share their first turns."""
     tools: list[dict[str, Any]] = field(default_factory=list)
     """The schemas that its environment offered."""
+    info: dict[str, Any] = field(default_factory=dict)
+    """The rest of what `reset` returned, as JSON data."""
     turns: list[Turn] = field(default_factory=list)
     final_observation: Observation | None = None
     final_value: float | None = None
@@ -237,6 +265,16 @@ class Episode:
     metrics: dict[str, float] = field(default_factory=dict)
     unsettled: bool = field(default=False, repr=False, compare=False)
     """A limit cut it, and neither its environment nor its group has yet said what that costs."""
+    is_scored: bool = field(default=False, repr=False, compare=False)
+
+    @property
+    def root(self) -> int:
+        """The index of the episode that its tree grew from."""
+        return self.index if self.parent is None else self.parent.episode
+
+    def inherits(self, turn: int) -> bool:
+        """Whether the turn at this index is a copy of its parent's."""
+        return self.parent is not None and turn < self.parent.turns
 
     @property
     def failed(self) -> bool:
@@ -257,6 +295,16 @@ def played(groups: Iterable[Group]) -> list[Episode]:
 
 def played_turns(groups: Iterable[Group]) -> list[Turn]:
     return [turn for episode in played(groups) for turn in episode.turns]
+
+
+def copies_of_turns(episodes: Sequence[Episode]) -> list[list[tuple[int, int]]]:
+    """For each turn that branches share, where it is: in which of `episodes`, and at which turn."""
+    places = defaultdict(list)
+    for number, episode in enumerate(episodes) if any(ep.parent for ep in episodes) else ():
+        for turn in range(len(episode.turns)):
+            owner = episode.root if episode.inherits(turn) else episode.index
+            places[episode.group, owner, turn].append((number, turn))
+    return [each for each in places.values() if len(each) > 1]
 
 
 class EpisodeError(Exception):

@@ -188,3 +188,40 @@ def squared_ratio_loss(tokens, weight=1.0):
 
 def mean_loss(tokens):
     return -(tokens.advantages * tokens.logprobs).mean()
+
+
+class Spelling(Vowels):
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=seed, options=options)[0], {"gold_reply": "aeiou"}
+
+
+class Counted(Vowels):
+    """Four turns, which can be restored. `noisy` makes it unlike itself when it is replayed."""
+
+    steps = 0
+
+    def __init__(self, hooks=False, noisy=False):
+        self.hooks, self.noisy = hooks, noisy
+
+    def reset(self, *, seed=None, options=None):
+        self.said = []
+        return f"Count {seed % 10}.", {}
+
+    def step(self, action):
+        type(self).steps += 1
+        self.said.append(len(action))
+        noise = f" {random.SystemRandom().random():.9f}" * self.noisy
+        return f"{sum(self.said)}{noise}", len(action) / 10, len(self.said) == 4, False, {}
+
+    def snapshot(self):
+        return self.said if self.hooks else None
+
+    def restore(self, snapshot):
+        self.said = snapshot
+
+
+def whole_episode_loss(tokens):
+    """No sum of one term for each token, so that a part of an episode gives another gradient."""
+    of_episode = tokens.sum(tokens.logprobs, over="episode") / 10
+    of_turn = tokens.mean(tokens.entropy * (tokens.ids % 2), over="turn")
+    return tokens.advantages * of_episode.sin() * tokens.ratio + of_turn * of_episode

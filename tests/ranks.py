@@ -13,10 +13,12 @@ import torch.distributed as dist
 from agentrl.config.loss import LossConfig
 from agentrl.config.training import ModelConfig, TrainerConfig
 from agentrl.engines.protocol import Sampling
+from agentrl.episode import played
 from agentrl.model.parallel import local, local_region, whole
 from agentrl.model.weights import stored_as
 from agentrl.trainer import balancing
 from agentrl.trainer.rank import Rank, RankSetup, join_ranks
+from agentrl.trainer.rows import row_of, turns_by_row
 
 CPU = torch.device("cpu")
 
@@ -78,7 +80,9 @@ def train(folder, trainer, loss, groups, setup=None):
         recording(rank._critic.optimizer)
     metrics = rank.update(groups, 1.0).metrics()
     scored = ["policy", "reference"] if loss and loss.kl_in == "reward" else []
-    found = [np.concatenate(rank.logprobs(name, groups)) for name in scored]
+    scored += [model.path for model in (setup or {}).get("scoring_models", ())]
+    rows = [row_of(*row) for episode in played(groups) for row in turns_by_row(episode)]
+    found = [np.concatenate(rank.score(name, rows, 0.8)[0], axis=1) for name in scored]
     found += [rank.values(groups)] if rank._critic else []
     rank.close()
     return [{name: g.numpy() for name, g in step.items()} for step in steps], metrics, found

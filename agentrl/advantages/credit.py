@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import chdir
 from dataclasses import dataclass, replace
@@ -11,7 +10,19 @@ from typing import Any
 import numpy as np
 from pydantic import ValidationError
 
-from agentrl.advantages.estimators import ESTIMATORS, gae, turn_gae
+from agentrl.advantages.estimators import (
+    gae,
+    gigpo,
+    grpo,
+    none,
+    per_step,
+    reinforce_pp,
+    rloo,
+    turn_gae,
+)
+from agentrl.advantages.graph import graph
+from agentrl.advantages.igpo import igpo
+from agentrl.advantages.results import Credit, Credits, by_turn, checked_credits
 from agentrl.advantages.shaping import OverlongPenalty
 from agentrl.advantages.trajectory import (
     EQUAL_WITHIN,
@@ -21,6 +32,7 @@ from agentrl.advantages.trajectory import (
     is_flat,
     trajectory_of,
 )
+from agentrl.advantages.tree import tree
 from agentrl.config.credit import SHARED_OPTIONS, AdvantageConfig
 from agentrl.config.problems import explain
 from agentrl.config.schema import Recipe
@@ -28,6 +40,9 @@ from agentrl.env.worker_main import raised
 from agentrl.episode import Episode, Group, played, played_turns
 from agentrl.errors import InputError
 from agentrl.plugins import check_option_names, load_plugin
+
+_BUILT_IN = grpo, rloo, reinforce_pp, per_step, gigpo, graph, turn_gae, tree, igpo, none
+ESTIMATORS: dict[str, Callable[..., Any]] = {each.__name__: each for each in _BUILT_IN}
 
 
 @dataclass(frozen=True)
@@ -49,7 +64,12 @@ class Estimator:
         compares = getattr(self.function, "needs_groups", False)
         return bool(compares or self.options.get("group_baseline"))
 
-    def __call__(self, groups: Groups) -> Advantages:
+    @property
+    def scorer(self) -> Callable[..., Any] | None:
+        """What writes on the turns the scores that it reads."""
+        return getattr(self.function, "scorer", None)
+
+    def __call__(self, groups: Groups) -> Credits:
         """The function is never shown an empty group, or an empty step."""
         filled = [group for group in groups if group]
         if self.needs_values and any(ep.values is None for group in filled for ep in group):
@@ -59,7 +79,7 @@ class Estimator:
                 result = self.function(filled, **self.options) if filled else []
         except (Exception, SystemExit) as error:
             raise InputError(f"The estimator {self.name} {raised(error)}") from error
-        checked = iter(self._checked(result, filled))
+        checked = iter(checked_credits(self.name, result, filled))
         return [next(checked) if group else [] for group in groups]
 
     def shape(self, episodes: Sequence[Episode]) -> None:
@@ -76,7 +96,8 @@ class Estimator:
         rewards = [episode.rewards for episode in own]
         if len(set(map(len, rewards))) == 1 and all(map(is_flat, np.transpose(rewards))):
             return True
-        return not np.abs(flattened(self([own]))).max(initial=0) > EQUAL_WITHIN
+        credits = (credit for episode in self([own])[0] for credit in episode)
+        return not any(np.abs(credit).max() > EQUAL_WITHIN for credit in credits)
 
     def value_targets(self, episode: Episode) -> list[float]:
         """For the critic to regress on: each turn's value plus its GAE, before any whitening."""
@@ -85,21 +106,6 @@ class Estimator:
         settings = _defaults(turn_gae) | _defaults(self.function) | dict(self.options)
         targets = trajectory.values + gae(trajectory, settings["gamma"], settings["gae_lambda"])
         return list(targets.tolist())
-
-    def _checked(self, result: Any, groups: Groups) -> Advantages:
-        try:
-            arrays = [[np.array(ep, dtype=np.float64) for ep in group] for group in result]
-        except (TypeError, ValueError):
-            arrays = []
-        shapes = [[episode.rewards.shape for episode in group] for group in groups]
-        if [[array.shape for array in group] for group in arrays] != shapes:
-            raise InputError(
-                f"The estimator {self.name} must return, for each group and each of its episodes, "
-                f"a number for each turn. It returned {reprlib.repr(result)}."
-            )
-        if not all(np.isfinite(array).all() for group in arrays for array in group):
-            raise InputError(f"The estimator {self.name} returned an advantage that is not finite.")
-        return arrays
 
 
 def load_estimator(name: str, options: Mapping[str, Any]) -> Estimator:
@@ -146,9 +152,12 @@ def assign_advantages(groups: Sequence[Group], estimators: Estimators) -> None:
     whole = [episodes for group in groups if (episodes := played([group]))]
     for group in whole:
         _own(estimators, group).shape(group)
-    advantages = flattened(estimated(whole, estimators)).tolist()
-    for turn, advantage in zip(played_turns(whole), advantages, strict=True):
-        turn.advantage = advantage
+    credits = (each for group in credited(whole, estimators) for own in group for each in own)
+    for turn, credit in zip(played_turns(whole), credits, strict=True):
+        turn.columns.pop("advantage", None)
+        if not isinstance(credit, float):
+            turn.columns["advantage"], credit = credit.tolist(), float(credit.mean())
+        turn.advantage = credit
     for episode in played(whole):
         if all(turn.value is not None for turn in episode.turns):
             targets = _own(estimators, [episode]).value_targets(episode)
@@ -157,8 +166,13 @@ def assign_advantages(groups: Sequence[Group], estimators: Estimators) -> None:
 
 
 def estimated(groups: Sequence[Group], estimators: Estimators) -> Advantages:
+    """A turn that is credited by token counts with its mean."""
+    return [list(map(by_turn, group)) for group in credited(groups, estimators)]
+
+
+def credited(groups: Sequence[Group], estimators: Estimators) -> Credits:
     """Each member of a mix is estimated alone. It changes no episode."""
-    found: dict[int, list[Floats]] = {}
+    found: dict[int, list[list[Credit]]] = {}
     for member, example in {group[0].member: group for group in groups}.items():
         own = {n: group for n, group in enumerate(groups) if group[0].member == member}
         trajectories = [[trajectory_of(episode) for episode in group] for group in own.values()]

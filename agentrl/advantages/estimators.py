@@ -87,14 +87,14 @@ def turn_gae(
     return _whitened(advantages, groups, True) if normalize else list(map(advantages, groups))
 
 
+def none(groups: Groups) -> Advantages:
+    """Rewards give no credit, so that a teacher or a scorer gives all of it."""
+    return [[np.zeros_like(episode.rewards) for episode in group] for group in groups]
+
+
 turn_gae.needs_values = True  # type: ignore[attr-defined]
 for _compares in (grpo, rloo, per_step, gigpo):
     vars(_compares)["needs_groups"] = True
-
-ESTIMATORS: dict[str, Callable[..., Advantages]] = {
-    estimator.__name__: estimator
-    for estimator in (grpo, rloo, reinforce_pp, per_step, gigpo, turn_gae)
-}
 
 
 def gae(episode: Trajectory, gamma: float, gae_lambda: float) -> Floats:

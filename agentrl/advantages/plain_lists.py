@@ -20,7 +20,7 @@ def estimate(
     values: Sequence[Sequence[float]] | None = None,
     final_values: Sequence[float] | None = None,
     **options: Any,
-) -> list[list[float]]:
+) -> list[list[Any]]:
     """One group's advantages: a list of turn rewards per episode in, the same shape out.
 
     `states`, `tokens` (1 by default) and `values` have that shape too. `final_values` has a
@@ -44,7 +44,8 @@ def estimate(
         )
         for i, length in enumerate(lengths)
     ]
-    return [advantages.tolist() for advantages in load_estimator(name, options)([group])[0]]
+    (credits,) = load_estimator(name, options)([group])
+    return [[np.asarray(credit).tolist() for credit in episode] for episode in credits]
 
 
 def _finite(label: str, numbers: Sequence[float]) -> Floats:

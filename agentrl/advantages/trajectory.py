@@ -8,6 +8,7 @@ from hashlib import blake2b
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from agentrl.advantages.read_only import read_only
 from agentrl.episode import Ending, Episode
 
 Floats = NDArray[np.float64]
@@ -32,6 +33,8 @@ class Trajectory:
     """The critic's value after the last turn if the episode was `truncated`, and otherwise 0."""
     charges: Floats | float = 0.0
     """The part of `rewards` that is for length and KL."""
+    episode: Episode | None = None
+    """All the rest, to read. None for a group of plain lists."""
 
     def __post_init__(self) -> None:
         # Several estimators may read one trajectory.
@@ -63,6 +66,7 @@ def trajectory_of(episode: Episode) -> Trajectory:
         values=None if None in values else np.array(values, dtype=np.float64),
         final_value=(episode.final_value or 0.0) if goes_on else 0.0,
         charges=np.array([sum(turn.charges.values()) for turn in episode.turns], dtype=np.float64),
+        episode=read_only(episode),
     )
 
 

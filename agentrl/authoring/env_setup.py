@@ -18,7 +18,7 @@ from agentrl.episode import EpisodeError
 from agentrl.errors import InputError
 from agentrl.plugins import forget_edited_plugins
 from agentrl.rollout.agent import AgentFactory, agent_factory
-from agentrl.rollout.judge import Judge
+from agentrl.rollout.judging.judge import Judge
 from agentrl.rollout.prompts import PROMPT_FILES
 from agentrl.run.mixed_env import errors_naming, make_mixed_env
 

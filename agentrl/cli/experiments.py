@@ -15,6 +15,7 @@ from agentrl.experiments.best_chats import write_best_chats
 from agentrl.experiments.credit_comparison import compare, named_estimators
 from agentrl.experiments.credit_report import comparison_report, ranking_report
 from agentrl.experiments.ground_truth import measure_ground_truth
+from agentrl.experiments.judging_again import judge_again
 from agentrl.store.saved_run import SavedRun
 
 app = typer.Typer()
@@ -85,6 +86,18 @@ def chats(
     """Write a run's best training episodes as chats, for sft.chats."""
     chosen = None if steps is None else parse_steps(steps)
     print(write_best_chats(SavedRun.at(run), to, best, chosen))
+
+
+@app.command()
+def judge(
+    run: Run,
+    to: Annotated[Path, typer.Option(help="A new folder, which `advantages` and `view` open.")],
+    overrides: Overrides = None,
+    steps: Annotated[str | None, typer.Option(help="Such as 7 or 10-20. By default all.")] = None,
+) -> None:
+    """Judge a run's saved episodes again, as its recipe and any judge.KEY=value say."""
+    chosen = None if steps is None else parse_steps(steps)
+    print(judge_again(SavedRun.at(run), to, chosen, parse_overrides(overrides or [])))
 
 
 @app.command()

@@ -14,21 +14,23 @@ SHARED_OPTIONS = frozenset(
 
 class AdvantageConfig(Section):
     estimator: Text = "grpo"
-    """`grpo`, `rloo`, `reinforce_pp`, `per_step`, `gigpo`, `turn_gae`, or `file.py:function`."""
+    """`grpo`, `rloo`, `reinforce_pp`, `per_step`, `gigpo`, `graph`, `tree`, `igpo`, `turn_gae`,
+    `none`, or `file.py:function`."""
     normalize: bool | None = None
     """Divide by the standard deviation. On by default, except for `turn_gae`; not for `rloo`."""
     gamma: Share | None = None
-    """The discount for each turn: 0.95 for `gigpo`, else 1. Not for `grpo` and `rloo`."""
+    """The discount for each turn: 0.95 for `gigpo` and `graph`, else 1. Not for `grpo`, `rloo`
+    and `tree`."""
     gae_lambda: Share | None = None
     """For `turn_gae`: 0 trusts the critic after one turn, and 1 never. 0.95 by default."""
     step_weight: NonNegativeFloat | None = None
-    """For `gigpo`: the weight of the advantage among turns in the same state. 1 by default."""
+    """For `gigpo` and `graph`: the weight of the advantage within a state. 1 by default."""
     weigh_by_turns: bool | None = None
     """For `gigpo`: standardize the totals over turns, as its authors' code does, not episodes."""
     group_baseline: bool | None = None
     """For `reinforce_pp`: take the group's mean return at each turn off before whitening."""
     options: Options = {}
-    """Other arguments of your own estimator."""
+    """Other arguments of the estimator."""
     drop_flat_groups: bool = False
     """Replace groups in which the rewards favour no episode, before length and KL count."""
     overlong_buffer: PositiveInt | None = None

@@ -32,7 +32,13 @@ _DEFAULTS = {
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _MAX_VALUES, _MAX_NESTING = 100_000, 32
 _OTHER_BASE = re.compile(r"[-+]?(0[0-7_]+|[1-9][0-9_]*(:[0-5]?[0-9])+(\.[0-9]*)?)")
-_KEYS_THAT_NAME_FILES = ("model.path", "model.chat_template", *CODE_KEYS, *ROWS_KEYS)
+_KEYS_THAT_NAME_FILES = (
+    "model.path",
+    "model.chat_template",
+    "distill.model",
+    *CODE_KEYS,
+    *ROWS_KEYS,
+)
 
 
 def load_recipe(source: RecipeSource, overrides: Mapping[str, Any] | None = None) -> Recipe:

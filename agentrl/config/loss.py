@@ -21,7 +21,8 @@ class LossConfig(Section):
     dual_clip: Annotated[float, Field(gt=1)] | None = 3.0
     """For `ppo`: under a negative advantage, the ratio counts up to this."""
     sequence: Literal["episode", "turn"] | None = None
-    """What a sequence's ratio is taken over, for your own loss or `gspo` (`episode` by default)."""
+    """What a sequence's ratio is taken over, for your own loss or `gspo` (`episode` by default).
+    With `episode`, your loss sees whole episodes."""
     aggregation: Literal["token_mean", "episode_mean", "token_sum"] = "token_mean"
     """Over an optimizer step: the mean of tokens, or of episodes' means, or of episodes' sums."""
     divisor: PositiveFloat = 1.0

@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
 from agentrl.config.credit import AdvantageConfig
 from agentrl.config.playing import AgentConfig, EnvConfig, JudgeConfig, TasksConfig
+from agentrl.config.scoring import DistillConfig, ScorerConfig
 from agentrl.config.section import Section, Text
 
 
@@ -33,6 +34,10 @@ class MemberConfig(Section):
     """Takes the place of `tasks`."""
     advantage: AdvantageConfig | None = None
     """Takes the place of `advantage`."""
+    distill: DistillConfig | None = None
+    """Takes the place of `distill`."""
+    scorer: ScorerConfig | None = None
+    """Takes the place of `scorer`."""
     rollout: MemberLimits = MemberLimits()
 
 

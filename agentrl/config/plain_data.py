@@ -13,7 +13,7 @@ from agentrl.errors import InputError
 from agentrl.objects import name_for
 from agentrl.seeds import derive_seed
 
-CODE_KEYS = ("env.id", "agent.id", "advantage.estimator", "loss.policy")
+CODE_KEYS = ("env.id", "agent.id", "advantage.estimator", "scorer.id", "loss.policy")
 ROWS_KEYS = ("tasks.train", "tasks.eval", "sft.chats")
 _IN_MIX = re.compile(r"^mix\.[^.]+\.")
 

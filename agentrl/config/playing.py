@@ -63,15 +63,18 @@ class AgentConfig(Section):
 
 class JudgeConfig(Section):
     url: Url
-    """An OpenAI-compatible endpoint, whose score of each episode is added to the reward."""
+    """An OpenAI-compatible endpoint, whose score is added to the reward."""
     model: Text
     """The judge's name there."""
     api_key: Text | None = None
     """Best given as `${oc.env:NAME}`."""
     kind: Literal["chat", "reward_model"] = "chat"
     """A chat model that writes a score, or a reward model behind vLLM's `/pooling`."""
+    scope: Literal["episode", "turn", "group"] = "episode"
+    """It scores each episode or each turn, or it ranks the episodes of each group."""
     prompt: Text | None = None
-    """For `chat`: a template that sees `messages` and `task`, and asks for `Score: X`, 0 to 1."""
+    """For `chat`: a template that sees `messages` and `task`, and asks for `Score: X`, 0 to 1. For
+    a group it sees `episodes` and `task`, and asks for `Ranking: 2 > 1 = 3`."""
     weight: float = 1.0
     """Multiplies the score."""
     timeout: PositiveFloat = 120
@@ -81,6 +84,8 @@ class JudgeConfig(Section):
     def _prompt_is_for_chat(self) -> Self:
         if self.prompt is not None and self.kind != "chat":
             raise ValueError("a reward model takes no prompt")
+        if self.scope == "group" and self.kind != "chat":
+            raise ValueError("a reward model scores one chat, and cannot rank a group")
         return self
 
 
@@ -95,11 +100,19 @@ class TasksConfig(Section):
     """Keep only the first of the rows that are equal apart from an index."""
 
 
+class BranchingConfig(Section):
+    roots: Count | None = None
+    """Episodes of a group that are played whole, by default half. The rest branch from these."""
+    at: Literal["random", "surprise"] = "random"
+    """The turns to sample again: any, or those whose replies had the lowest mean log-prob."""
+
+
 class RolloutConfig(Section):
     tasks_per_step: Count = 4
     """Groups in each training step."""
     group_size: Count = 8
     """Episodes of each task."""
+    branching: BranchingConfig | None = None
     max_turns: PositiveInt = 16
     """Replies in an episode."""
     max_turn_tokens: PositiveInt = 128
@@ -133,6 +146,8 @@ class RolloutConfig(Section):
             raise ValueError(
                 f"tasks_per_step x group_size x (1 + max_staleness) is at most {MAX_EPISODES:,}"
             )
+        if self.branching is not None and (self.branching.roots or 1) >= self.group_size:
+            raise ValueError("branching needs fewer roots than group_size")
         return self
 
 

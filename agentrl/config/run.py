@@ -24,6 +24,8 @@ class RunConfig(Section):
     """The run's length. 100 unless `epochs` is set."""
     epochs: PositiveInt | None = None
     """The run's length, in passes over `tasks.train` or `sft.chats`."""
+    sampled_tokens: PositiveInt | None = None
+    """End before `steps` or `epochs`, with the step in which training has sampled this many."""
     seed: NonNegativeInt = 0
     """Decides the training tasks, their order and their sampling, but nothing in evaluation."""
     fork_from: Text | None = None
@@ -47,6 +49,8 @@ class RunConfig(Section):
     def _one_length(self) -> Self:
         if self.steps is not None and self.epochs is not None:
             raise ValueError("set steps or epochs, not both (run.steps=null unsets steps)")
+        if self.sampled_tokens and not (self.steps or self.epochs):
+            raise ValueError("sampled_tokens needs steps or epochs, as the most that it may take")
         return self
 
     @model_validator(mode="after")

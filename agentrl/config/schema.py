@@ -21,6 +21,7 @@ from agentrl.config.playing import (
 )
 from agentrl.config.references import Place, at, put
 from agentrl.config.run import RunConfig
+from agentrl.config.scoring import TEACHER, DistillConfig, ScorerConfig, ScoringModel
 from agentrl.config.section import Section
 from agentrl.config.training import ModelConfig, SftConfig, TrainerConfig
 from agentrl.redaction import without_secrets
@@ -37,6 +38,8 @@ class Recipe(Section):
     rollout: RolloutConfig = RolloutConfig()
     engine: EngineConfig = EngineConfig()
     advantage: AdvantageConfig = AdvantageConfig()
+    distill: DistillConfig | None = None
+    scorer: ScorerConfig | None = None
     loss: LossConfig = LossConfig()
     trainer: TrainerConfig = TrainerConfig()
     cluster: ClusterConfig = ClusterConfig()
@@ -51,7 +54,7 @@ class Recipe(Section):
             raise ValueError("mix: set env or mix, not both (env=null unsets env)")
         if self.mix and self.run.epochs is not None:
             raise ValueError("run.epochs: a mix has no epochs. Set run.steps")
-        for key in ("judge", "tasks", "advantage") if self.mix else ():
+        for key in ("judge", "tasks", "advantage", "distill", "scorer") if self.mix else ():
             if self.differs(key) and all(
                 getattr(member, key) is not None for member in self.mix.values()
             ):
@@ -72,6 +75,28 @@ class Recipe(Section):
             limits = self.rollout.model_copy(update=member.rollout.model_dump(exclude_none=True))
             alone[name] = self.model_copy(update=own | {"rollout": limits, "mix": {}})
         return alone or {None: self}
+
+    def scoring_models(self) -> dict[str, ScoringModel]:
+        """Of one environment's recipe, by the name that a scorer asks for."""
+        teacher = {} if self.distill is None else {TEACHER: self.distill}
+        return {**teacher, **(self.scorer.models if self.scorer else {})}
+
+    def all_scoring_models(self) -> dict[str, ScoringModel]:
+        """By the key of their section."""
+        sections: dict[str, Any] = {"": self} | {f"mix.{n}.": of for n, of in self.mix.items()}
+        found = {f"{key}distill": own.distill for key, own in sections.items() if own.distill}
+        for key, own in sections.items():
+            models = own.scorer.models if own.scorer else {}
+            found |= {f"{key}scorer.models.{name}": model for name, model in models.items()}
+        return found
+
+    def held_models(self) -> dict[str, ModelConfig]:
+        """Those that the trainer loads beside the policy, by the key that names them."""
+        return {
+            f"{key}.model": ModelConfig(path=own.model, hub=self.model.hub)
+            for key, own in self.all_scoring_models().items()
+            if own.is_held
+        }
 
     @property
     def references(self) -> dict[Place, str]:

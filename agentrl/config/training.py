@@ -61,7 +61,7 @@ class OffloadConfig(Section):
     optimizer: bool = False
     """Keep AdamW's state on the host, and fetch it a tensor at a time."""
     reference: bool = False
-    """Keep the KL reference on the host, except while it scores."""
+    """Keep the KL reference and any teacher on the host, except while they score."""
 
 
 class KernelsConfig(Section):

@@ -78,6 +78,23 @@ class Endpoint:
                 return float(score)
         raise EndpointError(redacted(f"{self.url} gave no single score: {str(answer)[:200]}"))
 
+    async def logprobs(self, ids: Sequence[int]) -> list[float]:
+        """Of each token but the first, from vLLM."""
+        body = {"prompt": list(ids), "max_tokens": 1, "prompt_logprobs": 0}
+        answer = await self._post("completions", body)
+        try:
+            return prompt_logprobs(answer, ids)
+        except (LookupError, TypeError, ValueError) as error:
+            problem = f"{self.url} gave no log-probs for a prompt: {str(answer)[:200]}"
+            raise EndpointError(redacted(problem)) from error
+
+    async def decode(self, ids: Sequence[int]) -> str:
+        """By the tokenizer of vLLM's model."""
+        match answer := await self._post("detokenize", {"tokens": list(ids)}):
+            case {"prompt": str(text)}:
+                return text
+        raise EndpointError(redacted(f"{self.url} decoded no tokens: {str(answer)[:200]}"))
+
     @property
     def _key(self) -> str:
         return (self.api_key or "").strip()  # a file of variables from Windows leaves a \r
@@ -114,7 +131,9 @@ class Endpoint:
         import openai
 
         url = urlsplit(self.url)
-        path = url.path.rstrip("/").removesuffix("/v1" if route == "pooling" else "")
+        path = url.path.rstrip("/").removesuffix(
+            "/v1" if route in ("pooling", "detokenize") else ""
+        )
         # The client would add the key and the account in $OPENAI_..., which are for OpenAI alone.
         unsent = ["OpenAI-Organization", "OpenAI-Project", *["Authorization"] * (not self._key)]
         extra = re.findall(r"(?m)^\s*([\w-]+)\s*:", os.environ.get("OPENAI_CUSTOM_HEADERS", ""))
@@ -142,6 +161,11 @@ class Endpoint:
             _log.warning("%s refuses %s, so its own setting applies.", self.model, names[0])
         refused.add(names[0])
         return True
+
+
+def prompt_logprobs(answer: Any, ids: Sequence[int]) -> list[float]:
+    given = answer["choices"][0]["prompt_logprobs"][1:]
+    return [float(of[str(token)]["logprob"]) for token, of in zip(ids[1:], given, strict=True)]
 
 
 def _accepted(body: dict[str, Any], refused: set[str]) -> dict[str, Any]:

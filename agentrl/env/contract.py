@@ -22,7 +22,8 @@ class Env(gymnasium.Env[Any, Any]):
 
     `reset` gets the group's seed, `options["task"]` (the task's row, or None) and
     `options["split"]` (`train` or `eval`). An observation is text or a list of messages. `info` may
-    carry `tools` (from `reset`), `success`, `state`, `rewards` (named parts) and `metrics`.
+    carry `tools` (from `reset`), `success`, `state`, `rewards` (named parts) and `metrics`,
+    and from `reset` a `gold_reply`, which the agent is not shown.
     """
 
     observation_space: gymnasium.Space[Any] = _Anything()
@@ -41,6 +42,14 @@ class Env(gymnasium.Env[Any, Any]):
         is charged by comparison with its group.
         """
         return None
+
+    def snapshot(self) -> Any:
+        """All that changes as it is played, for branching. With None, a branch replays instead."""
+        return None
+
+    def restore(self, snapshot: Any) -> None:
+        """Called after `reset`, with what another instance of the same task gave."""
+        raise NotImplementedError("it has `snapshot`, and needs `restore` too")
 
 
 def has_teacher(env: object) -> bool:

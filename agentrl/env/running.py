@@ -61,6 +61,13 @@ class RunningEnv:
         limit = Ending.MAX_TURNS if self.is_out_of_steps else ending
         return await self._call("on_cut", limit.value, cut_outcome)
 
+    async def snapshot(self) -> Any:
+        return await self._call("snapshot", None, _own_copy)
+
+    async def restore(self, snapshot: Any, steps: int) -> None:
+        await self._call("restore", _own_copy(snapshot), _ignore)
+        self._steps = steps
+
     async def demonstrate(self, skill: float, seed: int) -> Action:
         return await self._call("demonstrate", {"skill": skill, "seed": seed}, teachers_action)
 
@@ -84,3 +91,12 @@ class RunningEnv:
 
 def _ignore(result: object) -> None:
     pass
+
+
+def _own_copy(snapshot: object) -> object:
+    try:
+        return copy.deepcopy(snapshot)
+    except Exception as error:
+        raise ContractError(
+            f"a snapshot must be one that can be copied ({error})", snapshot
+        ) from error

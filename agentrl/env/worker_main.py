@@ -32,6 +32,10 @@ def invoke(env: Any, method: str, argument: Any) -> Any:
         return env.step(argument)
     if method == "on_cut":
         return env.on_cut(argument) if hasattr(env, "on_cut") else None
+    if method == "snapshot":
+        return env.snapshot() if hasattr(env, "snapshot") and hasattr(env, "restore") else None
+    if method == "restore":
+        return env.restore(argument)
     if method == "demonstrate":
         from numpy.random import default_rng
 

@@ -9,8 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from agentrl.advantages.credit import Estimator, estimated, flattened, load_estimator
-from agentrl.advantages.estimators import ESTIMATORS
+from agentrl.advantages.credit import ESTIMATORS, Estimator, estimated, flattened, load_estimator
 from agentrl.advantages.trajectory import Floats, trajectory_of
 from agentrl.config.loading import parse_overrides
 from agentrl.errors import InputError
@@ -62,7 +61,9 @@ def named_estimators(run: SavedRun, text: str | None) -> dict[str, Estimator]:
     if text is None:
         files = run.files("train")
         critic = bool(files) and _has_values(files[min(files)])
-        built_in = {name: load_estimator(name, {}) for name in ESTIMATORS}
+        # These say nothing of their own about a run that did not train with them.
+        idle = {"tree", "igpo"} - _own_estimators(run) | {"none"}
+        built_in = {name: load_estimator(name, {}) for name in ESTIMATORS if name not in idle}
         return {name: each for name, each in built_in.items() if critic or not each.needs_values}
     estimators = {}
     for item in split_list(text):
@@ -121,6 +122,15 @@ def compare(
         ],
         ground_truth=_ranking(advantages, measured, group_of),
     )
+
+
+def _own_estimators(run: SavedRun) -> set[str]:
+    """Those that all the members of its mix had."""
+    try:
+        names = {own.advantage.estimator for own in run.folder.stored_recipe().members().values()}
+    except InputError:  # the episodes can be compared without it
+        return set()
+    return names if len(names) == 1 else set()
 
 
 def _has_values(file: Path) -> bool:

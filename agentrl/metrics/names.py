@@ -12,7 +12,9 @@ _NAMES = frozenset(
     "groups groups_with_signal staleness staleness_max loss grad_norm lr entropy ratio "
     "clip_fraction kl engine_weight logprob_gap logprob_gap_max".split()
 )
-_FAMILIES = frozenset("time engine trainer critic rewards endings env mix eval".split())
+_FAMILIES = frozenset(
+    "time engine trainer critic scorer scores rewards endings env mix eval".split()
+)
 
 
 def users_numbers(numbers: Mapping[str, float]) -> Metrics:

@@ -34,6 +34,27 @@ def open_model(model: ModelConfig) -> ModelFiles:
     return ModelFiles(folder, config, *open_tokenizer("model.path", folder, model, config))
 
 
+def open_weights(model: ModelConfig) -> ModelFiles:
+    """Of a model that is only ever given another's ids, and so needs no tokenizer."""
+    return ModelFiles(folder := locate_model(model), _read_config(folder), None, frozenset())
+
+
+def refuse_another_vocabulary(other: ModelFiles, policy: ModelFiles) -> None:
+    """Each id that the policy can sample must mean the same to `other`."""
+    try:
+        theirs = _read_tokenizer(other.folder).get_vocab()
+    except Exception as error:
+        raise InputError(f"model.path: cannot read {other.folder}. {describe(error)}") from error
+    ours, problem = policy.tokenizer.get_vocab(), None
+    if differing := [token for token, number in ours.items() if theirs.get(token) != number]:
+        token = min(differing, key=ours.get)
+        problem = f"id {ours[token]} is {token!r} to the policy, and not to it"
+    elif (size := other.config.vocab_size) < policy.config.vocab_size:
+        problem = f"it takes {size:,} ids, and the policy samples {policy.config.vocab_size:,}"
+    if problem:
+        raise InputError(f"model.path: {other.folder} has another vocabulary: {problem}.")
+
+
 def open_tokenizer(
     key: str, folder: Path, model: ModelConfig, config: Any
 ) -> tuple[Any, frozenset[int]]:

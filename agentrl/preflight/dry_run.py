@@ -31,9 +31,10 @@ def describe_run(recipe: Recipe, steps: int | None, absent: list[str]) -> Iterat
     """`absent` has what could not be found on this machine, and was left unchecked."""
     refuse_idle_keys(recipe)
     PolicyLoss(recipe.loss)
-    config = None
+    config, teachers = None, []
     device = recipe.cluster.device or find_device(None)
     try:
+        teachers = list({m.path: open_config(m) for m in recipe.held_models().values()}.values())
         config = open_config(recipe.model)
     except AbsentError as error:
         absent = [*absent, f"{error} So there is no estimate of memory."]
@@ -48,7 +49,7 @@ def describe_run(recipe: Recipe, steps: int | None, absent: list[str]) -> Iterat
     yield from _section("Placement", _placement(recipe, placement, device, context, config))
     yield from _section("Tokens", _budget(recipe, steps, context))
     if config is not None:
-        yield from _section("Memory", _memory(recipe, config, device, context))
+        yield from _section("Memory", _memory(recipe, config, teachers, device, context))
     if absent:
         yield from _section("Not checked", iter(absent))
 
@@ -102,7 +103,9 @@ def _budget(recipe: Recipe, steps: int | None, context: int) -> Iterator[str]:
     yield f"a step holds up to {episodes * context:,} in one row an episode, before sharing"
 
 
-def _memory(recipe: Recipe, config: Any, device: DeviceKind, context: int) -> Iterator[str]:
+def _memory(
+    recipe: Recipe, config: Any, teachers: list[Any], device: DeviceKind, context: int
+) -> Iterator[str]:
     capacity = None
     if device != "cpu":
         capacity, source = _ASSUMED_CAPACITY, "assumed, since this machine has none"
@@ -111,7 +114,9 @@ def _memory(recipe: Recipe, config: Any, device: DeviceKind, context: int) -> It
             source = "as on this machine"
         yield f"a device has {capacity / 2**30:.0f} GiB ({source})"
         yield f"{RESERVE:.0%} stays in reserve, which leaves {(1 - RESERVE) * capacity / 2**30:.1f}"
-    trainer = TrainerEstimate.of(recipe, config, device, context, needs_critic(recipe), capacity)
+    trainer = TrainerEstimate.of(
+        recipe, config, device, context, needs_critic(recipe), capacity, teachers
+    )
     parameters = trainer.parameters
     yield f"{parameters.total:,} parameters, {parameters.trained:,} of them trained"
     yield f"a micro-batch holds up to {trainer.micro_batch_tokens:,} tokens"

@@ -1,5 +1,6 @@
 """The bytes on each device, from the model's config alone."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -28,8 +29,9 @@ class TrainerEstimate:
         context: int,
         has_critic: bool,
         capacity: float | None,
+        teachers: Iterable[Any] = (),
     ) -> Self:
-        """`capacity` is the device's memory. A CPU has None."""
+        """`capacity` is the device's memory. A CPU has None. `teachers` are their configs."""
         trainer, offload = recipe.trainer, recipe.trainer.offload
         parameters = Parameters.of(skeleton(config, Build(2, lora=trainer.lora)))
         shards = trainer.parallel.ranks // trainer.parallel.replicas
@@ -38,9 +40,12 @@ class TrainerEstimate:
             "weights": 4 * parameters.total * copies / shards,
             "AdamW": 8 * parameters.trained * copies / shards,
             "reference": 4 * parameters.total / shards if has_reference else 0,
+            "teachers": sum(4 * Parameters.of(skeleton(t, Build(2))).total for t in teachers)
+            / shards,
         }
         # A reference that is fetched only to score takes the place of the gradients.
         is_away = {"weights": False, "AdamW": offload.optimizer, "reference": offload.reference}
+        is_away["teachers"] = offload.reference
         on_host = {
             name: size for name, size in state.items() if offload.parameters or is_away[name]
         }

@@ -112,6 +112,24 @@ class ChatFormat:
             return None
         return self._encoder.continuation(self._pieces([*opening, REPLY, *new], tools)[-1])
 
+    def closed(self, reply: list[int], suffix: list[int]) -> list[int]:
+        """What follows a reply, less the template's end marker if the model sampled that itself."""
+        if reply and reply[-1] in self.stop_ids and reply[-1] in suffix[:3]:
+            place = suffix.index(reply[-1])
+            if not self.decode(suffix[:place]).strip():
+                return suffix[place + 1 :]
+        return suffix
+
+    def ask(self, reply: list[int], text: str) -> list[int]:
+        """The ids from the end of `reply`, through a user's message, to the next reply."""
+        suffix = self._pieces([_QUESTION, REPLY, Message("user", text)])[-1]
+        return self.closed(reply, self._encoder.continuation(suffix))
+
+    @cached_property
+    def before_reply(self) -> list[int]:
+        """The ids from the end of a user's text to the reply."""
+        return self._encoder.continuation(self._prompt.rpartition(_QUESTION.content)[2])
+
     def opened_reasoning(self, context: Sequence[int]) -> str:
         """The beginning of a reply's text, if the context has opened its reasoning."""
         tag = self.replies.open

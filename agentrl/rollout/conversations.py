@@ -56,6 +56,7 @@ class TokenConversation(Transcript):
         self._group = episode.split, episode.group
         self._agent, self._env = agent, env
         super().__init__(setup.chat, agent.keep_reasoning, tools=agent.tools)
+        self._stop_strings = (*setup.limits.stop, *agent.stop)  # a replayed reply has them too
 
     async def next_move(
         self, seed: int, max_tokens: int | None = None, stop: Sequence[str] = (), **asked: float

@@ -1,16 +1,23 @@
 """How the episodes of one task are played."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Protocol, TypeVar
 
 from agentrl.env.tasks import Task
 from agentrl.episode import Episode, Group
 
 T = TypeVar("T")
 
-PlayEpisode = Callable[[int], Coroutine[Any, Any, Episode]]
-"""Plays the task's episode of this index, once there is room for it."""
+Play = Callable[[Task, int, int], Awaitable[Episode]]
+"""Plays the episode of a task with this index, for this step."""
+
+
+class PlayEpisode(Protocol):
+    async def __call__(self, index: int, play: Play | None = None, /) -> Episode:
+        """Plays the task's episode of this index once there is room, as usual or with `play`."""
+
+
 PlayGroup = Callable[[Task, PlayEpisode], Awaitable[Group]]
 """One whose episodes depend on each other sets their `role` or `parent`."""
 

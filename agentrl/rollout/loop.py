@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from agentrl.config.playing import EnvConfig, RolloutConfig
+from agentrl.env.infos import kept_info
 from agentrl.env.outcomes import ImagesError, Outcome, as_message
-from agentrl.env.pools import EnvPool
+from agentrl.env.pools import EnvHandle, EnvPool
 from agentrl.env.running import RunningEnv
 from agentrl.env.tasks import Task
 from agentrl.env.worker_main import raised
@@ -16,7 +17,7 @@ from agentrl.errors import InputError
 from agentrl.rollout.agent import AgentFactory
 from agentrl.rollout.conversations import Move, OpenConversation
 from agentrl.rollout.encoder import ContextFullError
-from agentrl.rollout.judge import Judge
+from agentrl.rollout.judging.judge import Judge
 from agentrl.seeds import derive_seed
 
 _log = logging.getLogger(__name__)
@@ -38,11 +39,12 @@ class AgentLoop:
     limits: RolloutConfig
     judge: Judge | None = None
     on_episode: Callable[[], None] = lambda: None
+    run_env: Callable[[EnvConfig, EnvHandle], RunningEnv] = RunningEnv
 
     async def play(self, task: Task, index: int, step: int) -> Episode:
         episode = new_episode(self.env_config, task, index, step)
         async with self.pool.acquire() as handle:
-            await self._play_in(RunningEnv(self.env_config, handle), episode, task)
+            await self._play_in(self.run_env(self.env_config, handle), episode, task)
         self.on_episode()
         return episode
 
@@ -71,7 +73,9 @@ class AgentLoop:
         agent = self.make_agent()
         _note(episode, seen)
         episode.tools = list(seen.info.get("tools") or ())
-        messages = agent.start(seen.observation, seen.info, episode.task)
+        episode.info = kept_info(seen.info)
+        shown = {name: value for name, value in seen.info.items() if name != "gold_reply"}
+        messages = agent.start(seen.observation, shown, episode.task)
         conversation = self.open_conversation(episode, agent, env)
         for number in range(self.limits.max_turns):
             if number:
@@ -91,7 +95,7 @@ class AgentLoop:
 
             seen = await env.step(turn.action)
             turn.add_reward(seen.reward, seen.rewards)
-            turn.env_reward = seen.reward
+            turn.env_reward, turn.info = seen.reward, kept_info(seen.info)
             _note(episode, seen)
             if seen.terminated or seen.truncated:
                 return Ending.TERMINATED if seen.terminated else Ending.TRUNCATED

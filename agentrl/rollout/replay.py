@@ -65,24 +65,24 @@ async def _first_difference(env: RunningEnv, episode: Episode) -> str | None:
         zip(turns, pairwise(outcomes), strict=False), 1
     ):
         paid = after.reward if turn.env_reward is None else turn.env_reward
-        if difference := _differs(
+        if difference := differs(
             f"before turn {number}",
             observation=(turn.observation, before.observation),
             state=(turn.state, before.state),
-        ) or _differs(
+        ) or differs(
             f"after turn {number}",
             reward=(paid, paid if abs(paid - after.reward) < 1e-6 else after.reward),
-            game=("over" if was_over and turn is turns[-1] else "going on", _progress(after)),
+            game=("over" if was_over and turn is turns[-1] else "going on", progress(after)),
         ):
             return difference
-    return _differs("at the end", observation=(episode.final_observation, outcomes[-1].observation))
+    return differs("at the end", observation=(episode.final_observation, outcomes[-1].observation))
 
 
-def _progress(seen: Outcome) -> str:
+def progress(seen: Outcome) -> str:
     return "over" if seen.terminated or seen.truncated else "going on"
 
 
-def _differs(when: str, **pairs: tuple[object, object]) -> str | None:
+def differs(when: str, **pairs: tuple[object, object]) -> str | None:
     for name, (saved, now) in pairs.items():
         if saved != now:
             return f"the {name} {when} was {_BRIEFLY.repr(saved)}, and is {_BRIEFLY.repr(now)} now."
@@ -143,5 +143,7 @@ class _Replayed:
         if number >= turns:
             # The loop's seeds are the saved group's, and would repeat its very episodes.
             return await self._inner.next_move(derive_seed(seed, "branch", saved.index, turns))
-        completion = Completion(turn.sampled_ids, turn.logprobs, turn.finish_reason, turn.versions)
+        completion = Completion(
+            turn.sampled_ids, turn.logprobs, turn.finish_reason, turn.versions, turn.drawn_logprobs
+        )
         return self._inner.move(context, completion)

@@ -2,15 +2,12 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from agentrl.env.tasks import Task
 from agentrl.episode import Episode, Group
-from agentrl.rollout.groups import PlayGroup, all_of, cancel_all
-
-Play = Callable[[Task, int, int], Awaitable[Episode]]
-"""Plays the episode of a task with this index, for this step."""
+from agentrl.rollout.groups import Play, PlayGroup, all_of, cancel_all
 
 
 def steps_ahead(step: int, version: int, max_staleness: int, last_step: int) -> int:
@@ -55,9 +52,11 @@ class Scheduler:
     async def _group(self, task: Task, step: int) -> Group:
         return await self._play_group(task, partial(self._episode, task, step))
 
-    async def _episode(self, task: Task, step: int, index: int) -> Episode:
+    async def _episode(
+        self, task: Task, step: int, index: int, play: Play | None = None
+    ) -> Episode:
         async with self._room:
             times = self._times.setdefault(task.number, [time.monotonic()])
-            episode = await self._play(task, index, step)
+            episode = await (play or self._play)(task, index, step)
             times.append(time.monotonic())
             return episode

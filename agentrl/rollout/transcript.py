@@ -60,7 +60,7 @@ class Transcript:
             suffix = self._chat.after_reply(new, system, has_tools=bool(self._tools))
             if suffix is not None:
                 before, reply = self._last_context, self._last_reply
-                ids = before + (reply + self._closed(reply, suffix))
+                ids = before + (reply + self._chat.closed(reply, suffix))
                 return Context(ids, len(before) + len(reply))
         ids = self._render_all()
         return Context(ids, shared_length(ids, self._last_context + self._last_reply))
@@ -92,7 +92,7 @@ class Transcript:
         )
         ids = list(first)
         for reply, suffix in zip(replies, suffixes, strict=True):
-            ids += reply + self._closed(reply, suffix)
+            ids += reply + self._chat.closed(reply, suffix)
         return ids
 
     def _known_pieces(self, chat: list[Message]) -> list[list[int]] | None:
@@ -118,14 +118,6 @@ class Transcript:
                 return None
             pieces.append(piece)
         return pieces
-
-    def _closed(self, reply: list[int], suffix: list[int]) -> list[int]:
-        """What follows a reply, less the template's end marker if the model sampled that itself."""
-        if reply and reply[-1] in self._chat.stop_ids and reply[-1] in suffix[:3]:
-            place = suffix.index(reply[-1])
-            if not self._chat.decode(suffix[:place]).strip():
-                return suffix[place + 1 :]
-        return suffix
 
     def _ids_of_ending(self, ids: list[int], answer: str) -> list[int]:
         """The last of `ids` that spell `answer`; fresh ids only if no token boundary allows it."""

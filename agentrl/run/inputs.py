@@ -11,7 +11,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from agentrl.advantages.estimators import ESTIMATORS
+from agentrl.advantages.credit import ESTIMATORS
 from agentrl.config.loss import BUILT_IN_CLIPS
 from agentrl.config.plain_data import CODE_KEYS, ROWS_KEYS, outside_mix
 from agentrl.config.references import at, leaves
@@ -31,12 +31,14 @@ from agentrl.textfiles import read_text
 _GROUPS = {
     "agent.id": "agentrl.agents",
     "advantage.estimator": "agentrl.estimators",
+    "scorer.id": "agentrl.scorers",
     "loss.policy": "agentrl.losses",
 }
 _SHIPPED: dict[str, Collection[str]] = {
     "advantage.estimator": ESTIMATORS,
     "loss.policy": BUILT_IN_CLIPS,
 }
+_TEMPLATE_KEYS = ("judge.prompt", "distill.hint", "model.chat_template")
 _PROMPTS = (".jinja", ".jinja2", ".j2")
 _NAMED_IN_CODE = (*_PROMPTS, ".txt", ".json", ".jsonl", ".csv", ".tsv")
 
@@ -104,11 +106,13 @@ def find_inputs(setup: RunSetup, outputs: list[str]) -> Inputs:
             inputs.paths.setdefault(whole_key, []).append(Path(value).expanduser())
         elif outside_mix(key) in CODE_KEYS:
             inputs.add_plugin(key, _plugin(setup, key, value), value.rpartition(":")[2])
-        elif "options" in place or outside_mix(key) in ("judge.prompt", "model.chat_template"):
+        elif "options" in place or outside_mix(key) in _TEMPLATE_KEYS:
             inputs.add_file(key, value)
-    with suppress(InputError):  # loading it says what is wrong, and a finished run needs none
-        inputs.paths["model.path"] = list(filter(None, [local_folder(setup.recipe.model.path)]))
-        inputs.digests["model.path"] = model_digest(locate_model(setup.recipe.model))
+    held = setup.recipe.held_models() if setup.command == "train" else {}
+    for key, model in {"model.path": setup.recipe.model, **held}.items():
+        with suppress(InputError):  # loading it says what is wrong, and a finished run needs none
+            inputs.paths[key] = list(filter(None, [local_folder(model.path)]))
+            inputs.digests[key] = model_digest(locate_model(model))
     safe = without_secrets(tree)
     for place in setup.recipe.references:
         key, value = ".".join(map(str, place)), at(tree, place)

@@ -24,11 +24,19 @@ from agentrl.model.building import Build, check_degrees
 from agentrl.model.compute import ComputeThread
 from agentrl.model.decoder import Decoder
 from agentrl.model.devices import claim_device, device_count, find_device, kernels_for
-from agentrl.model.files import ModelFiles, expert_count, yarn_for_vllm
+from agentrl.model.files import (
+    ModelFiles,
+    expert_count,
+    open_weights,
+    refuse_another_vocabulary,
+    yarn_for_vllm,
+)
+from agentrl.model.hub import refuse_adapters
 from agentrl.model.weights import load_weights
 from agentrl.objects import objects_among
 from agentrl.rollout.chat_format import ChatFormat
 from agentrl.run.setup import RunSetup
+from agentrl.scorers.models import PROBE_ROOM
 from agentrl.seeds import derive_seed
 from agentrl.trainer.group_weights import GroupWeights
 from agentrl.trainer.rank import LocalTrainerGroup, Rank, RankSetup, TrainerGroup
@@ -66,6 +74,8 @@ class Launcher:
         """Evaluation has no trainer, and SFT without evaluation has no engine."""
         if self._trains:
             check_degrees(self._files.config, self._recipe.trainer.parallel)
+        if self._setup.command == "train":
+            await self._compute.run(self._check_held_models)
         await self._compute.run(self._take_devices)
         if self._trains:
             require_compiler(self._device, self._recipe.trainer.compile)
@@ -84,6 +94,15 @@ class Launcher:
     @property
     def bf16(self) -> bool:
         return self._recipe.trainer.uses_bf16(self._device)
+
+    def _check_held_models(self) -> None:
+        for key, model in self._recipe.held_models().items():
+            try:
+                refuse_another_vocabulary(files := open_weights(model), self._files)
+                refuse_adapters(files.folder)
+                check_degrees(files.config, self._recipe.trainer.parallel)
+            except InputError as error:
+                raise InputError(f"{key}: {str(error).removeprefix('model.path: ')}") from error
 
     def _take_devices(self) -> None:
         recipe, wanted = self._recipe, self._recipe.cluster.device
@@ -115,13 +134,14 @@ class Launcher:
             recipe.model,
             recipe.trainer,
             loss if is_rl else None,
-            self._max_context,
+            self._max_context + PROBE_ROOM * self._setup.has_scorers,
             self._device,
             sampling=Sampling.of(recipe.rollout) if is_rl else PLAIN,
             seed=recipe.run.seed,
             has_critic=self._setup.has_critic,
             max_gap=recipe.engine.gap_limit(self.bf16),
             objects=objects_among(loss.policy),
+            scoring_models=list(recipe.held_models().values()) if is_rl else [],
         )
         if self._reservation is None:
             rank = Rank(of_rank, self._placement.trainer[0])

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from agentrl.advantages.credit import Estimator, recipe_estimator
 from agentrl.config.playing import EnvConfig
@@ -13,9 +14,12 @@ from agentrl.errors import InputError
 from agentrl.redaction import note_secrets
 from agentrl.rollout.agent import AgentFactory, agent_factory, watched
 from agentrl.rollout.conversations import OpenConversation
-from agentrl.rollout.judge import Judge
+from agentrl.rollout.judging.judge import Judge
 from agentrl.rollout.loop import AgentLoop, Loop
+from agentrl.rollout.prompts import Prompt
 from agentrl.run.plugin_checks import agent_function, checked_pool, construct
+from agentrl.scorers.distill import HINT_VARIABLES, distill
+from agentrl.scorers.users import PublicScorer, guarded, load_scorer
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,7 @@ class MixedEnv:
     make_agent: AgentFactory
     judge: Judge | None
     estimator: Estimator
+    scorers: list[PublicScorer]
 
     def loop(self, policy: OpenConversation, on_episode: Callable[[], None]) -> Loop:
         rest = (self.make_agent, policy, self.recipe.rollout, self.judge, on_episode)
@@ -57,7 +62,18 @@ async def make_mixed_env(recipe: Recipe, needs_teacher: bool) -> MixedEnv:
     note_secrets()
     make_agent = watched(make_agent, recipe.env.timeout)
     judge = None if recipe.judge is None else Judge(recipe.judge)
-    return MixedEnv(recipe, recipe.env, pool, function, make_agent, judge, recipe_estimator(recipe))
+    scorers = list(_scorers(recipe, estimator := recipe_estimator(recipe)))
+    return MixedEnv(recipe, recipe.env, pool, function, make_agent, judge, estimator, scorers)
+
+
+def _scorers(recipe: Recipe, estimator: Estimator) -> Iterator[PublicScorer]:
+    if (config := recipe.distill) is not None:
+        hint = None if config.hint is None else Prompt(config.hint, HINT_VARIABLES)
+        yield partial(distill, weight=config.weight, hint=hint)
+    if estimator.scorer is not None:
+        yield guarded(estimator.name, estimator.scorer, {})
+    if recipe.scorer is not None:
+        yield load_scorer(recipe.scorer)
 
 
 @contextmanager

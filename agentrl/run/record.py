@@ -67,7 +67,7 @@ class RunRecord:
 
     @property
     def at_end(self) -> bool:
-        return self.progress.step >= self.setup.steps or self.setup.tasks.remaining == 0
+        return self.setup.is_over(self.progress)
 
     def log(self, numbers: Mapping[str, float]) -> None:
         self.logged |= users_numbers(numbers)

@@ -93,7 +93,7 @@ def _resumed(
     before, summary = folder.stored_recipe(), folder.stored_summary()
     given, setup = setup.recipe, _keeping_its_course(setup.resumed(progress), before, stored)
     kept = {c.key: c.new for c in changes_between(given, setup.recipe) if c.old is None}
-    at_end = progress.step >= setup.steps or setup.tasks.remaining == 0
+    at_end = setup.is_over(progress)
     has_ended = summary is not None and summary["steps"] == progress.step
     is_complete = at_end and has_ended and folder.model.exists()
 

@@ -90,7 +90,7 @@ class Session:
         return self._call(stages.rollout(tasks, keep))
 
     def score(self, groups: Groups) -> None:
-        """Ask the models for what `credit` needs: a critic's values, or the KL in the reward."""
+        """Ask the models for what `credit` needs: values, the KL, a teacher's or a scorer's say."""
         self._call(self._running("score").score(checked_groups("score", groups)))
 
     def credit(self, groups: Groups) -> None:

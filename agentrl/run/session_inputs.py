@@ -107,6 +107,9 @@ def _problems(turn: Turn, before: Turn | None) -> Iterator[str]:
         yield stray
     if turn.previous is not before and ending(turn.previous) != ending(before):
         yield "has lost the turn before it, which is its context. Give that weights of 0 instead"
+    if turn.trained not in (True, False):
+        yield f"has trained={turn.trained!r:.40}, which is neither True nor False"
+    turn.trained = bool(turn.trained)
     if turn.logprobs and len(turn.logprobs) != len(turn.sampled_ids):
         yield "has other tokens than were sampled"
     for kind, named in {"reward part": turn.rewards, "score": turn.scores}.items():
@@ -128,8 +131,8 @@ def _problems(turn: Turn, before: Turn | None) -> Iterator[str]:
 def _stray_field(record: Episode | Turn) -> str | None:
     strays = (name for name in vars(record).keys() - record.__dataclass_fields__ if name[0] != "_")
     return (name := min(strays, default=None)) and (
-        f"has .{name}, which nothing reads. A turn has reward, rewards, advantage, scores and "
-        "columns. Begin a name of your own with _"
+        f"has .{name}, which nothing reads. A turn has reward, rewards, advantage, trained, "
+        "scores and columns. Begin a name of your own with _"
     )
 
 

@@ -29,8 +29,9 @@ from agentrl.redaction import blanked_keys
 from agentrl.rollout.agent import AgentFactory, agent_factory, watched
 from agentrl.rollout.chat_files import Chats, read_chats
 from agentrl.rollout.conversations import Model
+from agentrl.rollout.groups import Play
+from agentrl.rollout.loop import Loop
 from agentrl.rollout.prompts import PROMPT_FILES
-from agentrl.rollout.scheduler import Play
 from agentrl.run.mixed_env import MixedEnv, errors_naming, make_mixed_env
 from agentrl.run.plugin_checks import construct
 from agentrl.run.setup_checks import objections_to, refuse_contradictions, refuse_unusable_credit
@@ -82,12 +83,20 @@ class RunSetup:
     def has_kl_in_reward(self) -> bool:
         return self.command == "train" and self.recipe.loss.kl_in == "reward"
 
+    @property
+    def has_scorers(self) -> bool:
+        return self.command == "train" and any(each.scorers for each in self.members.values())
+
+    def is_over(self, progress: Progress) -> bool:
+        is_spent = progress.sampled_tokens >= (self.recipe.run.sampled_tokens or math.inf)
+        return progress.step >= self.steps or self.tasks.remaining == 0 or is_spent
+
+    def loops(self, model: Model, on_episode: Callable[[], None]) -> dict[str | None, Loop]:
+        return {n: of.loop(model(of.recipe.rollout), on_episode) for n, of in self.members.items()}
+
     def player(self, model: Model, on_episode: Callable[[], None]) -> Play:
         """It hands each task to the loop of its own environment."""
-        loops = {
-            name: member.loop(model(member.recipe.rollout), on_episode)
-            for name, member in self.members.items()
-        }
+        loops = self.loops(model, on_episode)
         return lambda task, index, step: loops[task.member].play(task, index, step)
 
     def charge_cuts(self, peers: list[Episode]) -> None:

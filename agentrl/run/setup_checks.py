@@ -43,6 +43,17 @@ def refuse_unusable_credit(member: MixedEnv) -> None:
     recipe = member.recipe
     if recipe.advantage.drop_flat_groups and member.estimator.needs_values:
         raise InputError("advantage.drop_flat_groups: with a critic, no group is flat.")
+    if recipe.advantage.drop_flat_groups and member.scorers:
+        raise InputError(
+            "advantage.drop_flat_groups: it goes by the rewards alone, and would drop groups that "
+            "a teacher or a scorer gives credit in."
+        )
+    if recipe.rollout.branching and member.function is not None:
+        raise InputError(
+            f"rollout.branching: {member.env.id} is a function, and cannot be replayed."
+        )
+    if recipe.rollout.group_size == 1 and recipe.judge and recipe.judge.scope == "group":
+        raise InputError("judge.scope: a group of 1 cannot be ranked. Raise rollout.group_size.")
     if recipe.rollout.group_size == 1 and member.estimator.needs_groups:
         raise InputError(
             f"rollout.group_size: {recipe.advantage.estimator} compares a task's episodes, "
@@ -61,6 +72,8 @@ def refuse_idle_keys(recipe: Recipe) -> None:
 
 
 def objections_to(command: str, recipe: Recipe) -> Iterator[str]:
+    if command == "sft" and recipe.run.sampled_tokens:
+        yield "run.sampled_tokens cannot act: SFT samples nothing."
     if recipe.eval.api_key is not None and recipe.eval.url is None:
         yield "eval.api_key needs eval.url."
     sampling = (key for key in ("top_k", "top_p", "min_p") if recipe.eval.differs(key))
@@ -96,8 +109,18 @@ def to_training(recipe: Recipe) -> Iterator[str]:
         yield "loss.engine_high cannot act: the embedded engine has no loss.engine_correction."
     if loss.kl and loss.kl_form == "k1" and loss.kl_in == "loss":
         yield "loss.kl_form: in the loss, k1 only adds noise. Use k2 or k3, or loss.kl_in=reward."
-    if trainer.offload.reference and (not loss.kl or trainer.lora is not None):
+    has_reference = (loss.kl and trainer.lora is None) or recipe.held_models()
+    if trainer.offload.reference and not has_reference:
         yield "trainer.offload.reference: there is a reference only with loss.kl and without LoRA."
+    if recipe.rollout.branching and all(r.rollout.max_turns == 1 for r in members):
+        yield "rollout.branching cannot act with rollout.max_turns=1. Set rollout.branching=null."
+    for own in members:
+        if own.advantage.estimator == "tree" and not recipe.rollout.branching:
+            yield "advantage.estimator: tree needs rollout.branching. Without it, it is grpo."
+        if own.advantage.estimator == "none" and not (
+            own.distill or own.scorer or loss.is_users_own
+        ):
+            yield "advantage.estimator: with none, credit must come from distill or a scorer."
     tasks = recipe.rollout.tasks_per_step
     if trainer.passes == 1 and (trainer.mini_batch_tasks or tasks) >= tasks:
         for name in ("clip_low", "clip_high", "dual_clip", "ratio_guard"):

@@ -16,9 +16,8 @@ from agentrl.run.record import RunRecord
 from agentrl.run.runtime import Runtime, open_runtime
 from agentrl.run.session_inputs import GivenTasks
 from agentrl.run.stages.rollout import Keep, Rollouts
-from agentrl.run.stages.score import scorers_for
+from agentrl.run.stages.score import check_served_models, score
 from agentrl.run.stages.update import Updater
-from agentrl.scorers.models import Models
 from agentrl.store.episode_files import episode_file, write_episodes
 from agentrl.store.saved_run import Metrics
 from agentrl.trainer.rank import Rank
@@ -32,6 +31,8 @@ async def open_stages(record: RunRecord) -> AsyncIterator["StageRunner"]:
     """However it ends, the last whole step is saved."""
     setup, step = record.setup, record.progress.step * record.start.is_own
     async with open_runtime(setup, record.display) as runtime:
+        if setup.command == "train":
+            await check_served_models(runtime)
         await runtime.compute.run(_load_checkpoint, runtime, record)
         record.begin()
         if runtime.engine is not None:
@@ -74,12 +75,9 @@ class StageRunner:
         return await self.rollouts.play(now.step + 1, now.policy_version, tasks, keep)
 
     async def score(self, groups: list[Group]) -> None:
-        assert self._runtime.trainers is not None
         await self._release()
         started = time.monotonic()
-        for scorer in scorers_for(self._setup):
-            self._record.display.phase("Scoring")
-            await scorer(groups, Models(self._runtime.trainers, self._runtime.compute))
+        self.rollouts.counts.update(await score(self._runtime, groups))
         self.rollouts.seconds["time/training"] += time.monotonic() - started
 
     async def update(self, groups: list[Group]) -> Metrics:

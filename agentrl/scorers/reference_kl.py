@@ -3,11 +3,14 @@
 import torch
 
 from agentrl.episode import Group, played_turns
-from agentrl.scorers.models import Models
+from agentrl.scorers.models import RunModels
+from agentrl.scorers.probes import Probe
 from agentrl.trainer.losses import divergence
 
 
-async def score_kl(groups: list[Group], models: Models, form: str) -> None:
-    policy, reference = [await models.logprobs(name, groups) for name in ("policy", "reference")]
-    for turn, own, start in zip(played_turns(groups), policy, reference, strict=True):
-        turn.scores["kl"] = sum(divergence(torch.from_numpy(own - start), form).tolist())
+async def score_kl(groups: list[Group], models: RunModels, form: str, temperature: float) -> None:
+    probes = list(map(Probe, played_turns(groups)))
+    policy, start = [await models.score(n, probes, temperature) for n in ("policy", "reference")]
+    for probe, now, then in zip(probes, policy, start, strict=True):
+        log_ratio = torch.from_numpy(now.logprobs - then.logprobs)
+        probe.turn.scores["kl"] = float(divergence(log_ratio, form).sum())

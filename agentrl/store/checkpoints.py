@@ -32,6 +32,7 @@ class Progress:
     policy_version: int = 0
     nonfinite_streak: int = 0
     updates: int = 0
+    sampled_tokens: int = 0
     reference_checksum: int | None = None
     """Of the base model, in a run from before `run.json` had hashes."""
     state: dict[str, Any] = field(default_factory=dict)

@@ -34,7 +34,7 @@ _FORMAT_KEY = b"agentrl.episodes"
 FILE_NAME = re.compile(r"(\d{6,7})-(train|eval)\.parquet")
 
 # JSON that a group's episodes mostly have in common, and that is held and written once.
-_SHARED = ("env_options", "task", "tools", "final_observation")
+_SHARED = ("env_options", "task", "tools", "info", "final_observation")
 _SHARED_TEXT = pa.dictionary(pa.int32(), pa.string())
 _NAMED_NUMBERS = pa.map_(pa.string(), pa.float64())
 _TURN = pa.struct(
@@ -55,8 +55,11 @@ _TURN = pa.struct(
         "rewards": _NAMED_NUMBERS,
         "charges": _NAMED_NUMBERS,
         "env_reward": pa.float64(),
+        "info": pa.string(),
+        "verdict": pa.string(),
         "value": pa.float64(),
         "advantage": pa.float64(),
+        "trained": pa.bool_(),
         "scores": _NAMED_NUMBERS,
         "columns": pa.map_(pa.string(), pa.list_(pa.float32())),
     }
@@ -81,6 +84,7 @@ _SCHEMA = pa.schema(
         "reward": pa.float64(),
         "metrics": _NAMED_NUMBERS,
         "tools": _SHARED_TEXT,
+        "info": _SHARED_TEXT,
         "turns": pa.list_(_TURN),
         "final_observation": _SHARED_TEXT,
         "final_value": pa.float64(),
@@ -127,6 +131,7 @@ def _tables(episodes: Sequence[Episode]) -> Iterator[pa.Table]:
             row[name] = texts[id(value)]
         size += sum(len(t["observation"]) + 16 * len(t["added_ids"]) for t in row["turns"])
         size += sum(len(t["state"] or "") + 32 * len(t["sampled_ids"]) for t in row["turns"])
+        size += sum(len(t["info"]) + len(t["verdict"] or "") for t in row["turns"])
         if size > BATCH_BYTES or episode is episodes[-1]:
             yield _table(rows)
             rows, texts, size = [], {}, 0
@@ -243,6 +248,7 @@ def _episode_row(episode: Episode) -> dict[str, Any]:
 def _turn_row(turn: Turn) -> dict[str, Any]:
     return vars(turn) | {
         "observation": _json(turn.observation),
+        "info": _json(turn.info),
         "versions": [span._asdict() for span in turn.versions],
         "reward": turn.reward,
         "columns": {name: list(map(float, column)) for name, column in turn.columns.items()},
@@ -257,6 +263,7 @@ def _episode(row: dict[str, Any]) -> Episode:
         calls = _calls(json.loads(fields.pop("tool_calls")))
         fields |= {
             "observation": _observation(fields["observation"]),
+            "info": json.loads(fields.get("info", "{}")),
             "versions": [VersionSpan(**span) for span in fields["versions"]],
             "action": Action(fields["action"], calls),
             "answer": strip_reasoning(fields["reply"]),

@@ -15,6 +15,7 @@ _HOUSEKEEPING = (
     "run.dir",
     "run.steps",
     "run.epochs",
+    "run.sampled_tokens",
     "run.save_every",
     "run.keep_checkpoints",
     "run.keep_episodes",
@@ -43,9 +44,10 @@ _HOUSEKEEPING = (
     "trainer.share_prefixes",
     "trainer.activation_checkpointing",
 )
+_SERVER = re.compile(r"(distill|scorer\.models\..+)\.(url|api_key)")
 _TUNING = ("trainer.precision", "trainer.schedule_steps", "loss.engine_correction")
 _SAFE_TO_LOWER = ("trainer.lr", "trainer.critic_lr", "trainer.max_grad_norm")
-_PLACES = ("model.path", "model.chat_template", *ROWS_KEYS, *CODE_KEYS)
+_PLACES = ("model.path", "model.chat_template", "distill.model", *ROWS_KEYS, *CODE_KEYS)
 
 
 class Change(NamedTuple):
@@ -70,7 +72,7 @@ class Change(NamedTuple):
 
 
 def is_housekeeping(key: str) -> bool:
-    return outside_mix(key).startswith(_HOUSEKEEPING)
+    return outside_mix(key).startswith(_HOUSEKEEPING) or bool(_SERVER.fullmatch(outside_mix(key)))
 
 
 def names_a_place(key: str) -> bool:

@@ -1,7 +1,7 @@
-"""Losses, per token. Only trained tokens get here, so nothing needs a mask."""
+"""Losses, per token."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -12,32 +12,7 @@ from agentrl.config.loss import BUILT_IN_CLIPS, LossConfig
 from agentrl.env.worker_main import raised
 from agentrl.errors import InputError
 from agentrl.plugins import check_option_names, load_plugin
-
-_MAX_EXPONENT = 20.0
-
-
-@dataclass(frozen=True)
-class Tokens:
-    """A number for each token, for a loss. The new log-probs and entropy have gradients."""
-
-    logprobs: Tensor
-    entropy: Tensor
-    advantages: Tensor
-    old_logprobs: Tensor
-    """The trainer's own, from before the training step's first update."""
-    reference_logprobs: Tensor | None = None
-    sequence_log_ratio: Tensor | None = None
-    """The mean of `logprobs - old_logprobs` over the token's `loss.sequence`."""
-    engine_log_ratio: Tensor | None = None
-    """The trainer's old log-prob minus the engine's, both after temperature and truncation."""
-    whole_logprobs: Tensor | None = None
-    """With nothing truncated, as `reference_logprobs` are."""
-    columns: Mapping[str, Tensor] = field(default_factory=dict)
-    """The turns' own, apart from `advantage` and `weight`."""
-
-    @property
-    def ratio(self) -> Tensor:
-        return _bounded_exp(self.logprobs - self.old_logprobs)
+from agentrl.trainer.tokens import Tokens, bounded_exp
 
 
 @dataclass(frozen=True)
@@ -56,9 +31,10 @@ def ppo(tokens: Tokens, low: float, high: float, dual_clip: float | None) -> Los
 
 
 def gspo(tokens: Tokens, low: float, high: float) -> Loss:
-    assert tokens.sequence_log_ratio is not None
+    log_ratio = tokens.sequence_log_ratio
+    assert log_ratio is not None
     own_gradient = tokens.logprobs - tokens.logprobs.detach()
-    ratio = _bounded_exp(tokens.sequence_log_ratio + own_gradient)
+    ratio = bounded_exp(log_ratio + own_gradient)
     return _clipped(ratio, tokens.advantages, low, high, dual_clip=None)
 
 
@@ -72,7 +48,7 @@ def cispo(tokens: Tokens, low: float, high: float) -> Loss:
 def divergence(log_ratio: Tensor, form: str) -> Tensor:
     """An estimate of the KL divergence, from the policy's log-probs minus the reference's."""
     if form == "k3":
-        return (_bounded_exp(-log_ratio) + log_ratio - 1).clamp(-10, 10)
+        return (bounded_exp(-log_ratio) + log_ratio - 1).clamp(-10, 10)
     return log_ratio if form == "k1" else log_ratio.square() / 2
 
 
@@ -87,14 +63,14 @@ class PolicyLoss:
         config, policy = self._config, self._policy(tokens)
         values, metrics = policy.values, dict(policy.metrics)
         if config.engine_correction in ("cap", "band") and tokens.engine_log_ratio is not None:
-            weight = _bounded_exp(tokens.engine_log_ratio)
+            weight = bounded_exp(tokens.engine_log_ratio)
             if config.engine_correction == "band":
                 weight = weight * ((weight >= config.engine_low) & (weight <= config.engine_high))
             metrics["engine_weight"] = weight.clamp(max=config.engine_high)
             values = values * metrics["engine_weight"]
         if tokens.reference_logprobs is not None:
-            whole = tokens.logprobs if tokens.whole_logprobs is None else tokens.whole_logprobs
-            metrics["kl"] = divergence(whole - tokens.reference_logprobs, config.kl_form)
+            log_ratio = tokens.whole_logprobs - tokens.reference_logprobs
+            metrics["kl"] = divergence(log_ratio, config.kl_form)
             values = values + config.kl * metrics["kl"]
         if config.entropy:
             values = values - config.entropy * tokens.entropy
@@ -129,13 +105,25 @@ def _users(config: LossConfig) -> Callable[[Tokens], Loss]:
         return Loss(values, {"ratio": tokens.ratio})
 
     # Once on made-up tokens, so that a mistake shows before any episode is played.
-    zeros = torch.zeros(3)
-    reference = zeros if config.kl and config.kl_in == "loss" else None
-    sequence = zeros if config.sequence else None
+    zeros, numbers = torch.zeros(3), torch.zeros(3, dtype=torch.int64)
     with torch.enable_grad():
         logprobs, entropy = torch.zeros(2, 3, requires_grad=True)
-        known = logprobs, entropy, zeros, zeros, reference, sequence, zeros, logprobs
-        checked(Tokens(*known, columns=defaultdict(lambda: zeros)))
+        tokens = Tokens(
+            ids=numbers,
+            logprobs=logprobs,
+            entropy=entropy,
+            advantages=zeros,
+            old_logprobs=zeros,
+            whole_logprobs=logprobs,
+            turns=numbers,
+            episodes=numbers,
+            weights=zeros,
+            reference_logprobs=zeros if config.kl and config.kl_in == "loss" else None,
+            engine_log_ratio=zeros,
+            columns=defaultdict(lambda: zeros),
+            sequence=config.sequence,
+        )
+        checked(tokens)
     return checked
 
 
@@ -148,7 +136,3 @@ def _clipped(
     if dual_clip is not None:
         values = torch.where(advantages < 0, values.minimum(-dual_clip * advantages), values)
     return Loss(values, {"ratio": ratio, "clip_fraction": (values != unclipped).float()})
-
-
-def _bounded_exp(exponent: Tensor) -> Tensor:
-    return exponent.clamp(-_MAX_EXPONENT, _MAX_EXPONENT).exp()

@@ -15,6 +15,7 @@ from torch._C._distributed_c10d import HashStore, Store
 
 from agentrl.config.cluster import DeviceKind
 from agentrl.config.loss import LossConfig
+from agentrl.config.scoring import POLICY, REFERENCE
 from agentrl.config.training import ModelConfig, TrainerConfig
 from agentrl.engines.protocol import PLAIN, Sampling
 from agentrl.engines.vllm.standalone.agentrl_sync import Manifest
@@ -22,7 +23,7 @@ from agentrl.episode import Group
 from agentrl.model.building import Build
 from agentrl.model.decoder import Decoder
 from agentrl.model.devices import BACKENDS, claim_device, kernels_for
-from agentrl.model.files import open_model
+from agentrl.model.files import open_model, open_weights
 from agentrl.model.kernel_check import require_right_kernels
 from agentrl.model.lora import write_adapter
 from agentrl.model.parallel import Mesh
@@ -32,6 +33,7 @@ from agentrl.objects import OBJECTS
 from agentrl.processes import LOOPBACK_INTERFACE
 from agentrl.trainer.broadcasting import Broadcaster, manifest_of
 from agentrl.trainer.critic import Critic
+from agentrl.trainer.frozen import FrozenModel, score_rows
 from agentrl.trainer.head import score
 from agentrl.trainer.packing import Branch, expand
 from agentrl.trainer.report import UpdateReport
@@ -58,6 +60,7 @@ class RankSetup:
     max_gap: float = np.inf
     objects: Mapping[str, object] = field(default_factory=dict)
     """Those that the loss names, since this may be another process."""
+    scoring_models: Sequence[ModelConfig] = ()
 
     @property
     def is_sharded(self) -> bool:
@@ -96,18 +99,16 @@ class Rank:
         )
         if device.type != "cpu":
             require_right_kernels(build.kernels, device, build.compute_dtype, config.share_prefixes)
-        self._reference: Decoder | None = None
-        self._reference_parking = Parking([], device)
+        others = {model.path: open_weights(model) for model in setup.scoring_models}
         if loss is not None and loss.kl and config.lora is None:
-            self._reference = Decoder(files, replace(build, checkpointing=False))
-            self._reference.module.requires_grad_(False)
-            self._reference_parking = Parking(self._reference.weights().values(), device)
-            self._put_reference_away()
-        self.model = Decoder(files, build)
-        self._models: dict[str, ModelAtHand] = {"policy": lambda: nullcontext(self.model)}
+            others[REFERENCE] = files
+        frozen = {n: FrozenModel(of, build, config.offload.reference) for n, of in others.items()}
+        self._frozen, self.model = list(frozen.values()), Decoder(files, build)
+        self._models: dict[str, ModelAtHand] = {name: each.at_hand for name, each in frozen.items()}
+        self._models[POLICY] = lambda: nullcontext(self.model)
         if loss is not None and loss.kl:
-            self._models["reference"] = self._starting_model
-        reference = self._models.get("reference")
+            self._models.setdefault(REFERENCE, self._without_adapters)
+        reference = self._models.get(REFERENCE) if loss and loss.kl else None
         self.trainer = Trainer(self.model, config, loss, setup.sampling, reference, setup.max_gap)
         models, self._critic = [self.model], None
         if setup.has_critic:
@@ -119,11 +120,13 @@ class Rank:
         self._broadcaster = Broadcaster(device)
         self._is_first = build.mesh.rank == 0
 
-    def logprobs(self, model: str, groups: Sequence[Group]) -> list[Floats]:
-        """Of each played turn's tokens, under the model of that name."""
+    def score(
+        self, model: str, rows: Sequence[Targets], temperature: float
+    ) -> tuple[list[Floats], int]:
+        """As `score_rows`, under `policy`, `reference` or the model of that path."""
         self._parking.fetch()
         with self._models[model]() as decoder:
-            return self.trainer.logprobs(decoder, groups)
+            return score_rows(decoder, rows, temperature, self._setup.trainer)
 
     def values(self, groups: Sequence[Group]) -> list[list[float]]:
         assert self._critic is not None
@@ -160,7 +163,8 @@ class Rank:
     def park(self) -> None:
         """Leave the device to the engine, until the next call that needs it."""
         self._parking.park()
-        self._reference_parking.park()
+        for model in self._frozen:
+            model.parking.park()
 
     @torch.no_grad()
     def logprobs_of(self, ids: Sequence[int]) -> list[float]:
@@ -203,18 +207,9 @@ class Rank:
             dist.destroy_process_group()
 
     @contextmanager
-    def _starting_model(self) -> Iterator[Decoder]:
-        if self._reference is None:
-            with self.model.without_adapters():
-                yield self.model
-            return
-        self._reference_parking.fetch()
-        yield self._reference
-        self._put_reference_away()
-
-    def _put_reference_away(self) -> None:
-        if self._setup.trainer.offload.reference:
-            self._reference_parking.park()
+    def _without_adapters(self) -> Iterator[Decoder]:
+        with self.model.without_adapters():
+            yield self.model
 
     def _state(self) -> dict[str, Tensor]:
         critic = self._critic.optimizer.state() if self._critic else {}

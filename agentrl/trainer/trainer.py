@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -13,15 +14,17 @@ from torch import Tensor
 from agentrl.config.loss import LossConfig
 from agentrl.config.training import TrainerConfig
 from agentrl.engines.protocol import PLAIN, Sampling
-from agentrl.episode import Group, played
+from agentrl.episode import Group
 from agentrl.model.decoder import Decoder
 from agentrl.trainer.balancing import RankBatches, rank_batches
 from agentrl.trainer.head import Scores, score
-from agentrl.trainer.losses import PolicyLoss, Tokens, likelihood_loss
+from agentrl.trainer.losses import PolicyLoss, likelihood_loss
 from agentrl.trainer.optimizer import Optimizer
 from agentrl.trainer.packing import MicroBatch, by_row
 from agentrl.trainer.report import Tally, UpdateReport
-from agentrl.trainer.rows import Floats, Row, mini_batch, row_of, turns_by_row
+from agentrl.trainer.rows import Row, mini_batch, row_of, turns_by_row
+from agentrl.trainer.split_episodes import SplitEpisodes
+from agentrl.trainer.tokens import Tokens
 from agentrl.trainer.truncation import KeptTokens
 
 ModelAtHand = Callable[[], AbstractContextManager[Decoder]]
@@ -79,46 +82,27 @@ class Trainer:
                 report.counters.nonfinite_updates += 1
         return report
 
-    @torch.no_grad()
-    def logprobs(self, model: Decoder, groups: Sequence[Group]) -> list[Floats]:
-        """For each turn that was played: at the sampling temperature, with nothing truncated."""
-        rows, count, found = [], 0, dict[int, Floats]()
-        for ids, turns in (row for episode in played(groups) for row in turns_by_row(episode)):
-            rows.append(row_of(ids, turns, sequences=range(count, count + len(turns))))
-            count += len(turns)
-        for batch in self._batches(rows):
-            for row, own in by_row(batch, score(model, batch, self._sampling.temperature).logprobs):
-                numbers, starts = np.unique(row.sequences, return_index=True)
-                found |= zip(numbers.tolist(), np.split(own, starts[1:]), strict=True)
-        found = {n: own for part in model.mesh.from_data_ranks(found) for n, own in part.items()}
-        return [found[number] for number in range(count)]
-
     def _accumulate_gradient(self, rows: RankBatches[Row], weights_moved: bool) -> Tally:
-        tally, loss = Tally(), self._loss
-        by_sequence = loss is not None and loss.sequence_unit is not None
-        spread = by_sequence and weights_moved and _sequences_span_batches(rows)
-        log_ratios = self._sequence_log_ratios(rows, tally) if spread else None
+        tally, loss, split = Tally(), self._loss, None
+        # Until the weights move, every part of an episode has GSPO's ratio of 1.
+        if loss and loss.sequence_unit == "episode" and (weights_moved or loss.is_users_own):
+            split = SplitEpisodes(rows, partial(self._tokens_ahead, tally), self._model.mesh)
         for batch in rows:
             scores = self._score_policy(batch, _needs_entropy_gradient(loss))
             if not batch.rows:  # a filler, so that this rank meets the others in every layer
                 scores.logprobs.sum().backward()
                 continue
             self._record_old_logprobs(batch, scores, tally)
-            sequence_log_ratio = None
-            if by_sequence:
-                known = log_ratios
-                if known is None:
-                    known = _means([_sequence_sums(batch, scores, _sequence_count(batch.rows))])
-                sequence_log_ratio = self._joined([known[row.sequences] for row in batch.rows])
-            result = self._objective(self._tokens(batch, scores, sequence_log_ratio))
-            weighted = (result.values * self._joined([row.weights for row in batch.rows])).sum()
-            weighted.backward()
+            tokens = self._tokens(batch, scores).joined(split.rest_of(batch) if split else [])
+            result, own = self._objective(tokens), slice(len(batch.labels))
+            weighted = result.values * tokens.weights
+            weighted.sum().backward()
             if self._config.passes == 1:
                 self._kept.pop(batch.rows[0], None)
 
-            tally.loss += weighted.item()
+            tally.loss += weighted[own].sum().item()
             for name, values in {"entropy": scores.entropy, **result.metrics}.items():
-                tally.token_sums[name] = tally.token_sums.get(name, 0) + values.sum().item()
+                tally.token_sums[name] = tally.token_sums.get(name, 0) + values[own].sum().item()
             counters = tally.counters
             counters.micro_batches += 1
             counters.rows += len(batch.rows)
@@ -128,17 +112,27 @@ class Trainer:
             counters.head_positions += len(np.unique(batch.nodes))
         return Tally.sum_of(self._model.mesh.from_data_ranks(tally))
 
-    def _tokens(self, batch: MicroBatch[Row], scores: Scores, by_sequence: Tensor | None) -> Tokens:
+    def _tokens_ahead(self, tally: Tally, batch: MicroBatch[Row]) -> Tokens | None:
+        scores = self._score_policy(_counted(batch, tally))
+        self._record_old_logprobs(batch, scores, tally)
+        return self._tokens(batch, scores) if batch.rows else None
+
+    def _tokens(self, batch: MicroBatch[Row], scores: Scores) -> Tokens:
         def optional(arrays: list[NDArray[Any] | None]) -> Tensor | None:
             return None if any(array is None for array in arrays) else self._joined(arrays)
 
+        episodes = [np.full(len(row.targets), row.episode) for row in batch.rows]
         return Tokens(
+            ids=self._joined([batch.labels], torch.int64),
+            turns=self._joined([row.turns for row in batch.rows], torch.int64),
+            episodes=self._joined(episodes, torch.int64),
+            weights=self._joined([row.weights for row in batch.rows]),
             logprobs=scores.logprobs,
             entropy=scores.entropy,
             advantages=self._joined([row.advantages for row in batch.rows]),
             old_logprobs=self._joined([row.old_logprobs for row in batch.rows]),
             reference_logprobs=optional([row.reference_logprobs for row in batch.rows]),
-            sequence_log_ratio=by_sequence,
+            sequence=None if self._loss is None else self._loss.sequence_unit,
             engine_log_ratio=optional([row.engine_log_ratio for row in batch.rows]),
             whole_logprobs=scores.whole_logprobs,
             columns={
@@ -172,12 +166,6 @@ class Trainer:
                 for row, logprobs in by_row(batch, scores.logprobs):
                     row.reference_logprobs = logprobs
 
-    @torch.no_grad()
-    def _sequence_log_ratios(self, rows: RankBatches[Row], tally: Tally) -> NDArray[np.float64]:
-        count = _sequence_count([branch.row for tree in rows.trees for branch in tree])
-        sums = sum(_sequence_sums(b, self._score_policy(_counted(b, tally)), count) for b in rows)
-        return _means(self._model.mesh.from_data_ranks(np.asarray(sums)))
-
     def _score_policy(self, batch: MicroBatch[Row], entropy_gradient: bool = False) -> Scores:
         sampling, kept = self._sampling, None
         if sampling.truncates and batch.rows:
@@ -206,8 +194,8 @@ class Trainer:
     def _batches(self, rows: Sequence[Row]) -> RankBatches[Row]:
         return rank_batches(rows, self._model, self._config)
 
-    def _joined(self, arrays: Sequence[Any]) -> Tensor:
-        return torch.tensor(np.concatenate(arrays), dtype=torch.float32, device=self._model.device)
+    def _joined(self, arrays: Sequence[Any], dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.tensor(np.concatenate(arrays), dtype=dtype, device=self._model.device)
 
 
 def _counted(batch: MicroBatch[Row], tally: Tally) -> MicroBatch[Row]:
@@ -217,27 +205,3 @@ def _counted(batch: MicroBatch[Row], tally: Tally) -> MicroBatch[Row]:
 
 def _needs_entropy_gradient(loss: LossConfig | None) -> bool:
     return loss is not None and (loss.entropy > 0 or loss.is_users_own)
-
-
-def _sequence_count(rows: Sequence[Row]) -> int:
-    return 1 + max(int(row.sequences.max()) for row in rows)
-
-
-def _sequences_span_batches(rows: RankBatches[Row]) -> bool:
-    held = [{n for row, _ in tree for n in np.unique(row.sequences)} for tree in rows.trees]
-    return sum(map(len, held)) > len(set().union(*held))
-
-
-def _sequence_sums(batch: MicroBatch[Row], scores: Scores, count: int) -> NDArray[np.float64]:
-    """For each sequence, its log-ratios and its tokens in this batch."""
-    sums = np.zeros((2, count))
-    for row, logprobs in by_row(batch, scores.logprobs):
-        assert row.old_logprobs is not None
-        np.add.at(sums[0], row.sequences, logprobs - row.old_logprobs)
-        np.add.at(sums[1], row.sequences, 1)
-    return sums
-
-
-def _means(parts: Sequence[NDArray[np.float64]]) -> NDArray[np.float64]:
-    log_ratios, tokens = np.sum(parts, axis=0)
-    return np.asarray(log_ratios / np.maximum(tokens, 1))

@@ -66,7 +66,10 @@ class Math(Env):
         self._tried, self._calculated = 0, False
         if isinstance(opening := whole_question(task), str):  # messages bring their instructions
             opening = self._prompt.render(problem=opening)
-        return opening, {"tools": self._toolbox.schemas}
+        return opening, {
+            "tools": self._toolbox.schemas,
+            "gold_reply": f"\\boxed{{{self._golds[0]}}}",
+        }
 
     async def step(  # type: ignore[override]
         self, action: str

@@ -63,7 +63,7 @@ class Search(Env):
         self._call_scores: list[int] = []
         self._found: frozenset[str] = frozenset()
         info = {"tools": self._toolbox.schemas, "state": self._state_key()}
-        return self._prompt.render(question=question.text), info
+        return self._prompt.render(question=question.text), info | {"gold_reply": question.answer}
 
     async def step(  # type: ignore[override]
         self, action: str

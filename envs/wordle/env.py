@@ -58,7 +58,8 @@ class Wordle(Env):
         self._game = Game(secret.lower(), self._dictionary)
         self._possible = list(dict.fromkeys([*self._words, self._game.secret]))
         self._paid = self._game.score(self._penalty)
-        return self._opening, {"state": self._state_key()}
+        gold = text.spell_guess(self._game.secret, self._format)
+        return self._opening, {"state": self._state_key(), "gold_reply": gold}
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
         game = self._game

@@ -12,11 +12,12 @@ from like_one_process import (
     make_groups,
 )
 from ranks import gloo_ranks, micro_batches_with_free_memory, train, train_and_save
-from support import episode_of
+from support import PLUGINS, episode_of
 
 from agentrl.config.loss import LossConfig
+from agentrl.config.training import ModelConfig
 from agentrl.engines.protocol import Sampling
-from agentrl.episode import played_turns
+from agentrl.episode import Parent, played_turns
 from agentrl.trainer.balancing import in_rounds
 from agentrl.trainer.packing import plan_trees
 from agentrl.trainer.rows import mini_batch
@@ -96,6 +97,19 @@ def test_a_critic_and_kl_in_the_reward(two, folders, parallel):
         turn.scores["value_target"] = target
     trainer, setup = {"parallel": {parallel: 2}}, {"has_critic": True}
     assert_like_one_process(two, folders["tied"], trainer, loss, groups, setup)
+
+
+@pytest.mark.parametrize("parallel", ["fsdp", "context", "tensor"])
+def test_a_teacher_branches_and_a_loss_over_whole_episodes(two, folders, parallel):
+    groups, loss = (
+        make_groups(),
+        LossConfig(policy=f"{PLUGINS}:whole_episode_loss", sequence="episode"),
+    )
+    for index, episode in enumerate(groups[0]):
+        episode.index, episode.parent = index, Parent(0, 1) if index == 2 else None
+    trainer = {"parallel": {parallel: 2}, "offload": {"reference": True}, "micro_batch_tokens": 20}
+    setup = {"scoring_models": [ModelConfig(path=str(folders["tied"]))]}
+    assert_like_one_process(two, folders["untied"], trainer, loss, groups, setup)
 
 
 def test_bf16_on_ranks_is_near_fp32(two, folders):

@@ -24,6 +24,7 @@ from agentrl.engines.protocol import Request, Sampling
 from agentrl.engines.vllm.client import Client
 from agentrl.engines.vllm.launch import EXTENSION_FOLDER, plan_launch
 from agentrl.engines.vllm.server import AttachedServer
+from agentrl.episode import played_turns
 from agentrl.preflight.api import doctor
 from agentrl.processes import Guarded, free_port
 from tests.engines.test_vllm_faults import engine_on
@@ -73,8 +74,19 @@ def attached(url, player):
     return [Attached(url)]
 
 
+def test_a_served_teacher_credits_as_one_in_the_trainer_does(url, player, tiny_model, wordle):
+    """It comes first, since it needs the server's own weights."""
+    wordle["model"]["path"], found = str(tiny_model), []
+    for where in {"url": f"{url}/v1"}, {}:
+        distill = {"model": str(player), "hint": "{{ info.gold_reply }}", **where}
+        with agentrl.Session(wordle, distill=distill) as session:
+            session.score(groups := session.rollout())
+        found.append([x for t in played_turns(groups) for x in t.columns["advantage/distill"]])
+    assert np.std(found[0]) > 0.5 and np.allclose(*found, atol=1e-3)
+
+
 def test_evaluation_and_doctor_through_a_server(url, wordle, capsys):
-    """It comes first, since the other tests replace the server's weights."""
+    """It comes early, since later tests replace the server's weights."""
     wordle |= {"engine": {"kind": "vllm", "urls": [url]}, "eval": {"tasks": 4}}
     assert agentrl.evaluate(wordle)["failed"] == 0
     doctor(wordle, {})
@@ -90,6 +102,7 @@ def test_evaluation_and_doctor_through_a_server(url, wordle, capsys):
     "overrides",
     [
         {},
+        {"rollout.max_staleness": 1, "rollout.branching.roots": 2, "advantage.estimator": "igpo"},
         {"rollout.max_staleness": 1},
         {"engine.sync": "broadcast", "engine.bucket_mb": 0.05},
         {"engine.sync": "broadcast", "rollout.max_staleness": 2},

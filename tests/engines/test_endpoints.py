@@ -12,7 +12,7 @@ from support import PLUGINS, read_metrics
 import agentrl
 from agentrl import RunError
 from agentrl.engines import endpoint as client
-from agentrl.rollout.judge import _score_in
+from agentrl.rollout.judging.verdicts import score_in
 
 CUT_VERDICT = {"message": {"content": "It claims\nScore: 1"}, "finish_reason": "length"}
 FILTERED_VERDICT = CUT_VERDICT | {"finish_reason": "content_filter"}
@@ -117,9 +117,9 @@ def test_a_judge_without_a_verdict_fails_the_episode(answer, message, attempts, 
 def test_the_lowest_stated_score_counts_and_a_quoted_one_gives_none(verdict, score):
     if score is None:
         with pytest.raises(client.EndpointError, match="no score"):
-            _score_in(verdict)
+            score_in(verdict)
     else:
-        assert _score_in(verdict) == score
+        assert score_in(verdict) == score
 
 
 def test_a_served_model_is_evaluated_with_its_tool_calls(remote, endpoint, tmp_path):

@@ -3,7 +3,7 @@
 import pytest
 
 import agentrl
-from agentrl.advantages import estimators
+from agentrl.advantages import credit, estimators
 
 GAME = {"env.options.words": 6, "env.options.guesses": 2, "eval.tasks": 400}
 CEILING = 2 / 6
@@ -37,7 +37,7 @@ def test_the_same_check_fails_with_the_advantages_sign_flipped(imitator, tmp_pat
     def flipped(groups):
         return [[-episode for episode in group] for group in estimators.grpo(groups)]
 
-    monkeypatch.setitem(estimators.ESTIMATORS, "grpo", flipped)
+    monkeypatch.setitem(credit.ESTIMATORS, "grpo", flipped)
     summary = reinforce(imitator, tmp_path)
     with pytest.raises(AssertionError):
         assert_learned(summary)

@@ -7,7 +7,16 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 import torch
-from support import PLUGINS, episode_of, load_decoder, load_oracle, oracle_logprobs, read_metrics
+from support import (
+    PLUGINS,
+    assert_relatively_close,
+    episode_of,
+    load_decoder,
+    load_oracle,
+    oracle_distributions,
+    oracle_logprobs,
+    read_metrics,
+)
 from test_gradients import assert_same_gradients
 
 import agentrl
@@ -16,7 +25,7 @@ from agentrl.config.loss import LossConfig
 from agentrl.config.training import TrainerConfig
 from agentrl.engines.protocol import PLAIN
 from agentrl.episode import VersionSpan
-from agentrl.model.weights import hugging_face_name
+from agentrl.model.weights import hugging_face_name, stored_as
 from agentrl.trainer.critic import Critic
 from agentrl.trainer.trainer import Trainer
 
@@ -214,3 +223,37 @@ def test_a_run_with_a_critic_stores_its_values_and_resumes_it(recipe, tmp_path):
     turns = [(ep.step, turn) for ep in agentrl.read_episodes(tmp_path / "run") for turn in ep.turns]
     assert all((turn.value == 0) == (step == 1) for step, turn in turns)
     assert np.mean([turn.value for step, turn in turns if step > 8]) > 0.3  # rewards are positive
+
+
+@pytest.mark.parametrize("micro_batch_tokens", [1, 30, 4096])
+def test_a_loss_over_turns_and_episodes_whatever_the_micro_batch(tiny_model, micro_batch_tokens):
+    oracle, ours = load_oracle(tiny_model), load_decoder(tiny_model)
+    groups = random_groups(oracle, 0)
+    groups[0][0].turns[1].trained, values = False, []
+    for episode in (episode for group in groups for episode in group):
+        turns = [turn for turn in episode.turns if turn.trained]
+        wholes = [oracle_distributions(oracle, t.context_ids, t.sampled_ids) for t in turns]
+        own = [of[range(len(of)), t.sampled_ids] for of, t in zip(wholes, turns, strict=True)]
+        of_episode = torch.cat(own).sum() / 10
+        for turn, whole, logprobs in zip(turns, wholes, own, strict=True):
+            of_turn = (-(whole.exp() * whole).sum(1) * (torch.tensor(turn.sampled_ids) % 2)).mean()
+            ratio = (logprobs - logprobs.detach()).exp()
+            values.append(turn.advantage * of_episode.sin() * ratio + of_turn * of_episode)
+    (expected := torch.cat(values).mean()).backward()
+
+    loss = LossConfig(policy=f"{PLUGINS}:whole_episode_loss", sequence="episode")
+    trainer = Trainer(ours, TrainerConfig(micro_batch_tokens=micro_batch_tokens), loss)
+    trainer.optimizer.step = lambda lr: 0.0
+    report = trainer.update(groups, 0.0)
+    assert report.losses == [pytest.approx(expected.item(), rel=1e-5)]
+    assert (report.counters.scored_tokens > 0) == (micro_batch_tokens < 4096)
+    wanted = {name: weight.grad for name, weight in oracle.named_parameters()}
+    for name, weight in ours.weights().items():
+        for stored_name, gradient in stored_as(name, weight.grad):
+            assert_relatively_close(gradient, wanted[stored_name], name)
+
+
+def test_a_loss_is_never_shown_part_of_an_episode_as_the_whole(tiny_model):
+    loss = LossConfig(policy=f"{PLUGINS}:whole_episode_loss")
+    with pytest.raises(InputError, match=r"Set loss\.sequence=episode"):
+        Trainer(load_decoder(tiny_model), TrainerConfig(), loss)

@@ -9,6 +9,7 @@ from typing import Any
 import aiohttp
 import torch
 
+from agentrl.engines.endpoint import prompt_logprobs
 from agentrl.engines.protocol import TOP_LOGPROBS, Request, Sampling
 from agentrl.engines.sampling import estimate_drawn
 from agentrl.errors import RunError, describe
@@ -77,8 +78,7 @@ class Client:
         """Of each token but the first."""
         answer = await self._complete(Request(ids, 1, 0, Sampling()), salt, prompt_logprobs=0)
         try:
-            given = answer["choices"][0]["prompt_logprobs"][1:]
-            return [of[str(token)]["logprob"] for token, of in zip(ids[1:], given, strict=True)]
+            return prompt_logprobs(answer, ids)
         except (LookupError, TypeError, ValueError) as error:
             raise RunError(f"vLLM at {self.url} gave no log-probs for a prompt.") from error
 

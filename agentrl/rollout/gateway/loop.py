@@ -25,7 +25,7 @@ from agentrl.rollout.conversations import OpenConversation
 from agentrl.rollout.gateway.calls import Calls
 from agentrl.rollout.gateway.chats import Chats
 from agentrl.rollout.gateway.server import Server
-from agentrl.rollout.judge import Judge
+from agentrl.rollout.judging.judge import Judge
 from agentrl.rollout.loop import fail, new_episode
 from agentrl.watchdog.calls import run_within
 

@@ -14,6 +14,8 @@ def assign(setup: RunSetup, groups: list[Group], all_played: list[Group]) -> Non
             raise InputError("credit: the estimator needs the critic's values. Call score first.")
         if setup.has_kl_in_reward and "kl" not in turn.scores:
             raise InputError("credit: loss.kl_in=reward needs each turn's KL. Call score first.")
+    if any(setup.members[ep.member].scorers and not ep.is_scored for ep in played(groups)):
+        raise InputError("credit: the recipe has a scorer or a teacher. Call score first.")
     estimators = {name: member.estimator for name, member in setup.members.items()}
     for episode in played(all_played):  # the dropped ones too, since the metrics count them
         estimators[episode.member].shape([episode])

@@ -12,9 +12,12 @@ from agentrl.episode import Group, played
 from agentrl.errors import InputError, RunError
 from agentrl.metrics.failures import FailureWatch
 from agentrl.metrics.statistics import failure_causes
-from agentrl.rollout.groups import independently
+from agentrl.rollout.branching import branched
+from agentrl.rollout.conversations import Model
+from agentrl.rollout.groups import Play, PlayEpisode, PlayGroup, independently
+from agentrl.rollout.loop import AgentLoop
 from agentrl.rollout.policies import Policy, TeacherPolicy
-from agentrl.rollout.scheduler import Play, Scheduler, steps_ahead
+from agentrl.rollout.scheduler import Scheduler, steps_ahead
 from agentrl.rollout.written_chats import WrittenChats
 from agentrl.run.runtime import Runtime
 from agentrl.run.session_inputs import GivenTasks, numbered_tasks
@@ -31,7 +34,7 @@ class Rollouts:
         self._runtime, self._setup = runtime, runtime.setup
         self._limits, self._is_rl = self._setup.recipe.rollout, self._setup.command == "train"
         self._size = self._limits.group_size if self._is_rl else 1
-        play_group = independently(self._size)
+        play_group = _group_player(runtime) if self._is_rl else independently(1)
         self.scheduler = Scheduler(_player(runtime), play_group, self._limits.concurrency)
         self._failures, self._gave_back = FailureWatch(self._limits), False
         self.given_tasks = given_tasks
@@ -43,7 +46,7 @@ class Rollouts:
         self.played: list[Group] = []
         self.seconds = defaultdict[str, float](float, {"time/syncing": 0})
         """What the step has taken so far, by cause."""
-        self._counts = Counter[str]()
+        self.counts = Counter[str]()
         self._probe_gap: float | None = None
 
     async def play(
@@ -73,12 +76,12 @@ class Rollouts:
         if self._is_rl and engine is not None:
             counters = asdict(engine.take_counters())
             self._probe_gap = counters.pop("probe_gap")
-            self._counts.update({f"engine/{name}": count for name, count in counters.items()})
-            self._counts.update({"time/sampling": self.scheduler.seconds})
+            self.counts.update({f"engine/{name}": count for name, count in counters.items()})
+            self.counts.update({"time/sampling": self.scheduler.seconds})
         return kept
 
     def metrics(self) -> Metrics:
-        return {**self._counts, "engine/probe_gap": self._probe_gap} if self._is_rl else {}
+        return {**self.counts, "engine/probe_gap": self._probe_gap} if self._is_rl else {}
 
     async def end_step(self) -> None:
         took_tasks = self._took_tasks
@@ -144,9 +147,31 @@ def _player(runtime: Runtime) -> Play:
     if setup.chats is not None:
         rest = setup.make_agent, runtime.max_context, recipe.sft.skip_unusable
         return WrittenChats(setup.chats, runtime.chat, *rest).play
+    return setup.player(_model(runtime), runtime.display.advance)
+
+
+def _model(runtime: Runtime) -> Model:
     policy: Policy
-    if setup.command == "train":
+    recipe = runtime.setup.recipe
+    if runtime.setup.command == "train":
         policy = runtime.model_policy(recipe.rollout, trains=True)
     else:
         policy = TeacherPolicy(runtime.chat, 1.0 if recipe.sft.skill is None else recipe.sft.skill)
-    return setup.player(partial(runtime.conversations, policy=policy), runtime.display.advance)
+    return partial(runtime.conversations, policy=policy)
+
+
+def _group_player(runtime: Runtime) -> PlayGroup:
+    setup, limits = runtime.setup, runtime.setup.recipe.rollout
+    play_group = independently(limits.group_size)
+    if limits.branching is not None:
+        loops = setup.loops(_model(runtime), runtime.display.advance)
+        own = {name: loop for name, loop in loops.items() if isinstance(loop, AgentLoop)}
+        play_group = branched(limits.branching, limits.group_size, own)
+
+    async def judged(task: Task, play: PlayEpisode) -> Group:
+        group = await play_group(task, play)
+        if (judge := setup.members[task.member].judge) is not None:
+            await judge.rank(group)
+        return group
+
+    return judged

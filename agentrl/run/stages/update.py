@@ -9,7 +9,7 @@ from statistics import fmean
 
 from agentrl.advantages.credit import has_signal
 from agentrl.engines.protocol import gap_error
-from agentrl.episode import Episode, Group, Turn, played, played_turns
+from agentrl.episode import ADVANTAGE_PART, Episode, Group, Turn, played, played_turns
 from agentrl.errors import InputError, RunError
 from agentrl.metrics.log import MetricsLog
 from agentrl.metrics.statistics import step_metrics
@@ -22,9 +22,10 @@ from agentrl.store.saved_run import Metrics
 from agentrl.trainer.optimizer import schedule
 from agentrl.trainer.rank import Rank
 from agentrl.trainer.report import TrainerCounters, UpdateReport
-from agentrl.trainer.rows import OPTIONAL_COLUMNS
+from agentrl.trainer.rows import loss_columns
 
 _MAX_NONFINITE_STEPS = 3
+_NO_METRICS = {"kl", "value_target"}
 _log = logging.getLogger(__name__)
 
 
@@ -39,10 +40,13 @@ class Updater:
     def check(self, groups: list[Group]) -> None:
         """Before anything changes, so that the user can mend the groups and try again."""
         self._record.checked_state()
-        columns = {name for turn in played_turns(groups) for name in turn.columns}
+        shown = played_turns(groups) if self._setup.recipe.loss.is_users_own else []
+        columns = {name for turn in shown for name in loss_columns(turn)}
         for episode in played(groups):
+            if self._setup.has_scorers and not episode.is_scored:
+                raise InputError("update: the recipe has a scorer or a teacher. Call score first.")
             for turn in episode.turns:
-                if problem := next(self._problems(turn, columns - OPTIONAL_COLUMNS), None):
+                if problem := next(self._problems(turn, columns), None):
                     raise InputError(f"update: {place_of(episode, turn)} {problem}.")
 
     def train(self, groups: list[Group], rollouts: Rollouts) -> Metrics:
@@ -54,6 +58,10 @@ class Updater:
         episodes = _to_store(rollouts.played, groups, step)
         write_episodes(episode_file(record.folder.episodes, step, "train"), episodes)
         of_episodes = step_metrics(episodes)
+        if roots := [ep for ep in episodes if ep.parent is None and setup.recipe.rollout.branching]:
+            # Where a branch starts depends on how its root went, so it is no fair sample.
+            fair = step_metrics(roots).items()
+            of_episodes |= {k: v for k, v in fair if k.split("/")[-1] in ("reward", "success")}
 
         self.broke_off, started = True, time.monotonic()
         report = self._update(groups, share, step)
@@ -76,11 +84,13 @@ class Updater:
 
         setup.tasks.observe(rollouts.played)
         counters, record.logged = report.counters, {}
+        sampled = rollouts.counts["engine/sampled_tokens"]
         all_skipped = counters.nonfinite_updates and not counters.updates
         record.progress = replace(
             before,
             step=step,
             updates=before.updates + counters.updates,
+            sampled_tokens=before.sampled_tokens + sampled,
             tasks=setup.tasks.state(),
             given_tasks=rollouts.given_tasks,
             policy_version=before.policy_version if all_skipped else step,
@@ -120,6 +130,7 @@ class Updater:
 
     def _problems(self, turn: Turn, columns: set[str]) -> Iterator[str]:
         has_advantage = turn.advantage is not None or "advantage" in turn.columns
+        has_parts = any(name.startswith(ADVANTAGE_PART) for name in turn.columns)
         if missing := columns - turn.columns.keys():
             yield f"lacks columns[{min(missing)!r}], which other turns have"
         if misspelt := turn.columns.keys() & {"advantages", "weights"}:
@@ -127,10 +138,10 @@ class Updater:
         if min(turn.columns.get("weight", [0])) < 0:
             yield "has a weight below 0"
         if self._setup.command != "train":
-            if has_advantage:
+            if has_advantage or has_parts:
                 yield "has an advantage, which SFT would ignore. Set columns['weight']"
             return
-        if not has_advantage:
+        if turn.trained and not has_advantage:
             yield "has no advantage. Call credit, or set turn.advantage"
         if self._setup.has_critic and "value_target" not in turn.scores:
             yield "has no target for the critic. Call credit, or set scores['value_target']"
@@ -151,6 +162,8 @@ class Updater:
             "staleness": fmean(lags),
             "staleness_max": max(lags),
         }
+        for name in sorted({name for turn in turns for name in turn.scores} - _NO_METRICS):
+            metrics[f"scores/{name}"] = fmean(t.scores[name] for t in turns if name in t.scores)
         if self._setup.has_kl_in_reward:
             scored = [turn for turn in turns if "kl" in turn.scores]
             tokens = sum(len(turn.sampled_ids) for turn in scored)
@@ -177,8 +190,8 @@ def _to_store(all_played: list[Group], trained: list[Group], step: int) -> list[
     """Each once, and as it was trained: one that was dropped has no advantage."""
 
     def untrained(turn: Turn) -> Turn:
-        columns = {name: of for name, of in turn.columns.items() if name != "advantage"}
-        return replace(turn, advantage=None, columns=columns)
+        (copy := replace(turn)).forget_credit()
+        return copy
 
     given = {(ep.group, ep.index): replace(ep, step=step) for ep in reversed(played(trained))}
     dropped = [

@@ -1,0 +1,60 @@
+"""What an estimator returns: checked, and made one for the turns that branches share."""
+
+import reprlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from agentrl.advantages.trajectory import Floats, Groups, Trajectory
+from agentrl.episode import copies_of_turns
+from agentrl.errors import InputError
+
+Credit = float | Floats
+"""A turn's: one number, or one for each of its tokens."""
+Credits = list[list[list[Credit]]]
+"""By group, episode and turn."""
+
+
+def checked_credits(name: str, result: Any, groups: Groups) -> Credits:
+    try:
+        credits = [
+            [_of_episode(*pair) for pair in zip(of_group, group, strict=True)]
+            for of_group, group in zip(result, groups, strict=True)
+        ]
+    except FloatingPointError:
+        raise InputError(
+            f"The estimator {name} returned an advantage that is not finite."
+        ) from None
+    except (TypeError, ValueError):
+        raise InputError(
+            f"The estimator {name} must return, for each group and each of its episodes, a number "
+            "for each turn, or one for each of a turn's tokens. "
+            f"It returned {reprlib.repr(result)}."
+        ) from None
+    for of_group, group in zip(credits, groups, strict=True):
+        _average_copies(of_group, group)
+    return credits
+
+
+def by_turn(credits: Sequence[Credit]) -> Floats:
+    return np.array([each if isinstance(each, float) else each.mean() for each in credits])
+
+
+def _of_episode(given: Any, episode: Trajectory) -> list[Credit]:
+    credits: list[Credit] = []
+    for each, tokens in zip(given, episode.tokens, strict=True):
+        if (numbers := np.array(each, dtype=np.float64)).shape not in ((), (tokens,)):
+            raise ValueError
+        credits.append(numbers if numbers.ndim else float(numbers))
+    if not np.isfinite(by_turn(credits)).all():
+        raise FloatingPointError
+    return credits
+
+
+def _average_copies(credits: list[list[Credit]], group: Sequence[Trajectory]) -> None:
+    """A shared turn was one choice, and led to all the leaves below it."""
+    for places in copies_of_turns([each.episode for each in group if each.episode is not None]):
+        mean = sum(credits[episode][turn] for episode, turn in places) / len(places)
+        for episode, turn in places:
+            credits[episode][turn] = mean

@@ -1,0 +1,56 @@
+"""Chats of an environment and its agent, played without a model."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from agentrl.authoring.env_setup import EnvSetup
+from agentrl.authoring.plays import Play, Player
+from agentrl.authoring.stalls import StallWatch
+from agentrl.env.outcomes import as_message
+from agentrl.episode import Message
+from agentrl.errors import InputError
+from agentrl.rollout.chat_format import Tools
+
+_TASKS = 100
+_ENOUGH_CHARACTERS = 2_000_000
+
+
+@dataclass
+class Chat:
+    messages: list[Message] = field(default_factory=list)
+    tools: Tools = ()
+
+
+async def sample_chats(setup: EnvSetup) -> list[Chat]:
+    """The teacher plays at its best and its worst, or else actions are made up."""
+    player, chats, characters = Player(setup, StallWatch()), list[Chat](), 0
+    tasks = setup.tasks.peek(_TASKS)
+    has_teacher = (await player.follow_teacher(tasks[0])).error is None
+    for task in tasks:
+        for attempt in (0, 1):
+            play = await (
+                player.follow_teacher(task, skill=attempt)
+                if has_teacher
+                else player.guess(task, attempt)
+            )
+            if not play.seen:
+                raise InputError(f"{play.error}\n`agentrl check-env` says how to mend it.")
+            chats.append(_chat(setup, play))
+            characters += sum(len(message.content) for message in chats[-1].messages)
+        if characters > _ENOUGH_CHARACTERS:
+            break
+    return chats
+
+
+def _chat(setup: EnvSetup, play: Play) -> Chat:
+    opening = play.seen[0]
+    agent = setup.suited_to(opening).make_agent()
+
+    def messages() -> Iterator[Message]:
+        shown = {name: value for name, value in opening.info.items() if name != "gold_reply"}
+        yield from map(as_message, agent.start(opening.observation, shown, play.task.row))
+        for action, seen in zip(play.actions, play.seen[1:], strict=False):
+            yield Message("assistant", agent.spell(action))
+            yield from map(as_message, agent.observe(seen.observation, seen.info))
+
+    return Chat(list(messages()), agent.tools)

@@ -1,0 +1,1 @@
+"""Models that judge an episode, each of its turns, or a group."""
