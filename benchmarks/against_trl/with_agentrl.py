@@ -15,7 +15,7 @@ from benchmarks.against_trl.workloads import LEARNING_RATE, WORKLOADS, Measured
 from benchmarks.machine import peak_bytes
 
 
-def main(name: str, model: str, steps: int, output: Path) -> None:
+def main(name: str, model: str, steps: int, output: Path, **overrides: Any) -> None:
     work, last = WORKLOADS[name], time.perf_counter()
 
     def record(display: Display, step: int, steps: int, metrics: Any) -> None:
@@ -55,7 +55,7 @@ def main(name: str, model: str, steps: int, output: Path) -> None:
         patch.object(Display, "step", record),
         patch("agentrl.run.runtime.ModelPolicy", never_stopping),
     ):
-        agentrl.train(recipe)
+        agentrl.train(recipe, **overrides)
 
 
 if __name__ == "__main__":

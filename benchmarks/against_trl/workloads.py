@@ -20,14 +20,9 @@ _HINT = (
 Step = tuple[str, float, bool, bool, dict[str, Any]]
 
 
-class _Tiebreak:
+def _tiebreak(action: str) -> float:
     """An untrained model's episodes all earn the same, and AgentRL would skip their groups."""
-
-    _noise = random.Random(0)
-
-    @classmethod
-    def draw(cls) -> float:
-        return 0.01 * cls._noise.random()
+    return 0.01 * random.Random(str(action)).random()
 
 
 class Game(Wordle):  # type: ignore[misc]
@@ -42,7 +37,7 @@ class Game(Wordle):  # type: ignore[misc]
 
     def step(self, action: str) -> Step:
         observation, reward, over, truncated, _ = super().step(action)
-        return observation, reward + _Tiebreak.draw(), over, truncated, {}
+        return observation, reward + _tiebreak(action), over, truncated, {}
 
 
 class ToolUse(Env):
@@ -68,7 +63,7 @@ class ToolUse(Env):
         self._left -= 1
         numbers = random.Random(action)
         records = [{"id": numbers.randint(100, 999), "status": "open"} for _ in range(3)]
-        return json.dumps(records), _Tiebreak.draw(), not self._left, False, {}
+        return json.dumps(records), _tiebreak(action), not self._left, False, {}
 
 
 @dataclass(frozen=True)

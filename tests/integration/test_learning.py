@@ -26,9 +26,14 @@ def assert_learned(summary):
     assert summary["after"]["success"] - summary["before"]["success"] >= 0.2
 
 
-def test_rl_teaches_a_model_to_read_the_feedback(imitator, tmp_path):
-    assert_learned(summary := reinforce(imitator, tmp_path))
-    scrambled = {"model.path": summary["model"], "env.options.scramble_feedback": True}
+@pytest.fixture(scope="module")
+def expert(imitator, tmp_path_factory):
+    return reinforce(imitator, tmp_path_factory.mktemp("rl"))
+
+
+def test_rl_teaches_a_model_to_read_the_feedback(expert, tmp_path):
+    assert_learned(expert)
+    scrambled = {"model.path": expert["model"], "env.options.scramble_feedback": True}
     blind = agentrl.evaluate("wordle/tiny", **GAME, **scrambled, run={"dir": tmp_path})
     assert blind["success"] < CEILING + 0.08
 
@@ -42,3 +47,18 @@ def test_the_same_check_fails_with_the_advantages_sign_flipped(imitator, tmp_pat
     with pytest.raises(AssertionError):
         assert_learned(summary)
     assert summary["after"]["reward"] < summary["before"]["reward"]
+
+
+def test_a_student_gets_most_of_the_way_to_its_teacher_with_no_reward(imitator, expert, tmp_path):
+    student = agentrl.train(
+        "wordle/tiny",
+        **GAME,
+        model={"path": imitator["model"]},
+        distill={"model": expert["model"]},
+        advantage={"estimator": "none"},
+        rollout={"group_size": 1, "tasks_per_step": 64},
+        trainer={"lr": 1e-3},
+        run={"dir": tmp_path, "steps": 60},
+    )
+    start, end, goal = student["before"], student["after"], expert["after"]
+    assert end["success"] - start["success"] >= 0.75 * (goal["success"] - start["success"])
