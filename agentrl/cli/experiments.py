@@ -16,6 +16,8 @@ from agentrl.experiments.credit_comparison import compare, named_estimators
 from agentrl.experiments.credit_report import comparison_report, ranking_report
 from agentrl.experiments.ground_truth import measure_ground_truth
 from agentrl.experiments.judging_again import judge_again
+from agentrl.experiments.learning_curves import Cost
+from agentrl.experiments.sweep_measures import Metric, Question
 from agentrl.store.saved_run import SavedRun
 
 app = typer.Typer()
@@ -36,9 +38,33 @@ def sweep(
         list[str] | None,
         typer.Argument(help="key=a,b,c for the keys that vary, and key=value for the others."),
     ] = None,
+    estimators: Annotated[
+        str | None,
+        typer.Option(help="An arm for each of a list such as 'grpo,gigpo(gamma=0.9),my.py:f'."),
+    ] = None,
+    arm: Annotated[
+        list[str] | None,
+        typer.Option(help="An arm, as in 'slow(trainer.lr=1e-4, run.steps=200)'. Repeat it."),
+    ] = None,
+    baseline: Annotated[
+        str | None, typer.Option(help="The arm that differences are from. By default the first.")
+    ] = None,
+    metric: Annotated[
+        Metric | None, typer.Option(help="What to compare. By default the first that all have.")
+    ] = None,
+    by: Annotated[
+        Cost | None,
+        typer.Option(help="The curves' axis. By default steps, or tokens with run.sampled_tokens."),
+    ] = None,
+    level: Annotated[
+        list[float] | None,
+        typer.Option(help="Report the tokens to this value of the metric. Repeat it for several."),
+    ] = None,
+    jobs: Annotated[int, typer.Option(min=1, help="How many runs train at once.")] = 1,
 ) -> None:
-    """Train every combination of the values, and compare them. The same command resumes."""
-    sweeps.sweep(recipe, overrides or [])
+    """Train each arm and combination of values, and compare them. The same command resumes."""
+    question = Question(baseline, metric, by, level or ())
+    sweeps.sweep(recipe, overrides or [], estimators, arm or (), question, jobs)
 
 
 @app.command()

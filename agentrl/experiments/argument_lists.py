@@ -19,6 +19,12 @@ def split_list(text: str) -> list[str]:
     return [item.strip() for item in items]
 
 
+def split_call(text: str) -> tuple[str, list[str]]:
+    """The name and the `key=value` items of `gigpo(gamma=0.9)`, or of a name alone."""
+    call = re.fullmatch(r"(.+?)\((.*)\)", text, re.DOTALL)
+    return (call[1], list(filter(None, split_list(call[2])))) if call else (text, [])
+
+
 def parse_steps(text: str) -> range:
     match = re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", text)
     steps = range(int(match[1]), int(match[2] or match[1]) + 1) if match else None

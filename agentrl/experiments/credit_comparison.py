@@ -13,7 +13,7 @@ from agentrl.advantages.credit import ESTIMATORS, Estimator, estimated, flattene
 from agentrl.advantages.trajectory import Floats, trajectory_of
 from agentrl.config.loading import parse_overrides
 from agentrl.errors import InputError
-from agentrl.experiments.argument_lists import split_list
+from agentrl.experiments.argument_lists import split_call, split_list
 from agentrl.experiments.ground_truth_file import MeasuredTurn, fingerprint, read_ground_truth
 from agentrl.experiments.ranking import Ranking, rank, signs
 from agentrl.store.episode_files import read_step, read_table
@@ -69,10 +69,9 @@ def named_estimators(run: SavedRun, text: str | None) -> dict[str, Estimator]:
     for item in split_list(text):
         if not item:
             raise InputError(f"--estimators: '{text}' has an empty entry.")
-        call = re.fullmatch(r"(.+?)\((.*)\)", item, re.DOTALL)
-        name, options = (call[1], filter(None, split_list(call[2]))) if call else (item, ())
+        name, options = split_call(item)
         try:
-            estimators[item] = load_estimator(name, parse_overrides(list(options)))
+            estimators[item] = load_estimator(name, parse_overrides(options))
         except InputError as error:
             cause = re.sub(r"^advantage\.(estimator: |options[.:] ?)?", "", str(error))
             raise InputError(f"--estimators: {cause}") from error

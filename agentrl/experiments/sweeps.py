@@ -1,150 +1,109 @@
-"""A run for each combination of some recipe keys' values."""
+"""`agentrl sweep`: check every run, train them, and compare all that the folder holds."""
 
-import json
-import math
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass
-from itertools import product
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from agentrl.config.loading import load_recipe, parse_overrides, recipe_name
-from agentrl.errors import InputError, RunError
-from agentrl.experiments.argument_lists import split_list
-from agentrl.experiments.sweep_results import Variant, write_results
+from filelock import FileLock
+
+from agentrl.config.loading import load_recipe
+from agentrl.errors import InputError, RunError, suggest
+from agentrl.experiments.arms import ARMS_FILE, arms_in, name_of, record_arms, runs_by_seed
+from agentrl.experiments.sweep_grid import SEED, Cell, in_arm, plan
+from agentrl.experiments.sweep_jobs import train_all
+from agentrl.experiments.sweep_measures import Question, measure
+from agentrl.experiments.sweep_results import FILES, write_results
 from agentrl.metrics.terminal import Display
 from agentrl.model.hub import local_folder
-from agentrl.redaction import blanked_keys, without_secrets
-from agentrl.run import api
 from agentrl.run.interrupts import run_interruptibly
 from agentrl.run.resuming import find_start
 from agentrl.run.setup import make_setup
-from agentrl.seeds import derive_seed
 from agentrl.store.folder import RunFolder
-from agentrl.store.saved_run import SavedRun, runs_under
+from agentrl.store.saved_run import runs_under
 
-_SEED = "run.seed"
-_MAX_RUNS = 1000
-
-
-@dataclass(frozen=True)
-class _Cell:
-    settings: dict[str, str]
-    """The keys that vary, but for the seed, with their values as typed."""
-    overrides: dict[str, Any]
-    folder: Path
+_OLDER_FILES = ("sweep.md", "sweep.json", "sweep.png")
 
 
-def sweep(source: str, arguments: Sequence[str]) -> Path:
-    """Train or resume each run in turn, and compare them. Returns the sweep's folder."""
-    choices, display, failures = _choices(arguments), Display(), []
-    if (count := math.prod(map(len, choices.values()))) > _MAX_RUNS:
-        raise InputError(
-            f"These values make {count:,} runs, and a sweep has at most {_MAX_RUNS:,}."
-        )
-    display.say(f"Checking {count} runs")
-    folder, cells = _cells(source, choices)
+def sweep(
+    source: str,
+    arguments: Sequence[str],
+    estimators: str | None = None,
+    arms: Sequence[str] = (),
+    question: Question | None = None,
+    jobs: int = 1,
+) -> Path:
+    """Train or resume each run, and compare the arms. Returns the sweep's folder."""
+    display, question = Display(), question or Question()
+    root, cells = plan(source, arguments, estimators, arms)
+    display.say(f"Checking {len(cells)} runs")
+    _refuse_foreign_files(root)
+    _check_names(root, cells, question.baseline)
     run_interruptibly(_check(source, cells))
-    finished: dict[str, Variant] = {}
-    for number, cell in enumerate(cells, start=1):
-        display.say(f"\nRun {number} of {len(cells)}: {cell.folder}", "bold")
-        try:
-            api.train(source, **cell.overrides)
-        except (InputError, RunError) as error:  # one that diverges must not cost the others
-            display.say(f"Error: {error}", "red")
-            failures.append(f"  {cell.folder}: {str(error).splitlines()[0]}")
-        else:
-            variant = finished.setdefault(json.dumps(cell.settings), Variant(cell.settings, []))
-            variant.runs.append(SavedRun.at(cell.folder))
-    if finished:
-        display.say("\n" + write_results(list(finished.values()), folder))
-        display.say(f"The table and the curves are in {folder}. See: agentrl view {folder}")
+    root.mkdir(parents=True, exist_ok=True)
+    with (lock := FileLock(root / ".sweep.lock")):  # another sweep may be under way in the folder
+        record_arms(root, (cell.settings for cell in cells))
+    failures = train_all(source, cells, jobs, display)
+    with lock:
+        if (results := measure(arms_in(root), question)) is not None:
+            display.say("\n" + write_results(results, root))
+            display.say(f"The tables and the curves are in {root}. See: agentrl view {root}")
     if failures:
         heading = f"{len(failures)} of {len(cells)} runs failed. The same command tries them again."
-        raise RunError("\n".join([heading, *failures]))
-    return folder
+        raise RunError("\n".join([heading, *(f"  {run}: {why}" for run, why in failures.items())]))
+    return root
 
 
-def _choices(arguments: Sequence[str]) -> dict[str, list[str]]:
-    choices: dict[str, list[str]] = {}
-    for argument in arguments:
-        key, equals, text = argument.partition("=")
-        values = split_list(text)
-        if not (key and equals) or (len(values) > 1 and "" in values):
-            raise InputError(f"'{argument}' is not key=value or key=a,b, as in run.seed=0,1,2.")
-        if key in choices:
-            raise InputError(f"{key} is given twice. List its values once, as in {key}=a,b.")
-        if len(values) > _MAX_RUNS:
-            raise InputError(
-                f"{key}: {len(values):,} values, and a sweep has at most {_MAX_RUNS:,} runs."
-            )
-        parsed = [parse_overrides([f"{key}={value}"]) for value in values]
-        if len(values) > 1 and any(_has_a_secret(key, each[key]) for each in parsed):
-            raise InputError(
-                f"{key}: the values that vary name the runs' folders, so none may be a secret. "
-                "Put each in a variable, and list '${oc.env:FIRST},${oc.env:SECOND}'."
-            )
-        if len(set(map(repr, parsed))) < len(values):
-            raise InputError(f"{key}: a value is listed twice in {text}.")
-        choices[key] = values
-    return choices
-
-
-def _has_a_secret(key: str, value: Any) -> bool:
-    if isinstance(value, str) and re.fullmatch(r"\$\{[\w.:]+\}", value):
-        return False
-    for part in reversed(key.split(".")):
-        value = {part: value}
-    return any(blanked_keys(without_secrets(value)))
-
-
-def _cells(source: str, choices: Mapping[str, list[str]]) -> tuple[Path, list[_Cell]]:
-    """Seed by seed, so that a sweep that is stopped early has tried every setting."""
-    keys = sorted(choices, key=lambda key: key != _SEED)
-    roots, cells = set(), []
-    for values in product(*(choices[key] for key in keys)):
-        typed = dict(zip(keys, values, strict=True))
-        overrides = parse_overrides([f"{key}={value}" for key, value in typed.items()])
-        run = load_recipe(source, overrides).run
-        # A recipe's own run.dir is for a single run.
-        where = Path(run.dir or f"runs/{recipe_name(source)}").expanduser()
-        roots.add(root := where if "run.dir" in typed else Path(f"{where}-sweep"))
-        settings = {key: typed[key] for key in keys if len(choices[key]) > 1 and key != _SEED}
-        folder = root / _folder_name(settings) / f"seed-{run.seed}"
-        cells.append(_Cell(settings, overrides | {"run.dir": str(folder)}, folder))
-    if len(roots) > 1:
-        raise InputError("run.dir is the folder of the whole sweep. Give one: run.dir=FOLDER.")
+def _refuse_foreign_files(root: Path) -> None:
     if RunFolder(root).recipe.exists():
         raise InputError(f"{root} holds a single run. Give the sweep another run.dir.")
-    for name in () if runs_under(root) else ("sweep.md", "sweep.json", "sweep.png"):
-        if (root / name).exists():
-            raise InputError(f"{root} holds no sweep, and one would overwrite {name} in it.")
-    return root, cells
+    own = FILES if (root / ARMS_FILE).exists() else _OLDER_FILES if runs_under(root) else ()
+    for name in (name for name in FILES if name not in own and (root / name).exists()):
+        raise InputError(
+            f"{root} holds a {name} that no sweep there is known to have written, and one would "
+            "overwrite it. Move it, or choose another run.dir."
+        )
 
 
-def _folder_name(settings: Mapping[str, str]) -> str:
-    name = ",".join(f"{key}={value}" for key, value in sorted(settings.items()))
-    safe = re.sub(r"[^A-Za-z0-9_.,=+-]", "_", name)[-180:]
-    return name if safe == name else f"{safe}-{derive_seed(name, bits=24):06x}"
+def _check_names(root: Path, cells: Sequence[Cell], baseline: str | None) -> None:
+    known = {arm.folder: arm.name for arm in arms_in(root)}
+    names = list((known | {cell.folder.parent: name_of(cell.settings) for cell in cells}).values())
+    for name in (name for name in names if names.count(name) > 1):
+        raise InputError(f"{root} would have two arms called {name}. Choose another name.")
+    if baseline is not None and baseline not in names:
+        raise InputError(f"--baseline: no arm is called '{baseline}'. {suggest(baseline, names)}")
 
 
-async def _check(source: str, cells: Sequence[_Cell]) -> None:
+async def _check(source: str, cells: Sequence[Cell]) -> None:
     """So that a mistake in the last run shows now, and not after the others have trained."""
     from agentrl.trainer.losses import PolicyLoss  # torch is slow to import
 
-    kept: dict[str, dict[str, Any]] = {}  # by the cells' settings
-    for cell in cells:
-        recipe = load_recipe(source, cell.overrides)
-        PolicyLoss(recipe.loss)
-        local_folder(recipe.model.path)
-        with closing(await make_setup("train", recipe, cell.folder.name)) as setup:
-            # Runs that were tuned on their way could not be compared with new ones.
-            start = find_start(setup, RunFolder(setup.directory), may_tune=False)
+    kept: dict[Path, dict[str, Any]] = {}  # by the arm's folder
+    for cell in (*cells, *_earlier_seeds(cells)):
+        try:
+            recipe = load_recipe(source, cell.overrides)
+            PolicyLoss(recipe.loss)
+            local_folder(recipe.model.path)
+            with closing(await make_setup("train", recipe, cell.folder.name)) as setup:
+                # Runs that were tuned on their way could not be compared with new ones.
+                start = find_start(setup, RunFolder(setup.directory), may_tune=False)
+        except InputError as error:
+            raise in_arm(cell.settings, error) from error
         if start.is_own:
-            kept[json.dumps(cell.settings)] = start.kept
+            kept[cell.folder.parent] = start.kept
     for cell in cells:  # new runs get the schedule and the loss that the earlier ones keep
-        own = kept.get(json.dumps(cell.settings), next(iter(kept.values()), {}))
+        own = kept.get(cell.folder.parent, next(iter(kept.values()), {}))
         if not RunFolder(cell.folder).checkpoints.steps():
-            cell.overrides.update({key: own[key] for key in own if key not in cell.settings})
+            cell.overrides.update({key: own[key] for key in own if key not in cell.overrides})
+
+
+def _earlier_seeds(cells: Sequence[Cell]) -> list[Cell]:
+    """Those that this command leaves out. They count in its arms, so must be of its recipes."""
+    own, earlier = {cell.folder for cell in cells}, []
+    for arm, cell in {cell.folder.parent: cell for cell in cells}.items():
+        for seed, run in runs_by_seed(arm).items():
+            if (folder := run.folder.path) not in own:
+                overrides = cell.overrides | {SEED: seed, "run.dir": str(folder)}
+                earlier.append(replace(cell, overrides=overrides, folder=folder))
+    return earlier

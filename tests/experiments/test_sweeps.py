@@ -1,9 +1,8 @@
-"""`agentrl sweep`: its runs, its table and its intervals."""
+"""`agentrl sweep`: its arms, its runs and its table."""
 
 import json
 import statistics
 
-import numpy as np
 import pytest
 import yaml
 from matplotlib.image import imread
@@ -11,8 +10,8 @@ from support import command, read_metrics, same_weights
 
 import agentrl
 from agentrl import InputError, RunError
-from agentrl.experiments.sweep_results import half_interval
 from agentrl.run import api
+from agentrl.store.saved_run import SavedRun
 
 GRID = ["advantage.estimator=grpo,per_step", "run.seed=0,1"]
 
@@ -36,7 +35,8 @@ def test_a_stopped_sweep_resumes_and_its_table_is_its_runs(recipe_file, tmp_path
     monkeypatch.setattr(api, "train", stopping_at_the_third)
     with pytest.raises(OSError, match="disk is full"):
         command("sweep", recipe_file, *GRID)
-    said = command("sweep", recipe_file, *GRID)
+    (tmp_path / "run-sweep/sweep-arms.json").unlink()  # older sweeps have none
+    said = command("sweep", recipe_file, "--estimators", "grpo,per_step", GRID[1])  # the same arms
     assert (said.count("is finished"), said.count("Resuming")) == (2, 1)
 
     folder = tmp_path / "run-sweep"
@@ -46,7 +46,8 @@ def test_a_stopped_sweep_resumes_and_its_table_is_its_runs(recipe_file, tmp_path
         runs = [folder / f"advantage.estimator={estimator}/seed-{seed}" for seed in (0, 1)]
         a, b = (json.loads((run / "summary.json").read_text())["after"]["reward"] for run in runs)
         # With two seeds, the standard error is half their distance.
-        assert estimator in row and f"{(a + b) / 2:.3f} ± {12.706 * abs(a - b) / 2:.3f}" in row
+        mean, half = (a + b) / 2, 12.706 * abs(a - b) / 2
+        assert estimator in row and f"{mean:.3f} ({mean - half:.3f} to {mean + half:.3f})" in row
     trained = [statistics.fmean(step["reward"] for step in read_metrics(run)) for run in runs]
     assert json.loads((folder / "sweep.json").read_text())[1]["reward in training"] == trained
 
@@ -57,6 +58,26 @@ def test_a_stopped_sweep_resumes_and_its_table_is_its_runs(recipe_file, tmp_path
     pixels = (imread(folder / "sweep.png")[..., :3] * 255).round().reshape(-1, 3)
     for colour in ([31, 119, 180], [255, 127, 14]):  # a line for each estimator
         assert (pixels == colour).all(axis=1).sum() > 200
+
+
+def test_named_arms_join_those_of_an_earlier_sweep(recipe_file, tmp_path):
+    shared = ["run.steps=9", "run.sampled_tokens=60", "trainer.lr=1e-4", "eval.tasks=1"]
+    folder = tmp_path / "run-sweep"
+    command("sweep", recipe_file, *shared, "--estimators", "gigpo(gamma=0.9, normalize=false)")
+    tree = "tree(advantage.estimator=tree, rollout.branching={roots: 2}, trainer.lr=2e-3)"
+    command("sweep", recipe_file, *shared, "--arm", tree, "--baseline", "tree", "--level", "0.5")
+    records = json.loads((folder / "sweep.json").read_text())
+    assert [each["arm"] for each in records] == ["gigpo(gamma=0.9, normalize=false)", "tree"]
+    first, second = (SavedRun.at(each["runs"][0]).recipe() for each in records)
+    assert first.advantage.estimator_options() == {"gamma": 0.9, "normalize": False}
+    assert (first.trainer.lr, second.trainer.lr, second.rollout.branching.roots) == (1e-4, 2e-3, 2)
+    assert "horizon of 60 sampled tokens" in (folder / "sweep.md").read_text()
+
+    with pytest.raises(InputError, match=r"Arm tree: .*seed-0 holds a run of another recipe"):
+        command("sweep", recipe_file, *shared, "--arm", "tree", "run.seed=1")
+    (folder / "sweep-arms.json").unlink()  # as in a folder from before there were CSV files
+    with pytest.raises(InputError, match=r"sweep\.csv .* would overwrite it"):
+        command("sweep", recipe_file, *shared, "--arm", tree)
 
 
 def test_a_run_that_fails_costs_no_other(recipe_file, tmp_path):
@@ -89,16 +110,22 @@ def test_an_estimator_that_fails_costs_no_other_and_a_run_holds_no_sweep(recipe_
         (["loss.policy=ppo,gpso"], "Did you mean 'gspo'"),
         (["model.path=./absent"], "no folder ./absent"),
         (["run.dir=a,b"], "folder of the whole sweep"),
+        (["--estimators", "grpo(gamma=0.9)"], "grpo has no such option"),
+        (["--estimators", "grpo,"], "empty entry"),
+        (["--estimators", "my.py:f(api_key=abcdefghijk)"], "none may be a secret"),
+        (["--estimators", "grpo", "advantage.estimator=rloo"], "not both"),
+        (["--estimators", "grpo", "--arm", "grpo"], "Two arms are called grpo"),
+        (["--arm", "trainer.lr=1"], "write a name"),
+        (["--arm", "a(trainer.lr)"], "not an override"),
+        (["--arm", "a(trainer.rl=1)"], "(?s)Arm a: .*trainer.rl"),
+        (["--arm", "a(trainer.lr=1, trainer.lr=2)"], "given twice"),
+        (["--arm", "a(run={seed: 1})"], "all arms share run.seed"),
+        (["--arm", "a(trainer.lr=1)", "trainer.lr=2,3"], "also varies"),
+        (["--arm", "tree", "--baseline", "tre"], "Did you mean 'tree'"),
+        (["--metric", "success", "--level", "50"], "success cannot be 50"),
     ],
 )
 def test_a_mistake_in_any_run_shows_before_the_first(arguments, message, recipe_file, tmp_path):
     with pytest.raises(InputError, match=message):
         command("sweep", recipe_file, *arguments)
     assert not (tmp_path / "run-sweep").exists()
-
-
-@pytest.mark.parametrize("seeds", [2, 3, 4, 5, 6, 12])
-def test_intervals_cover_the_true_mean_95_times_in_100(seeds):
-    samples = np.random.default_rng(0).normal(size=(4000, seeds)).tolist()
-    covered = [abs(statistics.fmean(sample)) < half_interval(sample) for sample in samples]
-    assert statistics.fmean(covered) == pytest.approx(0.95, abs=0.012)
