@@ -1,5 +1,7 @@
 """Commands that run a recipe."""
 
+import json
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -7,8 +9,10 @@ import typer
 
 from agentrl.cli.arguments import Overrides, RecipeName
 from agentrl.config.loading import parse_overrides
+from agentrl.errors import InputError
 from agentrl.preflight import api as preflight
 from agentrl.run import api
+from agentrl.store import atomic
 
 app = typer.Typer()
 
@@ -36,9 +40,19 @@ def sft(recipe: RecipeName, overrides: Overrides = None) -> None:
 
 
 @app.command("eval")
-def evaluate(recipe: RecipeName, overrides: Overrides = None) -> None:
+def evaluate(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    to: Annotated[Path | None, typer.Option(help="A new JSON file for the results.")] = None,
+) -> None:
     """Play the evaluation tasks. For a trained model, add model.path=RUN/model."""
-    api.evaluate(recipe, **parse_overrides(overrides or []))
+    if to is not None and os.path.lexists(to := to.expanduser()):
+        raise InputError(f"--to: {to} exists already. Delete it, or name another file.")
+    if to is not None and to.suffix != ".json":
+        raise InputError(f"--to: the results are written as JSON. Name a .json file, not {to}.")
+    result = api.evaluate(recipe, **parse_overrides(overrides or []))
+    if to is not None:
+        atomic.write_text(to, json.dumps(result, indent=2) + "\n")
 
 
 @app.command()

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import TypedDict
 
@@ -14,6 +14,16 @@ from agentrl.store.saved_run import Metrics
 _Z_95 = 1.959964
 
 
+class AtK(TypedDict):
+    k: int
+    pass_at_k: float
+    """The chance that any of k episodes of a task succeeds."""
+    pass_at_k_interval: list[float]
+    pass_hat_k: float
+    """pass^k: the chance that all of them do."""
+    pass_hat_k_interval: list[float]
+
+
 class Results(TypedDict):
     episodes: int
     tasks: int
@@ -21,6 +31,7 @@ class Results(TypedDict):
     """avg@k. None if the environment never reports success."""
     success_interval: list[float] | None
     pass_at_k: float | None
+    by_k: list[AtK]
     reward: float
     failed: int
     endings: dict[str, int]
@@ -69,23 +80,48 @@ def _wilson_interval(share: float, tasks: int) -> list[float]:
     z2 = _Z_95**2 / tasks
     half = math.sqrt(z2 * share * (1 - share) + z2**2 / 4)
     return [
-        max(0.0, (share + z2 / 2 - half) / (1 + z2)),
-        min(1.0, (share + z2 / 2 + half) / (1 + z2)),
+        max(0.0, min(share, (share + z2 / 2 - half) / (1 + z2))),
+        min(1.0, max(share, (share + z2 / 2 + half) / (1 + z2))),
     ]
+
+
+def _by_k(tasks: Sequence[tuple[int, int]]) -> Iterator[AtK]:
+    """From each task's episodes and successes: the means over all ways to pick k of the episodes.
+
+    A task's estimate lies in 0..1, so it varies no more than a coin, and Wilson's interval holds.
+    """
+    counts = Counter(tasks)
+    none, every = dict.fromkeys(counts, 1.0), dict.fromkeys(counts, 1.0)
+    for picked in range(min((played for played, _ in counts), default=0)):
+        for played, won in counts:
+            none[played, won] *= max(played - won - picked, 0) / (played - picked)
+            every[played, won] *= max(won - picked, 0) / (played - picked)
+        any_wins = sum(counts[kind] * (1 - none[kind]) for kind in counts) / len(tasks)
+        all_win = sum(counts[kind] * every[kind] for kind in counts) / len(tasks)
+        yield AtK(
+            k=picked + 1,
+            pass_at_k=any_wins,
+            pass_at_k_interval=_wilson_interval(any_wins, len(tasks)),
+            pass_hat_k=all_win,
+            pass_hat_k_interval=_wilson_interval(all_win, len(tasks)),
+        )
 
 
 def _scores(episodes: Sequence[Episode], floors: Mapping[str | None, float]) -> Results:
     """A failed episode is no success, and earns its member's floor."""
     played = [episode for episode in episodes if not episode.failed]
-    tasks = len(set(map(_task, episodes)))
-    solved = len({_task(episode) for episode in played if episode.success})
+    outcomes = defaultdict(list)
+    for episode in _judged(episodes):
+        outcomes[_task(episode)].append(_is_won(episode))
+    tasks = [(len(own), sum(own)) for own in outcomes.values()]
     success = _success(episodes)
     return Results(
         episodes=len(episodes),
-        tasks=tasks,
+        tasks=len(set(map(_task, episodes))),
         success=success,
-        success_interval=None if success is None else _wilson_interval(success, tasks),
-        pass_at_k=None if success is None else solved / tasks,
+        success_interval=None if success is None else _wilson_interval(success, len(tasks)),
+        pass_at_k=None if success is None else fmean(won > 0 for _, won in tasks),
+        by_k=list(_by_k(tasks)),
         reward=fmean(floors[ep.member] if ep.failed else ep.reward for ep in episodes),
         failed=len(episodes) - len(played),
         endings=_endings(episodes),
@@ -143,13 +179,20 @@ def _mean(values: Sequence[float]) -> float | None:
 
 
 def _success(episodes: Sequence[Episode]) -> float | None:
+    return _mean(list(map(_is_won, _judged(episodes))))
+
+
+def _is_won(episode: Episode) -> bool:
+    return bool(episode.success) and not episode.failed
+
+
+def _judged(episodes: Sequence[Episode]) -> list[Episode]:
     """A member of a mix that never reports success has not lost, and is left out."""
     played = [episode for episode in episodes if not episode.failed]
     if not (reporting := {episode.member for episode in played if episode.success is not None}):
-        return None
+        return []
     silent = {episode.member for episode in played} - reporting
-    among = sum(episode.member not in silent for episode in episodes)
-    return sum(bool(episode.success) for episode in played) / among
+    return [episode for episode in episodes if episode.member not in silent]
 
 
 def _endings(episodes: Sequence[Episode]) -> dict[str, int]:

@@ -87,8 +87,10 @@ class SavedRun:
             floors = failure_rewards((row["member"], row["reward"]) for row in played)
             rewards = (r["reward"] if r["error"] is None else floors[r["member"]] for r in rows)
             steps[step] = {"eval/reward": fmean(rewards)} if played else {}
-            if wins := [row["success"] for row in played if row["success"] is not None]:
-                steps[step]["eval/success"] = sum(wins) / len(rows)
+            if reporting := {row["member"] for row in played if row["success"] is not None}:
+                silent = {row["member"] for row in played} - reporting
+                among = sum(row["member"] not in silent for row in rows)
+                steps[step]["eval/success"] = sum(bool(r["success"]) for r in played) / among
         return steps
 
     def curves(self) -> dict[str, Curve]:

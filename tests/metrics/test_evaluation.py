@@ -1,5 +1,11 @@
+import json
+from dataclasses import replace
+from itertools import combinations
+from statistics import fmean
+
+import numpy as np
 import pytest
-from support import same_weights, write_lines
+from support import command, same_weights, write_lines
 
 import agentrl
 from agentrl import Ending, Episode
@@ -44,6 +50,45 @@ def test_the_interval_holds_the_shares_that_a_score_test_accepts(wins, tasks):
 def test_repeating_a_task_does_not_narrow_the_interval():
     once, often = (evaluation_of(episodes_of("W" * k, "L" * k)) for k in (1, 16))
     assert once["success_interval"] == often["success_interval"]
+
+
+def test_pass_at_k_and_pass_hat_k_are_means_over_every_choice_of_k_episodes():
+    tasks = ["WWLWF", "LLLLL", "WWWWW", "LWLLFWW", "WLLLL", "LLLLW"]
+    rows = evaluation_of(episodes_of(*tasks))["by_k"]
+    assert [row["k"] for row in rows] == [1, 2, 3, 4, 5]
+    for row in rows:
+        for name, rule in (("pass_at_k", any), ("pass_hat_k", all)):
+            choices = [combinations([result == "W" for result in t], row["k"]) for t in tasks]
+            assert row[name] == pytest.approx(fmean(fmean(map(rule, of)) for of in choices))
+            low, high = row[f"{name}_interval"]
+            assert 0 <= low <= row[name] <= high <= 1
+
+
+def test_the_intervals_by_k_cover_the_truth_when_tasks_differ():
+    rng, covered = np.random.default_rng(0), []
+    for _ in range(200):
+        wins = rng.binomial(3, rng.random(20))  # so pass^k is 1 / (k + 1)
+        for row in evaluation_of(episodes_of(*("W" * n + "L" * (3 - n) for n in wins)))["by_k"]:
+            (a, b), (c, d) = row["pass_at_k_interval"], row["pass_hat_k_interval"]
+            covered.append([a <= 1 - 1 / (row["k"] + 1) <= b, c <= 1 / (row["k"] + 1) <= d])
+    assert np.reshape(covered, (200, 6)).mean(axis=0).min() > 0.92
+
+
+def test_tasks_that_report_no_success_count_in_no_pass_rate():
+    silent = [replace(ep, member="b", success=None) for ep in episodes_of("LL", "LL")]
+    mixed, alone = evaluation_of(episodes_of("WL") + silent), evaluation_of(episodes_of("WL"))
+    assert all(mixed[key] == alone[key] for key in ("pass_at_k", "by_k", "success_interval"))
+    assert mixed["mix"]["b"]["by_k"] == []
+
+
+def test_a_script_finds_the_results_in_the_file_that_it_names(recipe, tmp_path):
+    (source := tmp_path / "r.yaml").write_text(json.dumps(recipe))
+    said = command("eval", source, "eval.samples=3", "--to", target := tmp_path / "out.json")
+    assert target.read_text() == (tmp_path / "run/evals/1/summary.json").read_text()
+    assert f"pass^3 {json.loads(target.read_text())['by_k'][2]['pass_hat_k']:.2f} (" in said
+    for name, message in (("out.json", "exists already"), ("out.csv", "Name a .json")):
+        with pytest.raises(agentrl.InputError, match=message):
+            command("eval", source, "--to", tmp_path / name)
 
 
 def test_evaluating_at_intervals_with_its_own_settings_leaves_training_alone(recipe, tmp_path):
