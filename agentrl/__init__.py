@@ -16,6 +16,7 @@ from agentrl.env.worker_pool import WorkerPool
 from agentrl.env.workers import WorkerError
 from agentrl.episode import Action, Ending, Episode, Message, Observation, ToolCall, Turn
 from agentrl.errors import InputError, RunError
+from agentrl.experiments.turn_table import read_turns
 from agentrl.rollout.agent import Agent
 from agentrl.rollout.prompts import Prompt
 from agentrl.rollout.reply_format import Reply, strip_reasoning
@@ -52,6 +53,7 @@ __all__ = [
     "read_episodes",
     "read_table",
     "read_text",
+    "read_turns",
     "register",
     "scorers",
     "sft",
