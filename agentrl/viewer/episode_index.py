@@ -29,6 +29,7 @@ class Filter(BaseModel):
     split: Split | None = None
     first_step: Step | None = None
     last_step: Step | None = None
+    outcome: Literal["won", "lost", "failed"] | None = None
     ending: Ending | None = None
     min_reward: FiniteFloat | None = None
     max_reward: FiniteFloat | None = None
@@ -70,6 +71,7 @@ class EpisodeIndex:
             ("split", pc.equal, wanted.split),
             ("step", pc.greater_equal, wanted.first_step),
             ("step", pc.less_equal, wanted.last_step),
+            ("outcome", pc.equal, wanted.outcome),
             ("ending", pc.equal, wanted.ending),
             ("reward", pc.greater_equal, wanted.min_reward),
             ("reward", pc.less_equal, wanted.max_reward),
@@ -99,4 +101,7 @@ def _summaries(path: Path) -> pa.Table | str:
         table = read_table(path, [*_COLUMNS, "turns.list.element.reward"])
     except InputError as error:
         return str(error)
-    return table.select(_COLUMNS).append_column("turns", pc.list_value_length(table["turns"]))
+    failed = pc.is_in(table["ending"], pa.array([each.value for each in Ending if each.failed]))
+    outcome = pc.if_else(failed, "failed", pc.if_else(table["success"], "won", "lost"))
+    turns = pc.list_value_length(table["turns"])
+    return table.select(_COLUMNS).append_column("turns", turns).append_column("outcome", outcome)

@@ -14,7 +14,8 @@ from pydantic import BaseModel, ValidationError
 
 from agentrl.errors import InputError
 from agentrl.processes import LOOPBACK
-from agentrl.viewer.site import CurvesQuery, EpisodeQuery, EpisodesQuery, GroupQuery, Site
+from agentrl.viewer.queries import CurvesQuery, EpisodeQuery, GroupQuery, usable_filters
+from agentrl.viewer.site import Site
 
 Q = TypeVar("Q", bound=BaseModel)
 
@@ -26,7 +27,11 @@ _HEADERS = {
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-store",
 }
-_ASSETS = {"viewer.css": "text/css", "viewer.js": "text/javascript", "icon.svg": "image/svg+xml"}
+_ASSETS = {
+    "viewer.css": "text/css",
+    "icon.svg": "image/svg+xml",
+    **dict.fromkeys(["viewer.js", "morph.js", "readout.js"], "text/javascript"),
+}
 
 
 def serve(paths: Sequence[Path], estimators: str | None, port: int) -> None:
@@ -59,8 +64,15 @@ def make_app(site: Site, token: str) -> web.Application:
 
         return handle
 
+    async def episodes(request: web.Request) -> web.Response:
+        query, refused = usable_filters(_fields(request))
+        try:
+            return _response(site.episodes(query, refused), status=400 if refused else 200)
+        except InputError as error:
+            return _response(site.problem(str(error)), status=404)
+
     async def version(request: web.Request) -> web.Response:
-        return _response(site.version(), "text/plain")
+        return _response(site.version(request.query.get("run")), "text/plain")
 
     async def asset(request: web.Request) -> web.Response:
         name = request.path.rpartition("/")[2]
@@ -77,7 +89,7 @@ def make_app(site: Site, token: str) -> web.Application:
 
     handlers = {
         "": page(CurvesQuery, site.curves),
-        "episodes": page(EpisodesQuery, site.episodes),
+        "episodes": episodes,
         "group": page(GroupQuery, site.group),
         "episode": page(EpisodeQuery, site.episode),
         "version": version,

@@ -1,57 +1,45 @@
 """The viewer's pages: from a query to HTML."""
 
 import json
-import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Literal
+from statistics import fmean
 from urllib.parse import urlencode
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
 from agentrl.advantages.credit import has_signal
-from agentrl.episode import Ending, Split
-from agentrl.errors import InputError, suggest
+from agentrl.config.schema import Recipe
+from agentrl.episode import Ending, Episode, Group
+from agentrl.errors import InputError
 from agentrl.experiments.credit_comparison import named_estimators
+from agentrl.plugins import forget_edited_plugins
 from agentrl.seeds import derive_seed
+from agentrl.viewer.arms import arms_of
 from agentrl.viewer.charts import Series, chart
-from agentrl.viewer.episode_index import PAGE_SIZE, Filter
+from agentrl.viewer.episode_index import PAGE_SIZE
+from agentrl.viewer.glance import episode_lanes, group_lanes, largest_turns
 from agentrl.viewer.group_credit import GroupCredit, group_credit
-from agentrl.viewer.tokens import find_tokenizer, token_rows
+from agentrl.viewer.group_shape import GroupShape
+from agentrl.viewer.queries import (
+    CurvesQuery,
+    EpisodeQuery,
+    EpisodesQuery,
+    GroupQuery,
+    Refusal,
+    link,
+)
+from agentrl.viewer.shades import figure, strip, tone
+from agentrl.viewer.token_colours import TokenColours
+from agentrl.viewer.tokens import find_tokenizer, replies, token_rows
 from agentrl.viewer.watched_runs import WatchedRun, WatchedRuns
 
 _MAIN_METRICS = (
     "reward success eval/reward eval/success turns reply_tokens "
     "groups_with_signal entropy kl loss grad_norm logprob_gap"
 ).split()
-_COLOURS = 8
-_SHADES = 5
-
-Query = Mapping[str, object]
-
-
-class CurvesQuery(BaseModel):
-    hide: list[str] = []
-    metrics: Literal["main", "all"] = "main"
-    smoothing: Annotated[int, Field(ge=1, le=1001)] = 1
-
-
-class EpisodesQuery(Filter):
-    run: str | None = None
-
-
-class GroupQuery(BaseModel):
-    run: str | None = None
-    split: Split = "train"
-    step: int
-    group: int
-    estimator: str | None = None
-
-
-class EpisodeQuery(GroupQuery):
-    index: int
-    colour: Literal["mask", "logprob"] = "mask"
+_FEW_TURNS = 8  # so many can be taken in as they are
 
 
 class Site:
@@ -66,57 +54,62 @@ class Site:
             trim_blocks=True,
             lstrip_blocks=True,
         )
-        self._templates.globals |= {"link": _link, "shade": _shade, "exp": math.exp}
+        self._templates.globals |= {"link": link, "tone": tone, "strip": strip, "number": figure}
         self._templates.filters["json"] = lambda value: json.dumps(value, ensure_ascii=False)
+        self._templates.filters["mean"] = fmean
 
-    def version(self) -> str:
-        """Changes whenever a run does."""
-        return f"{derive_seed(repr([(run.name, run.stamps()) for run in self._runs.all()])):x}"
+    def version(self, shown: str | None = None) -> str:
+        """Changes whenever a run does. It is `gone` if the run that a page shows is."""
+        runs = self._runs.all()
+        if not runs or (shown and shown not in (run.name for run in runs)):
+            return "gone"
+        return f"{derive_seed(repr([(run.name, run.stamps()) for run in runs])):x}"
 
     def curves(self, query: CurvesQuery) -> str:
         version, runs = self.version(), self._runs.all()
-        families = list(dict.fromkeys(run.family for run in runs))
-        colours = {run.name: families.index(run.family) % _COLOURS for run in runs}
+        arms = arms_of(runs, together=query.seeds == "together")
         series: dict[str, list[Series]] = {metric: [] for metric in _MAIN_METRICS}
-        for run in (run for run in runs if run.name not in query.hide):
-            for metric, curve in run.overview().curves.items():
+        for arm in (arm for arm in arms if arm.name not in query.hide):
+            for metric, seeds in arm.curves().items():
                 if query.metrics == "all" or metric in _MAIN_METRICS:
-                    series.setdefault(metric, []).append(Series(run.name, colours[run.name], curve))
+                    series.setdefault(metric, []).append(Series(arm.label, arm.colour, seeds))
         charts = [
             chart(metric, lines, 1 if metric.startswith("eval/") else query.smoothing)
             for metric, lines in series.items()
             if lines
         ]
-        return self._page("curves", query, version, runs=runs, colours=colours, charts=charts)
+        has_seeds = len({run.family for run in runs}) < len(runs)
+        return self._page("curves", query, version, arms=arms, charts=charts, has_seeds=has_seeds)
 
-    def episodes(self, query: EpisodesQuery) -> str:
+    def episodes(self, query: EpisodesQuery, refused: Mapping[str, Refusal] | None = None) -> str:
         version, run = self.version(), self._runs.named(query.run)
         return self._page(
             "episodes",
             query,
             version,
-            run=run,
+            run,
             run_names=[each.name for each in self._runs.all()],
             endings=[ending.value for ending in Ending],
             found=run.index.find(query),
             page_size=PAGE_SIZE,
+            filters=urlencode(query.model_dump(exclude_defaults=True, exclude={"run"})) or None,
+            refused=refused or {},
         )
 
     def group(self, query: GroupQuery) -> str:
         run, credit = self._credit(query)
-        chosen = query.estimator or next(iter(credit.advantages), None)
-        if chosen is not None and chosen not in credit.advantages:
-            hint = suggest(chosen, credit.advantages)
-            raise InputError(f"This group has no advantages under '{chosen}'. {hint}")
-        advantages = {} if chosen is None else credit.advantages[chosen]
+        shape, advantages = GroupShape(credit.episodes), credit.advantages[credit.chosen]
+        largest = largest_turns(shape, advantages)
         return self._page(
             "group",
             query,
             run=run,
             credit=credit,
-            chosen=chosen,
+            shape=shape,
             advantages=advantages,
-            largest=max(map(abs, advantages.values()), default=0),
+            largest=largest,
+            lanes=group_lanes(shape, advantages, largest[0] if largest else None),
+            detail=query.turns or ("brief" if shape.length > _FEW_TURNS else "full"),
         )
 
     def episode(self, query: EpisodeQuery) -> str:
@@ -126,47 +119,63 @@ class Site:
             raise InputError(f"Group {query.group} has no episode {query.index}.")
         recipe = run.overview().recipe
         tokenizer = find_tokenizer(run.saved.folder.model, recipe.model.path if recipe else None)
-        scored = any(turn.advantage is not None for turn in episode.turns)
-        own = None if recipe is None else recipe.members().get(episode.member)
-        drops = own is not None and own.advantage.drop_flat_groups
-        idle = scored and own is not None and not own.loss.touches_every_turn
-        reasons = {
-            "it is an evaluation": episode.split == "eval",
-            "it failed": episode.failed,
-            "its group had no signal": drops and scored and not has_signal(credit.episodes),
-            "its advantages are all 0": idle and not has_signal([episode]),
-        }
+        rows, reason = (
+            token_rows(episode, tokenizer),
+            _why_untrained(episode, credit.episodes, recipe),
+        )
+        shared = GroupShape(credit.episodes).shared_turns(episode)
+        trained_from = len(episode.turns) if reason else shared
         return self._page(
             "episode",
             query,
             run=run,
             credit=credit,
             episode=episode,
-            rows=token_rows(episode, tokenizer),
+            shared=shared,
+            lanes=episode_lanes(episode, credit) if len(episode.turns) > _FEW_TURNS else [],
+            rows=rows,
+            replies=replies(rows),
+            colours=TokenColours(
+                episode, credit.advantages[credit.chosen], query.colour, trained_from
+            ),
             has_tokenizer=tokenizer is not None,
-            untrained_because=next((reason for reason in reasons if reasons[reason]), None),
+            untrained_because=reason,
         )
 
     def problem(self, message: str) -> str:
         return self._page("problem", CurvesQuery(), message=message)
 
-    def _credit(self, query: GroupQuery) -> tuple[WatchedRun, GroupCredit]:
+    def _credit(self, query: GroupQuery | EpisodeQuery) -> tuple[WatchedRun, GroupCredit]:
         """Estimators come from the command line alone: a URL must not be able to import code."""
         run = self._runs.named(query.run)
+        forget_edited_plugins()
         estimators = named_estimators(run.saved, self._estimators)
-        return run, group_credit(run.saved, query.split, query.step, query.group, estimators)
+        place, only_chosen = (query.split, query.step, query.group), isinstance(query, GroupQuery)
+        return run, group_credit(run.saved, place, estimators, query.estimator, only_chosen)
 
-    def _page(self, name: str, query: BaseModel, version: str = "", **values: object) -> str:
+    def _page(
+        self,
+        name: str,
+        query: BaseModel,
+        version: str = "",
+        run: WatchedRun | None = None,
+        **values: object,
+    ) -> str:
         """A page with a `version` follows the runs."""
+        fields = query.model_dump() | ({"run": run.name} if run else {})
         template = self._templates.get_template(f"{name}.html")
-        return template.render(values, page=name, query=query.model_dump(), version=version)
+        return template.render(values, page=name, query=fields, version=version, run=run)
 
 
-def _link(page: str, query: Query | None = None, /, **changes: object) -> str:
-    fields = {**(query or {}), **changes}
-    return f"./{page}?{urlencode({k: v for k, v in fields.items() if v is not None}, doseq=True)}"
-
-
-def _shade(value: float, largest: float) -> int:
-    """From 0, for no more than a rounding error, to `_SHADES`."""
-    return min(_SHADES, math.ceil(_SHADES * abs(value) / largest - 1e-6)) if largest > 1e-9 else 0
+def _why_untrained(episode: Episode, group: Group, recipe: Recipe | None) -> str | None:
+    scored = any(turn.advantage is not None for turn in episode.turns)
+    own = None if recipe is None else recipe.members().get(episode.member)
+    drops = own is not None and own.advantage.drop_flat_groups
+    idle = scored and own is not None and not own.loss.touches_every_turn
+    reasons = {
+        "it is an evaluation": episode.split == "eval",
+        "it failed": episode.failed,
+        "its group had no signal": drops and scored and not has_signal(group),
+        "its advantages are all 0": idle and not has_signal([episode]),
+    }
+    return next((reason for reason in reasons if reasons[reason]), None)

@@ -1,5 +1,6 @@
 """An episode's tokens as text, row by row as the trainer gets them."""
 
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -21,9 +22,19 @@ class Token:
     id: int
     text: str
     """A character that spans several tokens belongs to the last of them."""
-    turn: int | None
+    turn: int | None = None
     """The turn that sampled it in this row, counted from 0. None for context."""
-    logprob: float | None
+    at: int = 0
+    """Its place in that turn's reply."""
+    logprob: float | None = None
+
+
+@dataclass(frozen=True)
+class Row:
+    kept: int
+    """How many tokens it shares with the start of the row before."""
+    tokens: list[Token]
+    """Only those after them: spelling each row whole would be quadratic in the turns."""
 
 
 def find_tokenizer(exported: Path, model_path: str | None) -> Tokenizer | None:
@@ -37,20 +48,28 @@ def find_tokenizer(exported: Path, model_path: str | None) -> Tokenizer | None:
     return next(filter(None, (_load(file, stamp(file)) for file in files)), None)
 
 
-def token_rows(episode: Episode, tokenizer: Tokenizer | None) -> list[list[Token]]:
+def token_rows(episode: Episode, tokenizer: Tokenizer | None) -> list[Row]:
     def text(token: int) -> str:
         return f"{token} " if tokenizer is None else stream.step(tokenizer, token) or ""
 
-    rows: list[list[Token]] = []
+    rows: list[Row] = []
     for number, turn in enumerate(episode.turns):
         if turn.opens_row:
-            rows.append([])
+            rows.append(Row(turn.kept, []))
             stream = DecodeStream(skip_special_tokens=False)
-        context = turn.context_ids if turn.opens_row else turn.added_ids
-        rows[-1] += [Token(token, text(token), None, None) for token in context]
+        rows[-1].tokens.extend(Token(token, text(token)) for token in turn.added_ids)
         sampled = zip_longest(turn.sampled_ids, turn.logprobs)  # a written reply has no log-probs
-        rows[-1] += [Token(token, text(token), number, logprob) for token, logprob in sampled]
-    return [row for row in rows if row]
+        for at, (token, logprob) in enumerate(sampled):
+            rows[-1].tokens.append(Token(token, text(token), number, at, logprob))
+    return [row for row in rows if row.tokens]
+
+
+def replies(rows: list[Row]) -> dict[int | None, list[Token]]:
+    """The tokens that each turn sampled."""
+    by_turn = defaultdict(list)
+    for token in (token for row in rows for token in row.tokens):
+        by_turn[token.turn].append(token)
+    return by_turn
 
 
 @lru_cache(maxsize=8)

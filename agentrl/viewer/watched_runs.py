@@ -1,5 +1,6 @@
 """The runs under some paths, read again only where they have changed."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +11,8 @@ from agentrl.metrics.warning_signs import WarningSigns
 from agentrl.store.folder import RunFolder
 from agentrl.store.saved_run import Curve, SavedRun, runs_under
 from agentrl.viewer.episode_index import EpisodeIndex, Stamp, stamp
+
+_COLOURS = 12
 
 
 @dataclass
@@ -22,15 +25,25 @@ class Overview:
 
 
 class WatchedRun:
-    def __init__(self, name: str, path: Path) -> None:
+    def __init__(self, name: str, path: Path, colours: dict[str, int]) -> None:
+        """A new family is added to `colours`, so that it takes no other's."""
         self.name, self.saved = name, SavedRun(RunFolder(path))
+        self.colour = colours.setdefault(self.family, len(colours) % _COLOURS)
         self.index = EpisodeIndex(self.saved.folder.episodes)
         self._overview: tuple[list[Stamp | None], Overview] = [], Overview()
 
     @property
+    def seed(self) -> int | None:
+        """In a sweep."""
+        match = re.fullmatch(r"seed-(\d+)", self.saved.folder.path.name)
+        return int(match[1]) if match else None
+
+    @property
     def family(self) -> str:
         """Shared by a sweep's runs that differ only in their seed."""
-        return self.name.rpartition("/seed-")[0] or self.name
+        if self.seed is None:
+            return self.name
+        return self.name.rpartition("/")[0] or self.saved.folder.path.parent.name
 
     def stamps(self) -> list[Stamp | None]:
         folder = self.saved.folder
@@ -58,6 +71,8 @@ class WatchedRuns:
     def __init__(self, paths: Sequence[Path]) -> None:
         self._roots = [path.expanduser().resolve() for path in paths]
         self._runs: dict[Path, WatchedRun] = {}
+        self._colours: dict[str, int] = {}
+        self._ever_named: set[str] = set()
         for path, root in zip(paths, self._roots, strict=True):
             if not runs_under(root):
                 cause = "is no run folder, and holds none" if root.exists() else "does not exist"
@@ -70,7 +85,7 @@ class WatchedRuns:
     def all(self) -> list[WatchedRun]:
         """A sweep gains runs as it goes."""
         self._runs = {
-            path: self._runs.get(path) or WatchedRun(path.relative_to(self._base).as_posix(), path)
+            path: self._runs.get(path) or self._new(path)
             for root in self._roots
             for path in runs_under(root)
         }
@@ -80,6 +95,12 @@ class WatchedRuns:
         """By default the first."""
         runs = {run.name: run for run in self.all()}
         name = name or next(iter(runs), "")
+        if name not in runs and (name in self._ever_named or not runs):
+            raise InputError("This run is gone: its folder was moved or deleted.")
         if name not in runs:
             raise InputError(f"There is no run '{name}'. {suggest(name, runs)}")
         return runs[name]
+
+    def _new(self, path: Path) -> WatchedRun:
+        self._ever_named.add(name := path.relative_to(self._base).as_posix())
+        return WatchedRun(name, path, self._colours)

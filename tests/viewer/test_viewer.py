@@ -12,9 +12,11 @@ from support import command
 from tokenizers import Tokenizer
 
 from agentrl import Ending, InputError
+from agentrl.episode import Parent
 from agentrl.viewer import episode_index
 from agentrl.viewer.charts import Series, chart
 from agentrl.viewer.episode_index import EpisodeIndex, Filter
+from agentrl.viewer.group_shape import GroupShape
 from agentrl.viewer.server import make_app
 from agentrl.viewer.site import Site
 from agentrl.viewer.tokens import token_rows
@@ -48,6 +50,7 @@ def get(paths, url, status=200, token="/t0ken", **options):
         ({"last_step": 1, "order": "worst"}, [0, 1, 3]),
         ({"ending": "max_turns", "order": "best"}, [2, 1]),
         ({"min_reward": 2, "max_reward": 3, "order": "oldest"}, [3, 2]),
+        ({"outcome": "failed"}, [0]),
         ({"page": 2}, []),
     ],
 )
@@ -81,7 +84,7 @@ def test_what_is_damaged_or_half_written_hides_nothing_else(run, tmp_path):
         file.write('{"step": 3, "rew')
     (start_run(tmp_path / "other") / "metrics.jsonl").write_text("oops\n")
     page = get([tmp_path], "/")
-    assert "run: 1.5 at step 2" in page and "other/metrics.jsonl, line 1" in page
+    assert '"step 2", ["1.5"]' in page and "other/metrics.jsonl, line 1" in page
 
 
 def test_runs_of_one_name_stay_apart(tmp_path):
@@ -94,8 +97,11 @@ def test_runs_of_one_name_stay_apart(tmp_path):
 @pytest.mark.parametrize(
     ("url", "status", "message"),
     [
-        ("/episodes?first_step=x", 400, "first_step: Input should be a valid integer"),
-        ("/episodes?min_reward=nan", 400, "min_reward"),
+        ("/episodes?first_step=x", 400, "Not applied. Input should be a valid integer"),
+        ("/episodes?min_reward=nan", 400, "refused-min_reward"),
+        ("/episodes?order=any", 400, "order: Not applied"),
+        ("/group?step=x&group=0", 400, "step: Input should be a valid integer"),
+        ("/group?step=1&group=0&estimator=as+trained", 200, "has no such advantages"),
         ("/episodes?run=../rum", 404, "There is no run"),
         ("/group?step=9&group=0", 404, "no train group 0 in step 9"),
         ("/group?step=1&group=0&estimator=os:getcwd", 404, "no advantages under 'os:getcwd'"),
@@ -133,14 +139,16 @@ def test_tokens_spell_the_text_and_a_rewritten_context_is_masked(tiny_model):
     first.logprobs = []
     second.kept, second.added_ids, second.sampled_ids = 0, first.sampled_ids, [99999, 50]
     rows = token_rows(episode, tokenizer)
-    texts = [["".join(t.text for t in row if t.turn == n) for n in (None, 0, 1)] for row in rows]
+    texts = [
+        ["".join(t.text for t in row.tokens if t.turn == n) for n in (None, 0, 1)] for row in rows
+    ]
     assert texts == [["é?", "猫<|end|>", ""], ["猫<|end|>", "", tokenizer.decode([50])]]
-    assert [token.logprob for token in rows[1][-3:]] == [None, -0.1, -3.0]
+    assert [token.logprob for token in rows[1].tokens[-3:]] == [None, -0.1, -3.0]
 
 
 @pytest.mark.parametrize("values", [[0], [2.5, 2.5], [1e-7, 3e-7, 2e-7], [-4e6, 10, 3e6]])
 def test_a_point_reads_off_the_axes_as_its_value(values):
-    drawn = chart("x", [Series("run", 0, dict(enumerate(values, start=1)))], smoothing=1)
+    drawn = chart("x", [Series("run", 0, [dict(enumerate(values, start=1))])], smoothing=1)
 
     def read_off(place, ticks):
         (a, low), (b, high) = ticks[0], ticks[-1]
@@ -154,11 +162,51 @@ def test_a_point_reads_off_the_axes_as_its_value(values):
 
 
 def test_a_long_curve_is_thinned_and_smoothing_averages(run):
-    zigzag = Series("run", 0, {step: step % 2 for step in range(20_000)})
+    zigzag = Series("run", 0, [{step: step % 2 for step in range(20_000)}])
     assert len(chart("x", [zigzag], 1).lines[0].points) <= 400
     page = get([run], "/?smoothing=5")
     heights = re.findall(r",([\d.]+) ", re.search('points="(.*?)"', page)[1])
     assert len(heights) == 2 and len(set(heights)) == 1
+
+
+def test_a_mean_is_of_the_seeds_that_have_reached_a_step():
+    seeds = [{1: 0.2, 2: 0.9, 3: 0.5}, {1: 0.3, 2: 1.0}, {1: 0.4}]
+    points = chart("success", [Series("arm", 0, seeds)], 1).readings["points"]
+    assert [values for _, _, values in points] == [
+        ["0.3 (0.05157 to 0.5484, 3 seeds)"],  # 4.303 * 0.1 / sqrt(3) to either side
+        ["0.95 (0.3147 to 1, 2 seeds)"],
+        ["0.5 (1 seed)"],
+    ]
+
+
+def test_seeds_are_one_arm_without_their_evaluations(tmp_path):
+    for name in ("seed-0", "seed-1", "seed-1/evals/later"):
+        start_run(tmp_path / "sweep" / name)
+    arms = re.findall('id="arm-(.*?)"', get([tmp_path / "sweep"], "/"))
+    assert arms == ["sweep", "seed-1/evals/later"]
+
+
+def test_a_branch_shows_the_turns_that_no_parent_does():
+    group = written_group([[0, 0, 0]] * 7)
+    parents = {1: (0, 1), 2: (0, 2), 3: (1, 2), 4: (9, 2), 6: (5, 2)}
+    for index, parent in parents.items():
+        group[index].parent = Parent(*parent)
+    group[5].ending = Ending.JUDGE_ERROR
+    shape = GroupShape(group)
+    shared = [(episode.index, shape.shared_turns(episode)) for episode in shape.episodes]
+    assert shared == [(0, 0), (2, 2), (1, 1), (3, 2), (4, 0), (5, 0), (6, 0)]
+    assert shape.states[0, 0].turns == 3  # copies are not compared with each other
+
+
+def test_numbers_that_are_not_finite_and_groups_without_turns_are_shown(tmp_path):
+    group = written_group([[1] * 9])
+    group[0].turns[0].scores = {"odd": float("nan")}
+    group[0].turns[1].columns = {"advantage/odd": [float("inf"), float("nan")]}
+    group.append(written_episode([], group=1, ending=Ending.ENV_ERROR, error="down"))
+    add_step(start_run(tmp_path), group)
+    assert "odd nan" in get([tmp_path], "/episode?step=1&group=0&index=0&colour=advantage/odd")
+    assert "Group 0" in get([tmp_path], "/group?step=1&group=0")
+    assert "down" in get([tmp_path], "/group?step=1&group=1")
 
 
 @pytest.mark.parametrize("token", ["", "/wrong", "/t0ke"])
