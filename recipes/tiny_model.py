@@ -1,4 +1,4 @@
-"""Write a small random Qwen3, with a tokenizer for one task."""
+"""Write the small random Qwen3 that a shipped task's `tiny` recipes start from."""
 
 import argparse
 import asyncio
@@ -8,14 +8,11 @@ import numpy as np
 from agentrl_agents.react import ReactAgent
 from agentrl_envs.math import Math
 from agentrl_envs.search import Search
-from transformers import AutoModelForCausalLM, Qwen2Tokenizer, Qwen3Config, set_seed
 
-from agentrl import Reply
+from agentrl import InputError, Reply
+from agentrl.authoring.tiny_model import write_model, write_model_for
 
-_TEMPLATE = (
-    "{% for message in messages %}<|{{ message.role }}|>{{ message.content }}<|end|>{% endfor %}"
-    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
-)
+_TASKS = ("errand", "hops", "math", "search", "wordle")
 # Without the secret words, so that the model spells its guesses.
 _WORDLE_TEXT = [
     "Wordle",
@@ -38,38 +35,24 @@ async def _teachers_text(env: Math | Search) -> list[str]:
 
 
 def write_tiny_model(task: str, folder: Path, seed: int = 0) -> None:
-    """The task's usual words become a token each, to keep episodes short. Other text is bytes."""
-    text = _WORDLE_TEXT
-    if task != "wordle":
+    """Wordle, math and search keep the chosen text that their published figures rest on."""
+    if task not in _TASKS:
+        raise InputError(
+            f"'{task}' is none of {', '.join(_TASKS)}. For any other environment or recipe, "
+            "use `agentrl tiny-model`."
+        )
+    if task == "wordle":
+        write_model(_WORDLE_TEXT, folder, seed)
+    elif task in ("math", "search"):
         env = Math(use_calculator=True) if task == "math" else Search(levels=(1,), people=4)
-        text = asyncio.run(_teachers_text(env))
-    end = "<|end|>"
-    empty = Qwen2Tokenizer(vocab={end: 0}, merges=[], eos_token=end, pad_token=end, unk_token=end)
-    roles = ["<|system|>", "<|user|>", "<|assistant|>"]
-    tokenizer = empty.train_new_from_iterator(
-        text, vocab_size=1280, new_special_tokens=roles, show_progress=False
-    )
-    tokenizer.chat_template = _TEMPLATE
-    config = Qwen3Config(
-        vocab_size=len(tokenizer),
-        hidden_size=64,
-        intermediate_size=192,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=4,
-        head_dim=16,
-        max_position_embeddings=512,
-        initializer_range=0.06,
-        eos_token_id=tokenizer.eos_token_id,
-    )
-    set_seed(seed)
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
+        write_model(asyncio.run(_teachers_text(env)), folder, seed)
+    else:
+        write_model_for(f"{task}/tiny", {}, folder, seed)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m agentrl_recipes.tiny_model", description=__doc__)
-    parser.add_argument("task", choices=["wordle", "math", "search"])
+    parser.add_argument("task", choices=_TASKS, help="for others, see `agentrl tiny-model`")
     parser.add_argument("folder", type=Path, help="where to write the model")
     parser.add_argument("seed", type=int, nargs="?", default=0, help="of the weights (default: 0)")
     write_tiny_model(**vars(parser.parse_args()))

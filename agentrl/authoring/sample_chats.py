@@ -20,6 +20,11 @@ class Chat:
     messages: list[Message] = field(default_factory=list)
     tools: Tools = ()
 
+    @property
+    def has_tools(self) -> bool:
+        """Whether the chat template must present tools, calls or their results."""
+        return bool(self.tools) or any(m.role == "tool" or m.tool_calls for m in self.messages)
+
 
 async def sample_chats(setup: EnvSetup) -> list[Chat]:
     """The teacher plays at its best and its worst, or else actions are made up."""

@@ -1,24 +1,61 @@
 """A random Qwen3 that a CPU trains in minutes, with a tokenizer learnt from one task's text."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import Any
 
 from transformers import AutoModelForCausalLM, Qwen2Tokenizer, Qwen3Config, set_seed
 
+from agentrl.authoring.env_setup import make_env_setups
+from agentrl.authoring.sample_chats import Chat, sample_chats
+from agentrl.config.playing import DEFAULT_CONTEXT
+from agentrl.errors import InputError
+from agentrl.run.interrupts import run_interruptibly
+from agentrl.store.atomic import replacing
+
+_PROMPT = "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 _TEMPLATE = (
     "{% for message in messages %}<|{{ message.role }}|>{{ message.content }}<|end|>{% endfor %}"
-    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+    + _PROMPT
+)
+_TEMPLATE_WITH_TOOLS = (
+    "{% if tools %}<|system|>{{ tools | tojson }}<|end|>{% endif %}"
+    "{% for message in messages %}<|{{ message.role }}|>{{ message.content }}"
+    "{% for call in message.tool_calls or [] %}"
+    "<tool_call>\n{{ call.function | tojson }}\n</tool_call>"
+    "{% endfor %}<|end|>{% endfor %}" + _PROMPT
 )
 
 
-def write_model(text: Iterable[str], folder: Path, seed: int) -> None:
+def write_model_for(env: object, overrides: Mapping[str, Any], folder: Path, seed: int) -> str:
+    """`env` is what `env.id` takes, or a recipe. Returns a line about the model."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} is there already. Name a new or an empty folder.")
+    chats, window = run_interruptibly(_sample(env, overrides))
+    has_tools = any(chat.has_tools for chat in chats)
+    text = [message.content for chat in chats for message in chat.messages]
+    text += (json.dumps(chat.tools, ensure_ascii=False) for chat in chats if chat.tools)
+    with replacing(folder.resolve()) as partial:
+        config = write_model(text, partial, seed, window, has_tools)
+    return (
+        f"Wrote a random Qwen3 to {folder}, with a window of {window:,} and a vocabulary of "
+        f"{config.vocab_size:,} tokens, learnt from {len(chats)} episodes."
+    )
+
+
+def write_model(
+    text: Iterable[str], folder: Path, seed: int, window: int = 512, has_tools: bool = False
+) -> Qwen3Config:
+    """The text's usual words become a token each, to keep episodes short. Other text is bytes."""
     end = "<|end|>"
     empty = Qwen2Tokenizer(vocab={end: 0}, merges=[], eos_token=end, pad_token=end, unk_token=end)
-    roles = ["<|system|>", "<|user|>", "<|assistant|>"]
+    roles = ["<|system|>", "<|user|>", "<|assistant|>", *["<|tool|>"] * has_tools]
     tokenizer = empty.train_new_from_iterator(
         text, vocab_size=1280, new_special_tokens=roles, show_progress=False
     )
-    tokenizer.chat_template = _TEMPLATE
+    tokenizer.chat_template = _TEMPLATE_WITH_TOOLS if has_tools else _TEMPLATE
     config = Qwen3Config(
         vocab_size=len(tokenizer),
         hidden_size=64,
@@ -27,10 +64,20 @@ def write_model(text: Iterable[str], folder: Path, seed: int) -> None:
         num_attention_heads=4,
         num_key_value_heads=4,
         head_dim=16,
-        max_position_embeddings=512,
+        max_position_embeddings=window,
         initializer_range=0.06,
         eos_token_id=tokenizer.eos_token_id,
     )
     set_seed(seed)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    return config
+
+
+async def _sample(env: object, overrides: Mapping[str, Any]) -> tuple[Sequence[Chat], int]:
+    """Of every member of a mix, and the window that the longest context needs."""
+    with ExitStack() as stack:
+        made = await make_env_setups(env, overrides)
+        setups = [stack.enter_context(closing(setup)) for setup in made]
+        chats = [chat for setup in setups for chat in await sample_chats(setup)]
+    return chats, max(setup.recipe.rollout.max_context or DEFAULT_CONTEXT for setup in setups)

@@ -1,6 +1,7 @@
 """Commands for writing an environment."""
 
 import asyncio
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -59,3 +60,16 @@ def check_env(
 def play(env: EnvName, overrides: EnvOverrides = None) -> None:
     """Play an episode yourself, and see its rewards. run.seed chooses the task."""
     asyncio.run(play_by_hand(env, parse_overrides(overrides or [])))
+
+
+@app.command()
+def tiny_model(
+    env: EnvName,
+    folder: Annotated[Path, typer.Argument(help="A new or empty folder, for model.path.")],
+    overrides: EnvOverrides = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Of the weights.")] = 0,
+) -> None:
+    """Write a very small random model, with a tokenizer learnt from the environment's text."""
+    from agentrl.authoring.tiny_model import write_model_for  # transformers is slow to import
+
+    print(write_model_for(env, parse_overrides(overrides or []), folder, seed))
