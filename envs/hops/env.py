@@ -11,8 +11,8 @@ from .trail import HOPS, WORDS, draw_trail, phrase
 
 _RULES = """\
 Find a phrase of six words. Each word is on a page of its own, before the semicolon. After it the \
-page names a kind of thing and three links, and the link of that kind leads to the next page. Reply \
-with a link alone to look it up; you may do so {calls} times. Then reply with "the" and the \
+page names a kind of thing and three links, and the link of that kind leads to the next page. \
+Reply with a link alone to look it up; you may do so {calls} times. Then reply with "the" and the \
 six words alone. The first links:
 
 """

@@ -4,7 +4,7 @@ model:
 env:
   id: hops
   options: {calls: 8, rules: false}
-rollout: {tasks_per_step: 8, group_size: 8, max_turn_tokens: 8}
-trainer: {lr: 5.0e-4, micro_batch_tokens: 4096}
-eval: {tasks: 256}
-run: {dir: runs/hops-tiny/rl, steps: 40, save_every: 50}
+rollout: {tasks_per_step: 4, group_size: 8, max_turn_tokens: 8}
+trainer: {lr: 1.0e-3, micro_batch_tokens: 4096}
+eval: {tasks: 128}
+run: {dir: runs/hops-tiny/rl, steps: 60, save_every: 60}
