@@ -9,11 +9,13 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import torch
+from experiments.made_up_sweeps import write_run
 from support import load_oracle
 
 from agentrl.config.loss import LossConfig
 from agentrl.model.devices import Kernels
 from agentrl.trainer.rows import mini_batch
+from benchmarks import credit_study
 from benchmarks.against_trl.__main__ import fastest_micro_batch, measure
 from benchmarks.device.transformers import backward
 from benchmarks.made_up_episodes import Shape, made_up_groups
@@ -77,3 +79,32 @@ def test_transformers_gets_the_same_gradient_from_a_pack_as_from_lone_rows(tiny_
     backward(packed, rows, Kernels())
     first, second = (torch.cat([w.grad.ravel() for w in m.parameters()]) for m in (lone, packed))
     assert (first - second).norm() < 0.03 * first.norm()  # both are in bf16
+
+
+def test_the_credit_study_tunes_on_other_seeds_and_resumes(tmp_path):
+    arguments = ["--shrunk", "--tasks", "hops", "--dir", tmp_path]
+    command = [sys.executable, "-m", "benchmarks.credit_study", *arguments]
+
+    def study():
+        subprocess.run(command, cwd=ROOT, check=True)
+        logs = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("metrics.jsonl")}
+        return (tmp_path / "hops/results.md").read_text(), logs
+
+    first = study()
+    assert "By sampled and scored tokens" in first[0] and study() == first
+    tuned, reported = (
+        json.loads((tmp_path / f"hops/{stage}/sweep.json").read_text())
+        for stage in ("tuning", "study")
+    )
+    assert [arm["arm"] for arm in reported] == ["grpo", "igpo", "tree"]
+    assert not set(tuned[0]["seeds"]) & set(reported[0]["seeds"])
+
+
+def test_the_credit_study_takes_the_rate_with_the_most_area_that_finished(tmp_path):
+    study = credit_study.Study("task", ("grpo",), ("1", "2", "3"), 200)
+    for seed in (100, 101):
+        write_run(tmp_path, "grpo trainer.lr=1", seed, (0, 1, 7))
+        write_run(tmp_path, "grpo trainer.lr=2", seed, (0, 5, 5))
+        write_run(tmp_path, "grpo trainer.lr=3", seed, (0, 9, 9), finished=seed == 100)
+    rates, table = credit_study._tuned(study, tmp_path)
+    assert rates == {"grpo": "2"} and "| 0.225 | 0.375 | failed |" in table
