@@ -1,13 +1,14 @@
 """Chats of an environment and its agent, played without a model."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
+from itertools import product
 
 from agentrl.authoring.env_setup import EnvSetup
 from agentrl.authoring.plays import Play, Player
 from agentrl.authoring.stalls import StallWatch
 from agentrl.env.outcomes import as_message
-from agentrl.episode import Message
+from agentrl.episode import EpisodeError, Message
 from agentrl.errors import InputError
 from agentrl.rollout.chat_format import Tools
 
@@ -15,10 +16,10 @@ _TASKS = 100
 _ENOUGH_CHARACTERS = 2_000_000
 
 
-@dataclass
+@dataclass(frozen=True)
 class Chat:
-    messages: list[Message] = field(default_factory=list)
-    tools: Tools = ()
+    messages: list[Message]
+    tools: Tools
 
     @property
     def has_tools(self) -> bool:
@@ -28,26 +29,24 @@ class Chat:
 
 async def sample_chats(setup: EnvSetup) -> list[Chat]:
     """The teacher plays at its best and its worst, or else actions are made up."""
-    player, chats, characters = Player(setup, StallWatch()), list[Chat](), 0
-    tasks = setup.tasks.peek(_TASKS)
+    player, tasks = Player(replace(setup, judge=None), StallWatch()), setup.tasks.peek(_TASKS)
     has_teacher = (await player.follow_teacher(tasks[0])).error is None
-    for task in tasks:
-        for attempt in (0, 1):
-            play = await (
-                player.follow_teacher(task, skill=attempt)
-                if has_teacher
-                else player.guess(task, attempt)
-            )
-            if not play.seen:
-                raise InputError(f"{play.error}\n`agentrl check-env` says how to mend it.")
+    chats, characters = list[Chat](), 0
+    for task, n in product(tasks, (0, 1)):
+        play = await (player.follow_teacher(task, n) if has_teacher else player.guess(task, n))
+        try:
             chats.append(_chat(setup, play))
-            characters += sum(len(message.content) for message in chats[-1].messages)
+        except EpisodeError as error:
+            raise InputError(f"{error}\n`agentrl check-env` says how to mend it.") from error
+        characters += sum(len(message.content) for message in chats[-1].messages)
         if characters > _ENOUGH_CHARACTERS:
             break
     return chats
 
 
 def _chat(setup: EnvSetup, play: Play) -> Chat:
+    if play.error is not None:
+        raise play.error
     opening = play.seen[0]
     agent = setup.suited_to(opening).make_agent()
 

@@ -13,7 +13,6 @@ from agentrl.authoring.sample_chats import Chat, sample_chats
 from agentrl.config.playing import DEFAULT_CONTEXT
 from agentrl.errors import InputError
 from agentrl.run.interrupts import run_interruptibly
-from agentrl.store.atomic import replacing
 
 _PROMPT = "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 _TEMPLATE = (
@@ -37,8 +36,7 @@ def write_model_for(env: object, overrides: Mapping[str, Any], folder: Path, see
     has_tools = any(chat.has_tools for chat in chats)
     text = [message.content for chat in chats for message in chat.messages]
     text += (json.dumps(chat.tools, ensure_ascii=False) for chat in chats if chat.tools)
-    with replacing(folder.resolve()) as partial:
-        config = write_model(text, partial, seed, window, has_tools)
+    config = write_model(text, folder, seed, window, has_tools)
     return (
         f"Wrote a random Qwen3 to {folder}, with a window of {window:,} and a vocabulary of "
         f"{config.vocab_size:,} tokens, learnt from {len(chats)} episodes."
@@ -77,7 +75,8 @@ def write_model(
 async def _sample(env: object, overrides: Mapping[str, Any]) -> tuple[Sequence[Chat], int]:
     """Of every member of a mix, and the window that the longest context needs."""
     with ExitStack() as stack:
-        made = await make_env_setups(env, overrides)
+        # A recipe may not name a model yet.
+        made = await make_env_setups(env, {**overrides, "model.path": "none"})
         setups = [stack.enter_context(closing(setup)) for setup in made]
         chats = [chat for setup in setups for chat in await sample_chats(setup)]
     return chats, max(setup.recipe.rollout.max_context or DEFAULT_CONTEXT for setup in setups)
