@@ -35,7 +35,8 @@ class Hops(Env):
         super().reset(seed=seed)
         # With the split in it, no seed gives an evaluation's trail to training.
         is_eval = (options or {}).get("split") == "eval"
-        self._trail = draw_trail(np.random.default_rng([is_eval, self.np_random.integers(2**63)]))
+        rng = np.random.default_rng([is_eval, int(self.np_random.integers(2**63))])
+        self._trail = draw_trail(rng)
         self._found = self._made = 0
         return f"{self._rules}{self._trail.forks[0]}", {"gold_reply": phrase(self._trail.words)}
 
