@@ -21,7 +21,8 @@ class RunError(RuntimeError):
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that points from a wrong name to the right ones."""
     choices = sorted(known)
-    if close := get_close_matches(name, choices, n=1):
+    reordered = [choice for choice in choices if sorted(choice) == sorted(name)]
+    if close := reordered or get_close_matches(name, choices, n=1):
         return f"Did you mean '{close[0]}'?"
     return f"Choose from: {', '.join(choices)}." if choices else "There are none to choose from."
 

@@ -29,7 +29,6 @@ METHODS = {
     "igpo": "advantage.estimator=igpo",
     "tree": "advantage.estimator=tree, rollout.branching={roots: 4}",
 }
-RATES = ("3e-4", "1e-3", "3e-3")
 QUESTION = Question("grpo", Metric.EVAL_SUCCESS, Cost.SAMPLED)
 # Only the budget ends a run. The rate is constant, since the methods differ in their steps.
 EVERY_RUN = (
@@ -67,8 +66,14 @@ class Study:
 
 
 STUDIES = [
-    Study("errand", ("grpo", "gigpo", "graph", "tree"), RATES, 15_000, ("eval.every=2",)),
-    Study("hops", ("grpo", "igpo", "tree"), RATES, 40_000, ("eval.every=5",)),
+    Study(
+        "errand",
+        ("grpo", "gigpo", "graph", "tree"),
+        ("7e-4", "1.5e-3", "3e-3"),
+        15_000,
+        ("eval.every=2", "eval.tasks=64"),
+    ),
+    Study("hops", ("grpo", "igpo", "tree"), ("5e-4", "1e-3", "2e-3"), 40_000, ("eval.every=5",)),
 ]
 
 

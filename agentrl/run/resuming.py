@@ -90,6 +90,7 @@ def _resumed(
     may_tune: bool,
 ) -> Start:
     _refuse_another_command(setup, folder, stored)
+    progress = _with_its_tokens(progress, folder)
     before, summary = folder.stored_recipe(), folder.stored_summary()
     given, setup = setup.recipe, _keeping_its_course(setup.resumed(progress), before, stored)
     kept = {c.key: c.new for c in changes_between(given, setup.recipe) if c.old is None}
@@ -139,6 +140,15 @@ def _resumed(
     return Start(setup, progress, checkpoint, lineage, inputs, True, is_complete, is_known, kept)
 
 
+def _with_its_tokens(progress: Progress, folder: RunFolder) -> Progress:
+    """A checkpoint that holds no count of its sampled tokens gets that of its metrics."""
+    if progress.sampled_tokens:
+        return progress
+    lines = (line for step, line in folder.logged_metrics() if step <= progress.step)
+    tokens = sum(line.get("engine/sampled_tokens") or 0 for line in lines)
+    return replace(progress, sampled_tokens=tokens)
+
+
 def _forked(setup: RunSetup, folder: RunFolder, lineage: Lineage, inputs: Inputs) -> Start:
     parent, step = fork_source(setup.recipe)
     if parent.path.resolve() == folder.path.resolve():
@@ -152,7 +162,7 @@ def _forked(setup: RunSetup, folder: RunFolder, lineage: Lineage, inputs: Inputs
     progress = parent.checkpoints.latest() if step is None else parent.checkpoints.whole(step)
     if progress is None:
         raise InputError(f"run.fork_from: {parent} has no checkpoint.")
-    changes = changes_between(before, setup.recipe)
+    progress, changes = _with_its_tokens(progress, parent), changes_between(before, setup.recipe)
     _refuse_other_adapters(changes)
     edited = _edited(stored, inputs)
     _refuse_unaccepted(setup.recipe, parent, [], [e for e in edited if e.key == "model.path"])

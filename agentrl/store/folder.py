@@ -77,6 +77,9 @@ class RunFolder:
     def logged_steps(self) -> list[int]:
         return [step for step, _ in self._metric_lines() if step is not None]
 
+    def logged_metrics(self) -> list[tuple[int, dict[str, Any]]]:
+        return [(step, json.loads(line)) for step, line in self._metric_lines() if step is not None]
+
     def begin(self, recipe: Recipe, lineage: Lineage, step: int) -> None:
         """Record the recipe, and drop what was written after `step`, since it is played again."""
         lineage.write(self.marker)

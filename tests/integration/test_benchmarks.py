@@ -15,7 +15,7 @@ from support import load_oracle
 from agentrl.config.loss import LossConfig
 from agentrl.model.devices import Kernels
 from agentrl.trainer.rows import mini_batch
-from benchmarks import credit_study
+from benchmarks import branching, credit_study
 from benchmarks.against_trl.__main__ import fastest_micro_batch, measure
 from benchmarks.device.transformers import backward
 from benchmarks.made_up_episodes import Shape, made_up_groups
@@ -38,6 +38,13 @@ def test_our_side_of_the_comparison_samples_and_trains_every_token(tiny_model, m
     assert step.sampled_tokens == step.trained_tokens == 16 * 32
     assert step.forward_tokens < step.prefilled_tokens + step.sampled_tokens
     assert 0 < step.sampling_seconds < step.seconds
+
+
+def test_a_leaf_of_a_tree_takes_fewer_tokens_than_an_episode(tiny_model):
+    arms = branching.ARMS.values()
+    alone, leaf, unshared = (branching.cost_of_a_leaf(str(tiny_model), 1, arm) for arm in arms)
+    assert leaf["sampled_tokens"] == unshared["sampled_tokens"] < alone["sampled_tokens"]
+    assert leaf["forward_tokens"] < alone["forward_tokens"] < unshared["forward_tokens"]
 
 
 def test_trl_gets_its_fastest_micro_batch_among_those_that_fit():

@@ -54,6 +54,12 @@ def test_it_resumes(run):
     assert torch.load("state.pt")["steps"] == 3  # AdamW went on from its stored state
 
 
+def test_its_earlier_steps_count_against_a_budget_of_tokens(run):
+    spent = sum(line["engine/sampled_tokens"] for line in read_metrics(run))
+    longer = {"steps": 9, "sampled_tokens": spent + 1}
+    assert agentrl.train(run / "recipe.yaml", run=longer)["steps"] == 3
+
+
 @pytest.mark.parametrize("run", [Path(__file__).parents[1] / "stored/format2"], indirect=True)
 def test_what_a_users_loop_added_is_still_there(run):
     turn = agentrl.read_episodes(run / "episodes/000001-train.parquet")[0].turns[0]
