@@ -199,18 +199,18 @@ def same_weights(first, second):
     return all(torch.equal(first[name], second[name]) for name in first)
 
 
-def assert_same_as_unbroken(recipe, tmp_path):
+def assert_same_as_unbroken(recipe, tmp_path, doubled=()):
     run, unbroken = tmp_path / "run", tmp_path / "unbroken"
     agentrl.train(recipe, run={"dir": unbroken})
 
-    def untimed(folder):
-        lines = read_metrics(folder)
+    def untimed(folder, times=1):
+        lines = [m | {name: times * m[name] for name in doubled} for m in read_metrics(folder)]
         return [
             {k: v for k, v in m.items() if not k.startswith(("time/", "seconds"))} for m in lines
         ]
 
     assert same_weights(run, unbroken)
-    assert untimed(run) == untimed(unbroken)
+    assert untimed(run) == untimed(unbroken, times=2)
     assert agentrl.read_episodes(run) == agentrl.read_episodes(unbroken)
     plotted = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("reward")
     assert [point.step for point in plotted] == [line["step"] for line in read_metrics(run)]

@@ -69,7 +69,7 @@ def test_the_loop_is_train_even_with_calls_repeated_and_extras_between(recipe, t
                     break
             else:
                 assert session.finish()["after"] == result
-    assert_same_as_unbroken(recipe, tmp_path)
+    assert_same_as_unbroken(recipe, tmp_path, doubled=["scorer/tokens"])
 
 
 def test_update_trains_exactly_what_it_is_given(recipe, tiny_model, tmp_path):
