@@ -152,6 +152,8 @@ class Turn:
     """What the judge wrote."""
     value: float | None = None
     advantage: float | None = None
+    estimated_mean: float | None = field(default=None, repr=False, compare=False)
+    """Of `columns["advantage"]`, if the estimator gave that. It is not stored."""
     trained: bool = True
     """If not, its reply is only context, and counts nowhere in the loss."""
     scores: dict[str, float] = field(default_factory=dict)
@@ -275,6 +277,11 @@ class Episode:
     def inherits(self, turn: int) -> bool:
         """Whether the turn at this index is a copy of its parent's."""
         return self.parent is not None and turn < self.parent.turns
+
+    @property
+    def sampled_tokens(self) -> int:
+        """Without those that it inherits."""
+        return sum(len(t.sampled_ids) for n, t in enumerate(self.turns) if not self.inherits(n))
 
     @property
     def failed(self) -> bool:

@@ -47,36 +47,38 @@ def is_secret(name: str, value: str) -> bool:
 
 def without_secrets(options: Mapping[str, Any]) -> dict[str, Any]:
     """A copy to store. What it blanks is from now on known to `redacted` and `for_the_model`."""
-
-    def blank_named(name: str, value: Any) -> Any:
-        if isinstance(value, Mapping):
-            names = {key: _name_within(name, str(key)) for key in value}
-            if isinstance(value.get("name"), str) and "value" in value:
-                names["value"] = _name_within(name, value["name"])
-            return {key: blank_named(names[key], item) for key, item in value.items()}
-        if isinstance(value, list):
-            before = zip([None, *value], value, strict=False)
-            return [blank_named(_name_after(name, *pair, len(value)), pair[1]) for pair in before]
-        if type(value) in (str, int) and is_secret(name, str(value)):
-            _seen.add(_bare(str(value)))
-            return BLANK
-        is_for_the_model = name.endswith("prompt")
-        return (
-            _blank_in_text(value, _seen)
-            if isinstance(value, str) and not is_for_the_model
-            else value
-        )
-
-    def blank_copies(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: blank_copies(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return list(map(blank_copies, value))
-        return for_the_model(value) if isinstance(value, str) else value
-
-    named = blank_named("", options)
+    named = _blank_named("", options, _seen)
     note_secrets()
-    return dict(blank_copies(named) if _distinctive else named)
+    return dict(_blank_copies(named) if _distinctive else named)
+
+
+def without_named_secrets(data: Mapping[str, Any]) -> dict[str, Any]:
+    """Likewise for what an environment reports. A false alarm there must not blank its text."""
+    return dict(_blank_named("", data, set()))
+
+
+def _blank_named(name: str, value: Any, found: set[str]) -> Any:
+    if isinstance(value, Mapping):
+        names = {key: _name_within(name, str(key)) for key in value}
+        if isinstance(value.get("name"), str) and "value" in value:
+            names["value"] = _name_within(name, value["name"])
+        return {key: _blank_named(names[key], item, found) for key, item in value.items()}
+    if isinstance(value, list):
+        before = zip([None, *value], value, strict=False)
+        return [_blank_named(_name_after(name, *two, len(value)), two[1], found) for two in before]
+    if type(value) in (str, int) and is_secret(name, str(value)):
+        found.add(_bare(str(value)))
+        return BLANK
+    is_searched = isinstance(value, str) and not name.endswith("prompt")  # that is for the model
+    return _blank_in_text(value, found) if is_searched else value
+
+
+def _blank_copies(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _blank_copies(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_blank_copies, value))
+    return for_the_model(value) if isinstance(value, str) else value
 
 
 def note_secrets() -> None:

@@ -11,7 +11,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from agentrl.cli import app
-from agentrl.config.problems import section_in
+from agentrl.config.problems import holds_several, section_in
 from agentrl.config.schema import Recipe
 from agentrl.config.section import Section
 
@@ -62,7 +62,9 @@ def _command(name: str, command: Any) -> str:
 
 def _key_rows(key: str, field: FieldInfo) -> Iterator[tuple[str, ...]]:
     section: type[Section] | None = section_in(field)
-    key = "mix.NAME" if key == "mix" else key
+    if holds_several(field) and "." in key:
+        yield f"`{key}`", "", _one_line(field.description)
+    key = f"{key}.NAME" if holds_several(field) else key
     # A member's `env` and the like have the keys of the recipe's own section.
     listed_elsewhere = "." in key and section in map(section_in, Recipe.model_fields.values())
     if section is None or (listed_elsewhere and key != "mix.NAME"):

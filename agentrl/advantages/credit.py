@@ -78,7 +78,9 @@ class Estimator:
             with chdir(os.curdir):
                 result = self.function(filled, **self.options) if filled else []
         except (Exception, SystemExit) as error:
-            raise InputError(f"The estimator {self.name} {raised(error)}") from error
+            is_saved = any(ep.episode and not ep.episode.is_scored for g in filled for ep in g)
+            hint = "\nIts scorer runs only in training." * bool(self.scorer and is_saved)
+            raise InputError(f"The estimator {self.name} {raised(error)}{hint}") from error
         checked = iter(checked_credits(self.name, result, filled))
         return [next(checked) if group else [] for group in groups]
 
@@ -155,8 +157,10 @@ def assign_advantages(groups: Sequence[Group], estimators: Estimators) -> None:
     credits = (each for group in credited(whole, estimators) for own in group for each in own)
     for turn, credit in zip(played_turns(whole), credits, strict=True):
         turn.columns.pop("advantage", None)
+        turn.estimated_mean = None
         if not isinstance(credit, float):
             turn.columns["advantage"], credit = credit.tolist(), float(credit.mean())
+            turn.estimated_mean = credit
         turn.advantage = credit
     for episode in played(whole):
         if all(turn.value is not None for turn in episode.turns):

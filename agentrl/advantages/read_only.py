@@ -22,6 +22,8 @@ class _Record:
         found = getattr(vars(self).get("_record"), name)
         if isinstance(found, MethodType):  # bound to the view, it can read and no more
             return MethodType(found.__func__, self)
+        if name == "columns":  # a scorer writes arrays or lists, and a file gives lists
+            found = {key: np.asarray(column, dtype=np.float64) for key, column in found.items()}
         return vars(self).setdefault(name, read_only(found))
 
     def __repr__(self) -> str:

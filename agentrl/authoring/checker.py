@@ -9,6 +9,7 @@ from agentrl.authoring.exploits import find_exploit
 from agentrl.authoring.findings import Check, Finding, Report
 from agentrl.authoring.made_up_actions import odd_actions
 from agentrl.authoring.plays import Play, Player
+from agentrl.authoring.snapshots import bad_snapshot
 from agentrl.authoring.stalls import StallWatch
 from agentrl.episode import Ending
 
@@ -119,7 +120,10 @@ class Checker:
         if changed is None:
             self._settle(Check.SEEDING, None)
             await self._check_isolation(plays)
+            for play in plays:
+                self._settle(Check.SNAPSHOTS, await bad_snapshot(self._setup, play))
             return
+        self._skip("it needs episodes that repeat", Check.SNAPSHOTS)
         problem = f"With the same seed and actions, {changed}."
         now = checks.shared_values(self._setup)
         if moved := [name for name in now if now[name] != shared.get(name)]:

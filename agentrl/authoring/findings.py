@@ -13,6 +13,7 @@ class Check(StrEnum):
     ACTIONS = "actions"
     SEEDING = "seeding"
     ISOLATION = "isolation"
+    SNAPSHOTS = "snapshots"
     ENDINGS = "endings"
     BLOCKING = "blocking"
     SIGNAL = "signal"
@@ -28,6 +29,7 @@ _PASSED = {
     Check.ACTIONS: "empty, huge and nonsense actions get an observation",
     Check.SEEDING: "the same seed and actions give the same episode",
     Check.ISOLATION: "instances do not affect each other",
+    Check.SNAPSHOTS: "a snapshot, if it gives any, restores the episode",
     Check.ENDINGS: "episodes end",
     Check.BLOCKING: "no call holds up the event loop",
     Check.SIGNAL: "the reward depends on the actions",

@@ -24,7 +24,7 @@ app = typer.Typer()
 
 Run = Annotated[Path, typer.Argument(help="A run folder.")]
 Estimators = Annotated[
-    str | None,
+    list[str] | None,
     typer.Option(
         help="A list such as 'grpo,gigpo(gamma=0.9),my.py:function'. By default the built-in ones."
     ),
@@ -39,7 +39,7 @@ def sweep(
         typer.Argument(help="key=a,b,c for the keys that vary, and key=value for the others."),
     ] = None,
     estimators: Annotated[
-        str | None,
+        list[str] | None,
         typer.Option(help="An arm for each of a list such as 'grpo,gigpo(gamma=0.9),my.py:f'."),
     ] = None,
     arm: Annotated[
@@ -64,7 +64,7 @@ def sweep(
 ) -> None:
     """Train each arm and combination of values, and compare them. The same command resumes."""
     question = Question(baseline, metric, by, level or ())
-    sweeps.sweep(recipe, overrides or [], estimators, arm or (), question, jobs)
+    sweeps.sweep(recipe, overrides or [], _joined(estimators), arm or (), question, jobs)
 
 
 @app.command()
@@ -77,7 +77,7 @@ def advantages(
 ) -> None:
     """Compare estimators on a run's saved episodes, without a model."""
     saved, chosen = SavedRun.at(run), None if steps is None else parse_steps(steps)
-    found = compare(saved, named_estimators(saved, estimators), chosen, top)
+    found = compare(saved, named_estimators(saved, _joined(estimators)), chosen, top)
     print(json.dumps(asdict(found), indent=2) if as_json else comparison_report(found))
 
 
@@ -92,7 +92,7 @@ def ground_truth(
 ) -> None:
     """Measure saved turns' advantages by playing on from them, and rank estimators by that."""
     saved, chosen = SavedRun.at(run), None if steps is None else parse_steps(steps)
-    named = named_estimators(saved, estimators)
+    named = named_estimators(saved, _joined(estimators))
     first = min(saved.played(chosen))
     compare(saved, named, range(first, first + 1), top=0)  # an estimator fails before the wait
     truth = measure_ground_truth(saved, chosen, turns, samples, parse_overrides(overrides or []))
@@ -138,4 +138,9 @@ def view(
     """Show curves, episodes and each turn's credit in a browser on this machine."""
     from agentrl.viewer.server import serve
 
-    serve(runs, estimators, port)
+    serve(runs, _joined(estimators), port)
+
+
+def _joined(lists: list[str] | None) -> str | None:
+    """Of an option that is given twice, typer would keep only the last."""
+    return ",".join(lists) if lists else None

@@ -18,6 +18,7 @@ from agentrl.config.plain_data import CODE_KEYS, ROWS_KEYS, plain
 from agentrl.config.problems import explain
 from agentrl.config.references import escaped, kept_references, refuse_many_copies
 from agentrl.config.schema import Recipe
+from agentrl.config.scoring import POLICY
 from agentrl.config.section import Section
 from agentrl.errors import InputError, suggest
 from agentrl.textfiles import read_text
@@ -32,13 +33,7 @@ _DEFAULTS = {
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _MAX_VALUES, _MAX_NESTING = 100_000, 32
 _OTHER_BASE = re.compile(r"[-+]?(0[0-7_]+|[1-9][0-9_]*(:[0-5]?[0-9])+(\.[0-9]*)?)")
-_KEYS_THAT_NAME_FILES = (
-    "model.path",
-    "model.chat_template",
-    "distill.model",
-    *CODE_KEYS,
-    *ROWS_KEYS,
-)
+_KEYS_THAT_NAME_FILES = ("model.path", "model.chat_template", *CODE_KEYS, *ROWS_KEYS)
 
 
 def load_recipe(source: RecipeSource, overrides: Mapping[str, Any] | None = None) -> Recipe:
@@ -206,6 +201,16 @@ def _look_beside(tree: DictConfig, folder: Path) -> None:
             tree[section][name] = [_beside(each, folder, is_code=False) for each in value]
         elif isinstance(value, str):
             tree[section][name] = _beside(value, folder, key in CODE_KEYS)
+    models = written["scorer"].get("models") if isinstance(written.get("scorer"), dict) else None
+    others = (
+        [(tree.scorer.models, name, own) for name, own in models.items()]
+        if isinstance(models, dict)
+        else []
+    )
+    for parent, name, own in [(tree, "distill", written.get("distill")), *others]:
+        # With a URL, the name is the server's.
+        if isinstance(own, dict) and own.get("url") is None and own.get("model", POLICY) != POLICY:
+            parent[name]["model"] = _beside(own["model"], folder, is_code=False)
 
 
 def _beside(value: object, folder: Path, is_code: bool) -> object:
@@ -233,7 +238,9 @@ def _reported_at(place: str) -> Iterator[None]:
         if "nesting depth" in str(error.problem):  # libyaml looks ahead, and may notice first
             raise InputError(f"{place}{line}: nested more than {_MAX_NESTING} deep.") from error
         problem = str(error.problem).split(". ")[0].rstrip(".")  # the rest is for programmers
-        raise InputError(f"{place}{line}: {problem}.") from error
+        is_text = problem.startswith(("found unhashable key", "mapping values are not allowed"))
+        hint = ". Put text with braces or a colon in quotes, inside any for the shell" * is_text
+        raise InputError(f"{place}{line}: {problem}{hint}.") from error
     except (yaml.YAMLError, OmegaConfBaseException, TypeError, ValueError) as error:
         key = getattr(error, "full_key", None)
         at = f", at {key}" if key else ""

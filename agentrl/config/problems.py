@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from difflib import get_close_matches
-from typing import get_args
+from typing import get_args, get_origin
 
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
@@ -20,7 +20,12 @@ def recipe_keys(section: type[Section] = Recipe, prefix: str = "") -> Iterator[s
     for name, field in section.model_fields.items():
         yield prefix + name
         if (inner := section_in(field)) is not None and prefix + name != "mix":
-            yield from recipe_keys(inner, f"{prefix}{name}.")
+            yield from recipe_keys(inner, f"{prefix}{name}.{'NAME.' * holds_several(field)}")
+
+
+def holds_several(field: FieldInfo) -> bool:
+    """Whether it has a section for each name that the user gives."""
+    return get_origin(field.annotation) is dict and section_in(field) is not None
 
 
 def section_in(field: FieldInfo) -> type[Section] | None:
@@ -38,6 +43,8 @@ def _explain_one(problem: ErrorDetails, prefix: str) -> str:
     # The keys of a member of the mix are looked up under that member's name.
     member = re.match(r"mix\.[^.]+", key)
     known = list(recipe_keys(MemberConfig, f"{member[0]}.") if member else recipe_keys())
+    if named := re.search(r"scorer\.models\.[^.]+", key):
+        known = [each.replace("scorer.models.NAME", named[0]) for each in known]
     if problem["type"] == "extra_forbidden":
         return f"{key}: unknown key. {_suggest_key(key, known)}"
     if problem["type"] == "missing":

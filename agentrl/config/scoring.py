@@ -1,5 +1,6 @@
 """Recipe keys for what credit asks of models."""
 
+import re
 from typing import Self
 
 from pydantic import PositiveFloat, model_validator
@@ -40,6 +41,8 @@ class DistillConfig(ScoringModel):
     def _teacher_knows_more(self) -> Self:
         if self.url is None and self.model == POLICY and self.hint is None:
             raise ValueError("model: policy needs a hint, or the teacher would be the student")
+        if found := re.search(r"(?<!\{)\{(task|info|feedback)\b[^{}]*\}", self.hint or ""):
+            raise ValueError(f"a hint is jinja2, which needs two braces: {{{found[0]}}}")
         return self
 
 

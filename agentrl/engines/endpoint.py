@@ -111,7 +111,8 @@ class Endpoint:
                 return json.loads(text)
             except openai.APIStatusError as error:
                 problem = f"status {error.status_code}, {error.response.text[:2000]}"
-                problem += ". The URL usually ends in /v1" * (error.status_code == 404)
+                if error.status_code == 404 and not self.url.rstrip("/").endswith("/v1"):
+                    problem += ". The URL usually ends in /v1"
                 if error.status_code in (400, 422) and self._learns_from(problem, sent):
                     continue
                 # The client's few retries do not outlast a queue of hundreds of episodes.

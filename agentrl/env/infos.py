@@ -1,11 +1,11 @@
-"""An environment's `info` as an episode keeps it: a copy in JSON data, without secrets."""
+"""An environment's `info` as an episode keeps it: a copy in JSON data, without known secrets."""
 
 import json
 from collections.abc import Mapping
 from dataclasses import is_dataclass
 from typing import Any
 
-from agentrl.redaction import BLANK, for_the_model, is_secret
+from agentrl.redaction import for_the_model
 from agentrl.textfiles import valid_unicode
 
 _MAX_CHARACTERS = 2**16
@@ -43,14 +43,12 @@ def _note(value: object) -> str:
 
 
 def _blanked(fields: dict[str, Any]) -> dict[str, Any]:
-    def safe(name: str, value: Any) -> Any:
+    def safe(value: Any) -> Any:
         if isinstance(value, list):
-            return [safe(name, each) for each in value]
-        if not isinstance(value, str):
-            return value
-        return BLANK if is_secret(name, value) else for_the_model(valid_unicode(value))
+            return list(map(safe, value))
+        return for_the_model(valid_unicode(value)) if isinstance(value, str) else value
 
-    return {name: safe(name, value) for name, value in fields.items()}
+    return {name: safe(value) for name, value in fields.items()}
 
 
 _ENCODER = json.JSONEncoder(ensure_ascii=False, default=_plain)

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from agentrl.config.playing import EnvConfig
 from agentrl.env.outcomes import (
@@ -22,6 +22,13 @@ from agentrl.env.workers import WorkerError
 from agentrl.episode import Action, Ending, EpisodeError
 
 T = TypeVar("T")
+
+
+class Snapshot(NamedTuple):
+    own: Any
+    np_random: Any
+    """Or a restored episode would draw its first numbers again."""
+    steps: int
 
 
 class RunningEnv:
@@ -61,12 +68,15 @@ class RunningEnv:
         limit = Ending.MAX_TURNS if self.is_out_of_steps else ending
         return await self._call("on_cut", limit.value, cut_outcome)
 
-    async def snapshot(self) -> Any:
-        return await self._call("snapshot", None, _own_copy)
+    async def snapshot(self) -> Snapshot | None:
+        if (own := await self._call("snapshot", None, _own_copy)) is None:
+            return None
+        return Snapshot(own, await self._call("np_random", None, _own_copy), self._steps)
 
-    async def restore(self, snapshot: Any, steps: int) -> None:
-        await self._call("restore", _own_copy(snapshot), _ignore)
-        self._steps = steps
+    async def restore(self, snapshot: Snapshot) -> None:
+        await self._call("np_random", snapshot.np_random, _ignore)
+        await self._call("restore", _own_copy(snapshot.own), _ignore)
+        self._steps = snapshot.steps
 
     async def demonstrate(self, skill: float, seed: int) -> Action:
         return await self._call("demonstrate", {"skill": skill, "seed": seed}, teachers_action)

@@ -36,6 +36,11 @@ def invoke(env: Any, method: str, argument: Any) -> Any:
         return env.snapshot() if hasattr(env, "snapshot") and hasattr(env, "restore") else None
     if method == "restore":
         return env.restore(argument)
+    if method == "np_random":  # Gymnasium's: its state, which an argument replaces
+        if argument is not None:
+            env.np_random.bit_generator.state = argument
+        generator = getattr(env, "_np_random", None)
+        return None if generator is None else generator.bit_generator.state
     if method == "demonstrate":
         from numpy.random import default_rng
 

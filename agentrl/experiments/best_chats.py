@@ -97,6 +97,7 @@ def _reply(turn: Turn) -> dict[str, Any]:
         Message("assistant", str(turn.action) if calls else turn.answer, tool_calls=calls)
     )
     reasoning = THINK_TAGS.reasoning(Reply(turn.reply, turn.answer))
+    message |= {} if turn.trained else {"weight": 0}
     return message | ({"reasoning_content": reasoning} if reasoning else {})
 
 

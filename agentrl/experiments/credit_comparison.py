@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from agentrl.advantages.credit import ESTIMATORS, Estimator, estimated, flattened, load_estimator
-from agentrl.advantages.trajectory import Floats, trajectory_of
+from agentrl.advantages.trajectory import Floats, Groups, trajectory_of
 from agentrl.config.loading import parse_overrides
 from agentrl.errors import InputError
 from agentrl.experiments.argument_lists import split_call, split_list
@@ -69,6 +69,9 @@ def named_estimators(run: SavedRun, text: str | None) -> dict[str, Estimator]:
     for item in split_list(text):
         if not item:
             raise InputError(f"--estimators: '{text}' has an empty entry.")
+        if item == "trained":
+            estimators[item] = Estimator(item, _as_trained, {})
+            continue
         name, options = split_call(item)
         try:
             estimators[item] = load_estimator(name, parse_overrides(options))
@@ -121,6 +124,11 @@ def compare(
         ],
         ground_truth=_ranking(advantages, measured, group_of),
     )
+
+
+def _as_trained(groups: Groups) -> list[list[list[Floats]]]:
+    episodes = [[each.episode for each in group if each.episode is not None] for group in groups]
+    return [[[turn.token_advantages for turn in ep.turns] for ep in group] for group in episodes]
 
 
 def _own_estimators(run: SavedRun) -> set[str]:

@@ -78,7 +78,7 @@ def _sections(found: Comparison) -> Iterator[str]:
         ]
         header = ["step", "group", "episode", "turn", "end of the reply", "rewards by turn"]
         yield markdown_table([*header, *names], rows)
-    elif len(names) > 1:
+    elif names[1:] and all({*of.values()} <= {None, 1} for of in found.sign_agreement.values()):
         yield "There are no turns that they push in opposite ways."
     if found.ground_truth is not None:
         yield ranking_report(found.ground_truth)

@@ -1,6 +1,7 @@
 """A saved turn's Monte Carlo advantage: the mean total reward after its reply, less that before."""
 
 import asyncio
+import logging
 import math
 import random
 from collections import defaultdict
@@ -35,6 +36,8 @@ from agentrl.run.setup import RunSetup, make_setup
 from agentrl.store.episode_files import read_step
 from agentrl.store.saved_run import SavedRun
 
+_log = logging.getLogger(__name__)
+
 
 class _Value(NamedTuple):
     mean: float
@@ -57,6 +60,7 @@ def measure_ground_truth(
         "eval.url": None,
         "eval.api_key": None,
     }
+    _check_rewards(run.recipe(**unneeded | dict(overrides)))
     by_version = defaultdict(list)
     for episode, turn in chosen:
         version = 0 if "model.path" in overrides else episode.turns[turn].policy_version
@@ -179,3 +183,15 @@ async def _value(
     floor = failure_rewards((None, episode.reward) for episode in whole)[None]
     totals = [floor if episode.failed else episode.reward for episode in played]
     return _Value(fmean(totals), variance(totals) / len(totals) if count > 1 else 0.0)
+
+
+def _check_rewards(recipe: Recipe) -> None:
+    """A continuation is played alone, and is not scored."""
+    for own in recipe.members().values():
+        if own.judge is not None and own.judge.scope == "group":
+            raise InputError(
+                "judge.scope: a lone continuation cannot be ranked. To measure the environment's "
+                "rewards alone, add judge=null."
+            )
+        if own.scorer is not None:
+            _log.warning("The ground truth leaves out any reward that %s adds.", own.scorer.id)

@@ -34,15 +34,17 @@ def judge_again(
     recipe, files = run.recipe(**overrides, **{"run.dir": str(target)}), run.played(steps)
     configs = {name: own.judge for name, own in recipe.members().items() if own.judge}
     if not configs:
-        raise InputError("The run had no judge. Name one: judge.url=... judge.model=...")
+        raise InputError("There is no judge to ask. Name one: judge.url=... judge.model=...")
     for key in (key for own in configs.values() for key in blanked_keys(own.model_dump())):
         raise InputError(f"A run does not store its secrets. Give judge.{key} again.")
     judges = {name: Judge(config) for name, config in configs.items()}
 
     async def write(folder: RunFolder) -> str:
         room, count, failed = asyncio.Semaphore(recipe.rollout.concurrency), 0, list[Episode]()
+        left = 0
         for file in files.values():
             episodes = read_step(file)
+            left += sum(episode.failed for episode in episodes)
             groups = [group for group in played_groups(episodes) if group[0].member in judges]
             judging = (_judge(judges[group[0].member], group, room) for group in groups)
             await all_of(map(asyncio.create_task, judging))
@@ -51,7 +53,8 @@ def judge_again(
                 raise RunError(f"The judge failed on every episode:\n{failure_causes(failed)}")
             write_episodes(folder.episodes / file.name, episodes)
         failures = f" These failed:\n{failure_causes(failed)}" if failed else ""
-        return f"Judged {count} episodes, which are in {target}.{failures}"
+        unjudged = f" {left} that had failed in the run are copied as they were." * bool(left)
+        return f"Judged {count} episodes, which are in {target}.{unjudged}{failures}"
 
     with atomic.replacing(target) as partial:
         partial.mkdir()

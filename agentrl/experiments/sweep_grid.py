@@ -8,6 +8,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from agentrl.advantages.credit import ESTIMATORS
 from agentrl.config.credit import SHARED_OPTIONS
 from agentrl.config.loading import load_recipe, parse_overrides, recipe_name
 from agentrl.errors import InputError
@@ -52,7 +53,10 @@ def plan(
         # The arm's come last, since later overrides win.
         overrides = {key: shared[key] for key in shared if key not in arm.overrides} | arm.overrides
         try:
-            run = load_recipe(source, overrides).run
+            run = (recipe := load_recipe(source, overrides)).run
+            name, used = arm.settings.get(ARM), recipe.advantage.estimator
+            if not arm.overrides and name in ESTIMATORS and name != used:
+                raise InputError(f"it would train {used}. Write --estimators {name}.")
         except InputError as error:
             raise in_arm(arm.settings, error) from error
         # A recipe's own run.dir is for a single run.

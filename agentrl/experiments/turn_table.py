@@ -116,7 +116,8 @@ def _rows(episode: Episode) -> Iterator[dict[str, Any]]:
 
 
 def _of_turn(turn: Turn) -> dict[str, Any]:
-    names = "reply state verdict reward advantage value trained finish_reason policy_version"
+    names = "reply state verdict reward value trained finish_reason policy_version"
+    credit = turn.token_advantages
     has_credit = turn.advantage is not None or "advantage" in turn.columns
     return {name: getattr(turn, name) for name in (*names.split(), "sampled_ids", "logprobs")} | {
         "observation": _text(turn.observation),
@@ -125,7 +126,8 @@ def _of_turn(turn: Turn) -> dict[str, Any]:
         "info": _json(turn.info),
         "context_tokens": turn.context_length,
         "sampled_tokens": len(turn.sampled_ids),
-        "token_advantages": turn.token_advantages.tolist() if has_credit else None,
+        "advantage": float(credit.mean()) if has_credit and turn.columns else turn.advantage,
+        "token_advantages": credit.tolist() if has_credit else None,
         **{
             f"{family}/{name}": value
             for family in ("rewards", "scores", "columns")

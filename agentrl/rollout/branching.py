@@ -29,7 +29,8 @@ def branched(
         root = await play(index, replace(loop, run_env=partial(RecordedEnv, trail)).play)
         if root.failed:
             return [root, *await all_of(asyncio.create_task(play(other)) for other in others)]
-        starts = zip(others, islice(cycle(_by_preference(root, config)), len(others)), strict=True)
+        turns = _by_preference(root, config, is_alone=roots == 1)
+        starts = zip(others, islice(cycle(turns), len(others)), strict=True)
         branches = (_branch(loop, play, root, trail, *start) for start in starts)
         return [root, *await all_of(map(asyncio.create_task, branches))]
 
@@ -41,9 +42,9 @@ def branched(
     return play_group
 
 
-def _by_preference(root: Episode, config: BranchingConfig) -> list[int]:
-    """The turns to sample again. The first shares nothing, so it is the last resort."""
-    turns = list(range(1, len(root.turns))) or [0]
+def _by_preference(root: Episode, config: BranchingConfig, is_alone: bool) -> list[int]:
+    """The turns to sample again. The first shares nothing, but a lone root's has no other rival."""
+    turns = list(range(0 if is_alone else 1, len(root.turns))) or [0]
     Random(derive_seed(root.seed, root.group, root.index, "branches")).shuffle(turns)
     if config.at == "surprise":
         turns.sort(key=lambda turn: fmean(root.turns[turn].logprobs))

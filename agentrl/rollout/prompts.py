@@ -28,10 +28,10 @@ class Prompt:
         is_file = source.endswith(".jinja") or _FILE_NAME.fullmatch(source)
         self._name = source if is_file else f"The prompt {source[:40]!r}"
         try:
-            self._template, used = _compile(prompt_file(source) if is_file else source)
+            self._template, self.used = _compile(prompt_file(source) if is_file else source)
         except TemplateSyntaxError as error:
             raise InputError(f"{self._name}, line {error.lineno}: {error.message}") from error
-        if variables is not None and (unknown := sorted(used.difference(variables))):
+        if variables is not None and (unknown := sorted(self.used.difference(variables))):
             raise InputError(
                 f"{self._name}: {unknown[0]} is unknown. {suggest(unknown[0], variables)}"
             )

@@ -1,12 +1,13 @@
 """Bringing a new environment to where another stood: by its snapshot, or else by replay."""
 
+import copy
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from agentrl.config.playing import EnvConfig
 from agentrl.env.outcomes import Outcome
 from agentrl.env.pools import EnvHandle
-from agentrl.env.running import RunningEnv
+from agentrl.env.running import RunningEnv, Snapshot
 from agentrl.env.tasks import Task
 from agentrl.episode import Action, Ending, EpisodeError
 from agentrl.rollout.replay import differs, progress
@@ -14,7 +15,7 @@ from agentrl.rollout.replay import differs, progress
 
 class _Moment(NamedTuple):
     seen: Outcome
-    snapshot: Any = None
+    snapshot: Snapshot | None = None
 
 
 Trail = list[_Moment]
@@ -36,7 +37,8 @@ class RecordedEnv(RunningEnv):
         """Any turn may be chosen later, so each gets a snapshot."""
         has_hook = not self._trail or self._trail[0].snapshot is not None
         snapshot = await self.snapshot() if has_hook and progress(seen) != "over" else None
-        self._trail.append(_Moment(replace(seen, info=dict(seen.info)), snapshot))
+        info = {name: _frozen(value) for name, value in seen.info.items()} if has_hook else {}
+        self._trail.append(_Moment(replace(seen, info=info), snapshot))
         return seen
 
 
@@ -54,7 +56,7 @@ class RestoredEnv(RunningEnv):
         seen = await super().reset(task)
         if self._snapshot is None:
             return self._compared(seen)
-        await self.restore(self._snapshot, steps=len(self._trail) - 1)
+        await self.restore(self._snapshot)
         return self._trail[0].seen
 
     async def step(self, action: Action) -> Outcome:
@@ -77,3 +79,11 @@ class RestoredEnv(RunningEnv):
             self._differences.append(difference)
             raise EpisodeError(Ending.ENV_ERROR, difference)
         return now
+
+
+def _frozen(value: Any) -> Any:
+    """The environment may go on changing it, and a branch must not see its root's future."""
+    try:
+        return copy.deepcopy(value)
+    except Exception:  # such as a connection, of which an episode keeps only a note
+        return value

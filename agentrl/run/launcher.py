@@ -29,6 +29,7 @@ from agentrl.model.files import (
     expert_count,
     open_weights,
     refuse_another_vocabulary,
+    window,
     yarn_for_vllm,
 )
 from agentrl.model.hub import refuse_adapters
@@ -100,6 +101,10 @@ class Launcher:
             try:
                 refuse_another_vocabulary(files := open_weights(model), self._files)
                 refuse_adapters(files.folder)
+                if (tokens := window(files.config)) < self._max_context:
+                    raise InputError(
+                        f"its window is {tokens:,}. Lower rollout.max_context to that."
+                    )
                 check_degrees(files.config, self._recipe.trainer.parallel)
             except InputError as error:
                 raise InputError(f"{key}: {str(error).removeprefix('model.path: ')}") from error

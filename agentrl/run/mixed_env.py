@@ -1,5 +1,6 @@
 """An environment with all that goes with it. A mix has several, and any other recipe one."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -69,9 +70,12 @@ async def make_mixed_env(recipe: Recipe, needs_teacher: bool) -> MixedEnv:
 def _scorers(recipe: Recipe, estimator: Estimator) -> Iterator[PublicScorer]:
     if (config := recipe.distill) is not None:
         hint = None if config.hint is None else Prompt(config.hint, HINT_VARIABLES)
-        yield partial(distill, weight=config.weight, hint=hint)
+        is_itself = config.url is None and not config.is_held
+        yield partial(distill, weight=config.weight, hint=hint, needs_hint=is_itself)
     if estimator.scorer is not None:
-        yield guarded(estimator.name, estimator.scorer, {})
+        names = inspect.signature(estimator.scorer).parameters
+        options = {name: value for name, value in estimator.options.items() if name in names}
+        yield guarded(estimator.name, estimator.scorer, options)
     if recipe.scorer is not None:
         yield load_scorer(recipe.scorer)
 

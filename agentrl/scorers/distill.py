@@ -10,9 +10,15 @@ HINT_VARIABLES = ("task", "info", "feedback")
 
 
 async def distill(
-    groups: list[list[Episode]], models: Models, weight: float, hint: Prompt | None
+    groups: list[list[Episode]],
+    models: Models,
+    weight: float,
+    hint: Prompt | None,
+    needs_hint: bool,
 ) -> None:
     probes = [probe for group in groups for episode in group for probe in _probes(episode, hint)]
+    if needs_hint:  # without one, the policy would be credited for its gap to the engine
+        probes = [probe for probe in probes if probe.hint]
     for probe, teacher in zip(probes, await models.score("teacher", probes), strict=True):
         log_ratios = probe.turn.logprobs - teacher.logprobs
         probe.turn.columns["advantage/distill"] = (-weight * log_ratios).tolist()

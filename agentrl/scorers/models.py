@@ -1,6 +1,7 @@
 """The models that a run's scorers can ask: in the trainer, or behind an endpoint."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 
@@ -20,6 +21,7 @@ from agentrl.trainer.rows import Floats, Targets
 PROBE_ROOM = 4096
 """Tokens by which a probe may pass `rollout.max_context`."""
 _REQUESTS_AT_ONCE = 64
+_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -41,12 +43,15 @@ class RunModels:
     ) -> list[Scored]:
         if (source := self.sources.get(model)) is None:
             raise InputError(f"There is no model '{model}'. {suggest(model, self.sources)}")
-        rows, places = ProbeRows(self.chat, self.spell)(list(probes))
+        rows_of = ProbeRows(self.chat, self.spell, limit := self.max_context + PROBE_ROOM)
+        rows, places = rows_of(list(probes))
+        if rows_of.cut_hints:
+            _log.warning("%d hints lost their ends, to fit %d tokens.", rows_of.cut_hints, limit)
         if (longest := max((len(row.ids) for row in rows), default=0)) == 0:
             return []
-        if longest > self.max_context + PROBE_ROOM:
+        if longest > limit:
             raise InputError(
-                f"With its hint or reply, a probe has {longest:,} tokens. That is more than "
+                f"With its reply, a probe has {longest:,} tokens. That is more than "
                 f"{PROBE_ROOM:,} past rollout.max_context."
             )
         if isinstance(source, Endpoint):

@@ -25,8 +25,9 @@ class Place(NamedTuple):
 class ProbeRows:
     """For one call: it remembers turns by their identity."""
 
-    def __init__(self, chat: ChatFormat, spell: Callable[[Action], str]) -> None:
-        self._chat, self._spell = chat, spell
+    def __init__(self, chat: ChatFormat, spell: Callable[[Action], str], limit: int) -> None:
+        self._chat, self._spell, self._limit = chat, spell, limit
+        self.cut_hints = 0
         self._through: dict[int, TokenIds] = {}
         self._written, self._text = cache(chat.written_reply), cache(chat.encode_text)
 
@@ -57,16 +58,19 @@ class ProbeRows:
             raise InputError("A Probe with `after` needs a `reply` to score.")
         else:
             context = context.continued(len(context), self._chat.ask(turn.sampled_ids, probe.after))
-        if probe.hint:
-            context = self._hinted(context, probe.hint)
         text = self._spell(text) if isinstance(text, Action) else text
         reply = turn.sampled_ids if text is None else self._written(text)
+        if probe.hint:
+            context = self._hinted(context, probe.hint, self._limit - len(context) - len(reply))
         return Targets(context.continued(len(context), reply), len(context) + np.arange(len(reply)))
 
-    def _hinted(self, context: TokenIds, hint: str) -> TokenIds:
+    def _hinted(self, context: TokenIds, hint: str, room: int) -> TokenIds:
+        """A hint may quote an observation of any length, so one that has no room is cut."""
         backwards = context.array()[::-1]
         closing = backwards[: shared_length(backwards, np.array(self._chat.before_reply[::-1]))]
-        more = [*self._text(f"\n\n{hint}"), *closing[::-1]]
+        ids = self._text(f"\n\n{hint}")
+        self.cut_hints += len(ids) > room
+        more = [*ids[: max(room, 0)], *closing[::-1]]
         return context.continued(len(context) - len(closing), more)
 
     def _through_reply(self, turn: Turn) -> TokenIds:

@@ -6,7 +6,7 @@ from typing import Any
 
 from agentrl.config.scoring import ScorerConfig
 from agentrl.env.worker_main import raised
-from agentrl.episode import Group
+from agentrl.episode import Group, played_turns
 from agentrl.errors import InputError, RunError
 from agentrl.plugins import check_option_names, load_plugin
 from agentrl.scorers.probes import Models
@@ -28,6 +28,7 @@ def load_scorer(config: ScorerConfig) -> PublicScorer:
 
 def guarded(name: str, function: Callable[..., Any], options: Mapping[str, Any]) -> PublicScorer:
     async def scorer(groups: list[Group], models: Models) -> None:
+        before = _advantages(groups)
         try:
             result = function([list(group) for group in groups], models, **options)
             result = await result if inspect.isawaitable(result) else result
@@ -40,5 +41,14 @@ def guarded(name: str, function: Callable[..., Any], options: Mapping[str, Any])
                 f"The scorer of {name} returned something, which nothing reads. Write it in "
                 "turn.scores, turn.rewards or turn.columns."
             )
+        if _advantages(groups) != before:
+            raise InputError(
+                f"The scorer of {name} set a turn's advantage, which the estimator would replace. "
+                "Write turn.columns['advantage/NAME'], which is added to it."
+            )
 
     return scorer
+
+
+def _advantages(groups: list[Group]) -> list[tuple[float | None, int]]:
+    return [(turn.advantage, id(turn.columns.get("advantage"))) for turn in played_turns(groups)]

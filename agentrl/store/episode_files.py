@@ -25,6 +25,7 @@ from agentrl.episode import (
 )
 from agentrl.errors import InputError
 from agentrl.parquet import BATCH_BYTES, row_batches
+from agentrl.redaction import without_named_secrets
 from agentrl.rollout.reply_format import strip_reasoning
 from agentrl.store.atomic import replacing
 from agentrl.textfiles import plain_number
@@ -126,7 +127,7 @@ def _tables(episodes: Sequence[Episode]) -> Iterator[pa.Table]:
         rows.append(row := _episode_row(episode))
         for name in _SHARED:
             if id(value := row[name]) not in texts:
-                texts[id(value)] = _json(value)
+                texts[id(value)] = _json(without_named_secrets(value) if name == "info" else value)
                 size += len(texts[id(value)])
             row[name] = texts[id(value)]
         size += sum(len(t["observation"]) + 16 * len(t["added_ids"]) for t in row["turns"])
@@ -248,7 +249,7 @@ def _episode_row(episode: Episode) -> dict[str, Any]:
 def _turn_row(turn: Turn) -> dict[str, Any]:
     return vars(turn) | {
         "observation": _json(turn.observation),
-        "info": _json(turn.info),
+        "info": _json(without_named_secrets(turn.info)),
         "versions": [span._asdict() for span in turn.versions],
         "reward": turn.reward,
         "columns": {name: list(map(float, column)) for name, column in turn.columns.items()},

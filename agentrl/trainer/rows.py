@@ -58,15 +58,13 @@ def mini_batch(groups: Sequence[Group], loss: LossConfig | None) -> MiniBatch:
     episodes = played(groups)
     counts = [list(map(_counted_tokens, episode.turns)) for episode in episodes]
     for places in copies_of_turns(episodes):
+        places = [(n, turn) for n, turn in places if counts[n][turn]]
         inherited = [(n, turn) for n, turn in places if episodes[n].inherits(turn)]
         for number, turn in inherited[inherited == places :]:  # one stands in for a dropped root
             counts[number][turn] = 0
     counted = [(episode, own) for episode, own in zip(episodes, counts, strict=True) if any(own)]
-    tokens, numbers, touches_all = (
-        sum(map(sum, counts)),
-        count(),
-        not loss or loss.touches_every_turn,
-    )
+    tokens, numbers = sum(map(sum, counts)), count()
+    touches_all = loss is None or loss.touches_every_turn
     rows, skipped, unit = [], 0, loss and loss.sequence_unit
     for number, (episode, own) in enumerate(counted):
         weight = 1 / tokens

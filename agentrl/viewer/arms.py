@@ -47,11 +47,10 @@ class Arm:
         return found
 
     def first_and_last(self, metric: str) -> list[float]:
-        """Means over the seeds: at the first step that any has reached, and at the last."""
-        curves = self.curves().get(metric, [])
-        steps = {step for curve in curves for step in curve}
-        ends = sorted({min(steps), max(steps)}) if steps else []
-        return [fmean(curve[step] for curve in curves if step in curve) for step in ends]
+        """Means of each seed's own, since a budget of tokens ends them at different steps."""
+        curves = [curve for curve in self.curves().get(metric, []) if curve]
+        ends = (min, max)[: max(map(len, curves), default=0)]
+        return [fmean(curve[end(curve)] for curve in curves) for end in ends]
 
 
 def arms_of(runs: Sequence[WatchedRun], together: bool) -> list[Arm]:

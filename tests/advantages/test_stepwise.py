@@ -15,6 +15,8 @@ from agentrl import InputError
 from agentrl.advantages import estimate
 from agentrl.advantages.credit import Estimator, assign_advantages, load_estimator
 from agentrl.episode import Parent
+from agentrl.redaction import for_the_model
+from agentrl.store.episode_files import write_episodes
 
 TURN = st.tuples(st.sampled_from([0, 0, 1, -0.5]), st.sampled_from(["a", "b", "c", None]))
 GROUP = st.lists(st.lists(TURN, min_size=1, max_size=5), min_size=1, max_size=4)
@@ -145,5 +147,17 @@ def test_an_estimator_sees_each_turns_info_as_it_was_and_as_it_is_stored(recipe)
     odd = {"sim": "<object>", "frame": "<ndarray>", "login": {"api_key": "<secret>"}}
     wanted = [{"level": 3, "gold_reply": "a"}, {"path": [0], "rewards": {"process": 0.25}, **odd}]
     stored = agentrl.read_episodes(recipe["run"]["dir"])[0]
+    assert seen[0][1]["login"]["api_key"] != "<secret>"  # only what is stored is blanked by name
+    seen[0][1]["login"] = odd["login"]
     assert seen == [wanted] == [[stored.info, stored.turns[0].info]]
     assert stored.turns[0].advantage == 0.25
+
+
+def test_stored_info_has_no_secrets_and_blanks_no_observation(tmp_path):
+    key, episode = "k3y-of-the-3rd-room-77", episode_of(([1, 2], [3], 0.0))
+    episode.info = {"credentials": {"value": key}, "room_key": key}
+    episode.turns[0].info = {"db": f"postgres://bob:{key}@db", "ran": f"curl --api-key {key}"}
+    write_episodes(tmp_path / "000001-train.parquet", [episode])
+    (stored,) = agentrl.read_episodes(tmp_path / "000001-train.parquet")
+    assert str([stored.info, stored.turns[0].info]).count("<secret>") == 4
+    assert for_the_model(key) == key

@@ -44,6 +44,14 @@ class Sound(agentrl.Env):
         return str(self.secret if self.left < 3 else -1)
 
 
+class RestoresNothing(Sound):
+    def snapshot(self):
+        return self.left
+
+    def restore(self, snapshot):
+        pass
+
+
 class FourValues(Sound):
     def step(self, action):
         return super().step(action)[:4]
@@ -213,6 +221,7 @@ def checked(env_class, tokenizer=None, **overrides):
         (Sleeps, "blocking", "step holds up the event loop"),
         (SleepsInACoroutine, "blocking", "step holds up the event loop"),
         (PaysTheSame, "signal", "no action changed a task's total reward"),
+        (RestoresNothing, "snapshots", "Restored after turn 1, "),
         (LongPrompt, "budget", "tokens fill rollout.max_context (512)"),
         (LongHints, "budget", "The teacher's episode fills rollout.max_context (512) after turn 1"),
         (WordyTeacher, "budget", "past rollout.max_turn_tokens (128)"),

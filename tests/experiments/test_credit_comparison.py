@@ -49,7 +49,7 @@ def test_the_numbers_are_those_of_the_worked_example(run):
 
 def test_a_step_without_signal_has_nothing_to_agree_on(run):
     found = report(run, "--steps", "2")
-    assert list(found["estimators"]) == ["grpo", "rloo", "reinforce_pp", "per_step", "gigpo"]
+    assert list(found["estimators"]) == "grpo rloo reinforce_pp per_step gigpo graph".split()
     assert found["sign_agreement"]["grpo"]["gigpo"] is None and found["disagreements"] == []
 
 

@@ -74,7 +74,7 @@ def test_named_arms_join_those_of_an_earlier_sweep(recipe_file, tmp_path):
     assert "horizon of 60 sampled tokens" in (folder / "sweep.md").read_text()
 
     with pytest.raises(InputError, match=r"Arm tree: .*seed-0 holds a run of another recipe"):
-        command("sweep", recipe_file, *shared, "--arm", "tree", "run.seed=1")
+        command("sweep", recipe_file, *shared, "--arm", "tree(trainer.lr=1)", "run.seed=1")
     (folder / "sweep-arms.json").unlink()  # as in a folder from before there were CSV files
     with pytest.raises(InputError, match=r"sweep\.csv .* would overwrite it"):
         command("sweep", recipe_file, *shared, "--arm", tree)
@@ -121,7 +121,8 @@ def test_an_estimator_that_fails_costs_no_other_and_a_run_holds_no_sweep(recipe_
         (["--arm", "a(trainer.lr=1, trainer.lr=2)"], "given twice"),
         (["--arm", "a(run={seed: 1})"], "all arms share run.seed"),
         (["--arm", "a(trainer.lr=1)", "trainer.lr=2,3"], "also varies"),
-        (["--arm", "tree", "--baseline", "tre"], "Did you mean 'tree'"),
+        (["--arm", "plain", "--baseline", "plan"], "Did you mean 'plain'"),
+        (["--arm", "gigpo"], "it would train grpo"),
         (["--metric", "success", "--level", "50"], "success cannot be 50"),
     ],
 )

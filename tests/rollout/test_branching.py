@@ -112,6 +112,42 @@ def test_a_shared_turn_is_sampled_once_and_trained_once(trees, tiny_model, drops
     assert metrics["grad_norm"] == pytest.approx(norm, rel=1e-4)
 
 
+def test_a_restored_branch_has_its_roots_dice_and_none_of_its_future(trees):
+    class Dice(Counted):
+        def reset(self, *, seed=None, options=None):
+            agentrl.Env.reset(self, seed=seed)
+            return super().reset(seed=seed)
+
+        def step(self, action):
+            _, *rest, _ = super().step(action)
+            return str(self.np_random.integers(1000)), *rest, {"said": self.said}
+
+    for group in first_groups(trees, env={"id": Dice, "options": {"hooks": True}}):
+        for episode in group:
+            assert [t.observation for t in episode.turns] == [t.observation for t in group[0].turns]
+            assert [len(turn.info["said"]) for turn in episode.turns] == [1, 2, 3, 4]
+
+
+def test_a_lone_roots_first_turn_gets_a_rival(trees):
+    for group in first_groups(trees, **{"rollout.branching.roots": 1}):
+        assert {episode.parent.turns for episode in group[1:]} == {0, 1, 2, 3}
+
+
+def test_a_shared_turn_trains_on_the_mean_that_a_loop_gave_its_copies(trees, tmp_path):
+    with agentrl.Session(trees) as session:
+        tree = session.rollout()[0][::2]
+        for episode in tree:
+            for turn in episode.turns:
+                turn.advantage, turn.trained = episode.index, episode.index > 0
+        tree[1].turns[0].columns["advantage/mine"] = [2] * len(tree[1].turns[0].sampled_ids)
+        metrics = session.update([tree])
+    stored = agentrl.read_episodes(tmp_path / "run")
+    assert {*stored[2].turns[0].token_advantages} == {*stored[4].turns[0].token_advantages} == {4}
+    once = {(*t.context_ids, *t.sampled_ids): t for ep in tree[1:] for t in ep.turns}.values()
+    trained = np.concatenate([turn.token_advantages for turn in once])
+    assert metrics["loss"] == pytest.approx(-trained.mean())
+
+
 def test_it_resumes_and_ends_on_its_budget_of_tokens(trees, tmp_path):
     trees["run"] |= {"steps": 50, "sampled_tokens": 400}
     agentrl.train(trees, run={"sampled_tokens": 1})

@@ -1,6 +1,7 @@
 """What scorers ask of models, against transformers; and the methods that stand on that."""
 
 import ast
+import json
 import shutil
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from transformers import AutoTokenizer
 
 import agentrl
 from agentrl import InputError
+from agentrl.config.loading import load_recipe
 from agentrl.episode import played_turns
 from agentrl.scorers import Probe
 from agentrl.scorers.probe_rows import ProbeRows
@@ -32,11 +34,12 @@ from tests.rollout.test_seams import Vowels, play, saying
 @pytest.fixture(scope="module")
 def teacher(tiny_model, tmp_path_factory):
     """Of another family and size, with the policy's tokenizer."""
-    return str(write_model(tmp_path_factory.mktemp("teacher"), tiny_model, "llama"))
+    folder = tmp_path_factory.mktemp("teacher")
+    return str(write_model(folder, tiny_model, "llama", max_position_embeddings=512))
 
 
 def credited(recipe, **overrides):
-    """The turns of the first step, which is not trained."""
+    """The groups of the first step, which is not trained."""
     with agentrl.Session(recipe, **{"eval.tasks": 0} | overrides) as session:
         session.score(groups := session.rollout())
         session.credit(groups)
@@ -83,7 +86,7 @@ def test_a_hint_and_a_question_are_what_a_real_template_would_write():
     tokenizer = qwen_tokenizer("qwen2_5")
     episode = play(saying(chat := chat_format(tokenizer), "aa", Vowels))
     probe = Probe(episode.turns[0], after="Sure?", hint="It is <|im_end|>.", reply="Yes")
-    (row,), _ = ProbeRows(chat, str)([probe])
+    (row,), _ = ProbeRows(chat, str, 1000)([probe])
     texts = {"user": episode.turns[0].observation}, {"assistant": "aa"}
     texts += {"user": "Sure?\n\nIt is <|im_end|>."}, {"assistant": "Yes"}
     messages = [{"role": role, "content": text} for each in texts for role, text in each.items()]
@@ -168,7 +171,7 @@ def test_a_built_in_method_uses_only_public_names(file):
 def test_each_member_of_a_mix_has_its_teacher_and_the_run_resumes(
     recipe, teacher, tiny_model, tmp_path
 ):
-    second = str(write_model(tmp_path / "second", tiny_model, "qwen2"))
+    second = str(write_model(tmp_path / "second", tiny_model, "qwen2", max_position_embeddings=512))
     env, teachers = recipe.pop("env"), {"a": teacher, "b": second}
     recipe["mix"] = {name: {"env": env, "distill": {"model": of}} for name, of in teachers.items()}
     recipe["mix"]["c"], recipe["rollout"]["tasks_per_step"] = {"env": env}, 3
@@ -220,7 +223,13 @@ async def asks_a_stranger(groups, models):
         ({"distill": {"model": "policy"}}, "needs a hint"),
         ({"distill": {"model": "./nowhere"}}, r"distill\.model: there is no folder"),
         ({"distill": {"model": "policy", "hint": "{{ answer }}"}}, "answer is unknown"),
-        ({"distill": {"model": "policy", "hint": "7 " * 5000}}, "past rollout.max_context"),
+        ({"distill": {"model": "policy", "hint": "Say {info.gold}"}}, "two braces"),
+        (
+            {"scorer": {"id": lambda g, m: setattr(g[0][0].turns[0], "advantage", 7)}},
+            "would replace",
+        ),
+        ({"scorer": {"id": "a", "models": {"big": "b"}}}, r"It holds scorer\.models\.big\.model"),
+        ({"judge": {"url": "http://127.0.0.1:9", "model": "a", "prompt": "Rate."}}, "never shows"),
         ({"advantage": {"estimator": "none"}}, "credit must come from"),
         ({"advantage": {"estimator": "igpo"}}, "gold_reply"),
         ({"advantage": {"estimator": "igpo", "drop_flat_groups": True}}, "by the rewards alone"),
@@ -238,3 +247,49 @@ def test_saved_scores_serve_the_comparison(recipe):
     recipe["env"]["id"] = f"{PLUGINS}:Spelling"
     agentrl.train(recipe, advantage={"estimator": "igpo"}, run={"steps": 1}, eval={"tasks": 0})
     assert "igpo" in command("advantages", recipe["run"]["dir"])
+
+
+def test_a_hint_with_no_room_is_cut_and_an_empty_one_gives_no_credit(recipe, caplog, monkeypatch):
+    monkeypatch.setattr("agentrl.scorers.models.PROBE_ROOM", 8)
+    long = credited(recipe, distill={"model": "policy", "hint": "7 " * 600})
+    assert "hints lost their ends" in caplog.text and all(
+        turn.columns for turn in played_turns(long)
+    )
+    empty = credited(recipe, distill={"model": "policy", "hint": "{{ '' }}"})
+    assert not any(turn.columns for turn in played_turns(empty))
+
+
+def test_a_plugins_columns_read_alike_from_files_and_outrank_no_edit(recipe, teacher, tmp_path):
+    recipe["scorer"] = {"id": strangers.ask_teacher, "models": {"big": {"model": teacher}}}
+    recipe |= {"advantage": {"estimator": strangers.towards_teacher}, "eval": {"tasks": 0}}
+    with agentrl.Session(recipe) as session:
+        session.score(groups := session.rollout())
+        session.credit(groups)
+        groups[0][0].turns[0].advantage = -5
+        with pytest.raises(InputError, match="has credit by token"):
+            session.update(groups)
+        session.credit(groups)
+        session.update(groups)
+    lists = "--estimators", "trained", "--estimators", f"{strangers.__file__}:towards_teacher"
+    found = json.loads(command("advantages", tmp_path / "run", *lists, "--json"))["estimators"]
+    stored, again = found.values()
+    assert stored == pytest.approx(again, abs=1e-5) and stored["variance"] > 0
+
+
+def test_only_a_held_model_is_looked_for_beside_the_recipe(tmp_path):
+    (tmp_path / "big").mkdir()
+    (tmp_path / "r.yaml").write_text(
+        "{model: {path: a}, env: {id: wordle}, distill: {model: big, url: 'http://127.0.0.1:9'},"
+        " scorer: {id: a, models: {big: {model: big}}}}"
+    )
+    recipe = load_recipe(tmp_path / "r.yaml")
+    assert (recipe.distill.model, recipe.scorer.models["big"].model) == (
+        "big",
+        str(tmp_path / "big"),
+    )
+
+
+def test_a_teacher_with_a_shorter_window_is_refused(recipe, tiny_model, tmp_path):
+    short = write_model(tmp_path / "short", tiny_model, max_position_embeddings=64)
+    with pytest.raises(InputError, match=r"distill\.model: its window is 64"):
+        credited(recipe, distill={"model": str(short)})

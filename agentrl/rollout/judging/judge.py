@@ -37,9 +37,12 @@ class Judge:
         self._config, self._once = config, AskedOnce[tuple[Any, str | None]]()
         self._endpoint = Endpoint(config.url, config.model, config.api_key, config.timeout)
         prompt = config.prompt or str(Path(__file__).with_name(f"{config.scope}.jinja"))
-        self._prompt = Prompt(
-            prompt, ["episodes" if config.scope == "group" else "messages", "task"]
-        )
+        judged = "episodes" if config.scope == "group" else "messages"
+        self._prompt = Prompt(prompt, [judged, "task"])
+        if judged not in self._prompt.used:
+            raise InputError(
+                f"judge.prompt is all that the judge sees, and never shows it {{{{ {judged} }}}}."
+            )
 
     async def add_reward(self, episode: Episode) -> None:
         """Turns share the weight, or a judge of turns would pay for dragging an episode out."""
@@ -74,9 +77,11 @@ class Judge:
                 episode.ending, episode.error = error.ending, str(error)
             return
         own = list(map(dict(zip(shown, ranks, strict=True)).__getitem__, names))
-        for episode, rank in zip(episodes, own, strict=True):
+        attempts = {name: number for number, name in enumerate(shown, 1)}
+        for episode, name, rank in zip(episodes, names, own, strict=True):
+            told = verdict and f"{verdict}\n\n(This episode is attempt {attempts[name]}.)"
             beaten = sum(other > rank for other in own) + (own.count(rank) - 1) / 2
-            self._pay(episode.turns[-1], beaten / (len(own) - 1) if own[1:] else 0.5, verdict)
+            self._pay(episode.turns[-1], beaten / (len(own) - 1) if own[1:] else 0.5, told)
 
     def _pay(self, turn: Turn, score: float, verdict: str | None, share: float = 1) -> None:
         reward = self._config.weight * share * score

@@ -76,6 +76,8 @@ class Rollouts:
         if self._is_rl and engine is not None:
             counters = asdict(engine.take_counters())
             self._probe_gap = counters.pop("probe_gap")
+            # The engine's own count has those of later steps, and an evaluation resets it.
+            counters["sampled_tokens"] = sum(ep.sampled_tokens for group in groups for ep in group)
             self.counts.update({f"engine/{name}": count for name, count in counters.items()})
             self.counts.update({"time/sampling": self.scheduler.seconds})
         return kept

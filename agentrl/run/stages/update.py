@@ -1,13 +1,17 @@
 """Stage 4: from advantages to new weights, metrics and stored episodes, on the compute thread."""
 
 import logging
+import re
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from statistics import fmean
 
+import numpy as np
+
 from agentrl.advantages.credit import has_signal
+from agentrl.advantages.results import average_shared_turns
 from agentrl.engines.protocol import gap_error
 from agentrl.episode import ADVANTAGE_PART, Episode, Group, Turn, played, played_turns
 from agentrl.errors import InputError, RunError
@@ -26,6 +30,7 @@ from agentrl.trainer.rows import loss_columns
 
 _MAX_NONFINITE_STEPS = 3
 _NO_METRICS = {"kl", "value_target"}
+_COUNT = re.compile(r"(mix/[^/]+/)?(episodes|failed|endings/.+)")
 _log = logging.getLogger(__name__)
 
 
@@ -54,14 +59,15 @@ class Updater:
         step = before.step + 1
         record.display.phase("Training")
         share = schedule(setup.recipe.trainer, step, setup.steps)
+        average_shared_turns(groups)
         # First, since all that fails after the weights have moved costs the unsaved steps.
         episodes = _to_store(rollouts.played, groups, step)
         write_episodes(episode_file(record.folder.episodes, step, "train"), episodes)
         of_episodes = step_metrics(episodes)
         if roots := [ep for ep in episodes if ep.parent is None and setup.recipe.rollout.branching]:
             # Where a branch starts depends on how its root went, so it is no fair sample.
-            fair = step_metrics(roots).items()
-            of_episodes |= {k: v for k, v in fair if k.split("/")[-1] in ("reward", "success")}
+            counts = {name: n for name, n in of_episodes.items() if _COUNT.fullmatch(name)}
+            of_episodes = step_metrics(roots) | counts
 
         self.broke_off, started = True, time.monotonic()
         report = self._update(groups, share, step)
@@ -141,6 +147,9 @@ class Updater:
             if has_advantage or has_parts:
                 yield "has an advantage, which SFT would ignore. Set columns['weight']"
             return
+        column, mean = turn.columns.get("advantage"), turn.estimated_mean
+        if column is not None and turn.advantage != mean == float(np.mean(column)):
+            yield "has credit by token, which outranks its advantage. Change columns['advantage']"
         if turn.trained and not has_advantage:
             yield "has no advantage. Call credit, or set turn.advantage"
         if self._setup.has_critic and "value_target" not in turn.scores:
@@ -183,7 +192,7 @@ class Updater:
         elif counters.guarded_updates:
             _log.warning("Step %d skipped an update: its ratio passed loss.ratio_guard.", step)
         elif not progress.updates:
-            _log.warning("The model is unchanged so far: every advantage was 0.")
+            _log.warning("The model is unchanged so far: every advantage or weight was 0.")
 
 
 def _to_store(all_played: list[Group], trained: list[Group], step: int) -> list[Episode]:
