@@ -6,11 +6,13 @@ import gc
 import json
 import signal
 import threading
+from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 from agentrl_recipes.tiny_model import write_tiny_model
+from families import write_family
 from hypothesis import HealthCheck, settings
 from like_one_process import write_models
 from ranks import gloo_ranks
@@ -36,6 +38,12 @@ def tiny_model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny") / "model"
     write_tiny_model("wordle", folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def family_folder(tiny_model, tmp_path_factory):
+    """From a model type to a small model of it. Do not change that."""
+    return cache(lambda kind: write_family(tmp_path_factory.mktemp(kind), kind, tiny_model))
 
 
 @pytest.fixture(scope="module")

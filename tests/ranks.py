@@ -15,7 +15,6 @@ from agentrl.config.training import ModelConfig, TrainerConfig
 from agentrl.engines.protocol import Sampling
 from agentrl.episode import played
 from agentrl.model.parallel import local, local_region, whole
-from agentrl.model.weights import stored_as
 from agentrl.trainer import balancing
 from agentrl.trainer.rank import Rank, RankSetup, join_ranks
 from agentrl.trainer.rows import row_of, turns_by_row
@@ -47,13 +46,16 @@ def _join(folder, rank, count):
     return os.getpid()
 
 
-def make_rank(folder, trainer, loss, **setup):
+def make_rank(folder, trainer, loss, moved=True, **setup):
     model, trainer = ModelConfig(path=str(folder)), TrainerConfig(**trainer)
     rank = Rank(RankSetup(model, trainer, loss, 256, **{"sampling": Sampling(0.8)} | setup))
     for name, weight in rank.model.weights().items():
-        if "lora_b" in name or name == "norm.weight":  # so that the policy is not the reference
+        if "lora_b" in name or name in (
+            "norm.weight",
+            "model.norm.weight",
+        ):  # so that the policy is not the reference
             noise = torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
-            if weight.requires_grad:
+            if moved and weight.requires_grad:
                 local(weight).add_(0.1 * noise[local_region(weight)])
     return rank
 
@@ -68,6 +70,7 @@ def train(folder, trainer, loss, groups, setup=None):
         def step(lr):
             weights = optimizer._weights
             gradients = {n: whole(w.grad, CPU, torch.float32).clone() for n, w in weights.items()}
+            stored_as = rank.model.names.stored_as
             steps.append(dict(item for n, g in gradients.items() for item in stored_as(n, g)))
             for weight in weights.values():
                 local(weight).sub_(0.02 * local(weight.grad))

@@ -17,7 +17,7 @@ _MAX_RANKS = 2**16
 
 class ModelConfig(Section):
     path: Text
-    """A Hugging Face model's name or folder: Qwen3, Qwen3-MoE, Qwen2 or Llama."""
+    """A Hugging Face model's name or folder. docs/models.md lists the families."""
     hub: Literal["huggingface", "modelscope"] = "huggingface"
     """Where a model that is no folder is downloaded from."""
     revision: Text | None = None
@@ -73,6 +73,8 @@ class KernelsConfig(Section):
     """Ascend's fused rotary embedding."""
     swiglu: bool = True
     """Ascend's fused SwiGLU."""
+    delta_rule: bool = True
+    """flash-linear-attention's kernel for Qwen3.5, in bf16 on a device, where it is installed."""
 
 
 Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]

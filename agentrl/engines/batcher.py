@@ -2,19 +2,21 @@
 
 from collections import deque
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from agentrl.engines.contiguous_kv import ContiguousKV, worth_copying
+from agentrl.engines.contiguous_kv import STEPS, ContiguousKV, worth_copying
 from agentrl.engines.protocol import Decode, EngineCounters, Request, Sampling
+from agentrl.engines.recurrent_states import TOKENS_PER_STATE, RecurrentStates, state_bytes
 from agentrl.engines.sampling import distribution, draw
 from agentrl.engines.token_trie import Node, TokenTrie
 from agentrl.episode import FinishReason
 from agentrl.model.attention import Layout, Segment
 from agentrl.model.decoder import Decoder
-from agentrl.model.files import head_size
+from agentrl.model.mixing import Cache
 
 # These two bound the memory of a step: its activations and its logits.
 _TOKENS_PER_STEP = 1024
@@ -40,10 +42,19 @@ class Generation:
         return self.ids[len(self.request.prompt_ids) :]
 
 
+class _Work(NamedTuple):
+    """The last `tokens` of a generation before `stop`, to be computed in this step."""
+
+    generation: Generation
+    tokens: int
+    stop: int
+
+
 def cache_bytes_per_token(model: Decoder) -> int:
-    config = model.config
-    keys_and_values = 2 * config.num_hidden_layers * config.num_key_value_heads * head_size(config)
-    return int(keys_and_values * model.build.compute_dtype.itemsize + config.hidden_size * 4)
+    cache, heads, size = model.family.cache, model.family.heads, model.build.compute_dtype.itemsize
+    keys_and_values = 2 * len(cache.attention_layers) * heads.keys * heads.size * size
+    states = state_bytes(cache.recurrent_layers, size) // TOKENS_PER_STATE
+    return int(keys_and_values + states + model.config.hidden_size * 4)
 
 
 class Batcher:
@@ -51,9 +62,15 @@ class Batcher:
         self._model = model
         self._decode = decode
         config, dtype, device = model.config, model.build.compute_dtype, model.device
-        shape = (config.num_hidden_layers, cache_tokens, config.num_key_value_heads)
-        self._keys = torch.empty(*shape, head_size(config), dtype=dtype, device=device)
+        layers, self._window, recurrent = model.family.cache
+        self._place_of = {layer: place for place, layer in enumerate(layers)}
+        shape = (len(layers), cache_tokens, *model.family.heads[1:])
+        self._keys = torch.empty(shape, dtype=dtype, device=device)
         self._values = torch.empty_like(self._keys)
+        self._states, self._most_running = None, _MAX_RUNNING
+        if recurrent:
+            self._states = RecurrentStates(recurrent, cache_tokens, dtype, device)
+            self._most_running = min(_MAX_RUNNING, self._states.most_sequences)
         # With its last hidden state cached too, a known prompt needs no forward pass at all.
         self._hidden = torch.empty(cache_tokens, config.hidden_size, device=device)
         self._trie = TokenTrie(cache_tokens)
@@ -70,6 +87,8 @@ class Batcher:
         self.waiting.clear()
         self.running.clear()
         self._decoded_last, self._contiguous = [], None
+        if self._states is not None:
+            self._states.clear()
 
     def take_counters(self) -> EngineCounters:
         counters, self._counters = self._counters, EngineCounters()
@@ -93,7 +112,7 @@ class Batcher:
             self._contiguous = None  # the trainer may need their memory next
         return over
 
-    def _schedule(self) -> list[tuple[Generation, int]]:
+    def _schedule(self) -> list[_Work]:
         """Who computes how many tokens in this step. Tokens that the trie has are not computed."""
         work, budget, place = [], _TOKENS_PER_STEP, 0
         while place < len(self.running) or (budget and self._admit_next()):
@@ -103,16 +122,22 @@ class Batcher:
             added = self._trie.extend(generation.path, generation.ids, budget)
             reached = len(generation.path)
             generation.slots[known:reached] = [node.slot for node in generation.path[known:]]
-            if added:
-                work.append((generation, added))
-                budget -= added
-                if not generation.logprobs:
-                    self._counters.prefilled_tokens += added
+            if not added:
+                continue
+            again = 0
+            if self._states is not None:
+                is_decoding = len(generation.logprobs) > 1
+                again = self._states.claim(generation.slots[:reached], added, is_decoding)
+            # Two segments, so that a state is kept where this sequence left the known ones.
+            work += [_Work(generation, again, reached - added)] * bool(again)
+            work.append(_Work(generation, added, reached))
+            budget = max(0, budget - added - again)
+            self._counters.prefilled_tokens += again + (0 if generation.logprobs else added)
         return work
 
     def _admit_next(self) -> bool:
         """Admit only what is sure to fit to its last token, so nothing is ever pre-empted."""
-        if not self.waiting or len(self.running) == _MAX_RUNNING:
+        if not self.waiting or len(self.running) == self._most_running:
             return False
         generation = self.waiting[0]
         promised = sum(len(other.slots) - len(other.path) for other in self.running)
@@ -123,31 +148,38 @@ class Batcher:
         self._counters.prompt_tokens += len(generation.ids)
         return True
 
-    def _forward(self, work: list[tuple[Generation, int]]) -> None:
+    def _forward(self, work: list[_Work]) -> None:
         if not work:
             return
-        segments = [Segment(count, g.slots[: len(g.path)]) for g, count in work]
-        tokens = np.array([node.token for g, count in work for node in g.path[-count:]])
+        segments = [Segment(count, g.slots[:stop]) for g, count, stop in work]
+        tokens = np.array(
+            [node.token for g, count, stop in work for node in g.path[stop - count : stop]]
+        )
         new_slots = np.concatenate([path[-count:] for count, path in segments])
         slots = torch.as_tensor(new_slots, device=self._model.device)
         contiguous = self._contiguous_for(work)
 
         def store(layer: int, k_TNH: Tensor, v_TNH: Tensor) -> tuple[Tensor, Tensor]:
-            keys = self._keys[layer].index_copy_(0, slots, k_TNH)
-            values = self._values[layer].index_copy_(0, slots, v_TNH)
-            return contiguous.store(layer, k_TNH, v_TNH) if contiguous else (keys, values)
+            place = self._place_of[layer]
+            keys = self._keys[place].index_copy_(0, slots, k_TNH)
+            values = self._values[place].index_copy_(0, slots, v_TNH)
+            return contiguous.store(place, k_TNH, v_TNH) if contiguous else (keys, values)
 
-        attend = contiguous.attend if contiguous else None
-        self._hidden[slots] = self._model.hidden(tokens, Layout.of(segments), store, attend).float()
+        cache = Cache(store, contiguous.attend if contiguous else None, self._states)
+        self._hidden[slots] = self._model.hidden(tokens, Layout.of(segments), cache).float()
+        if self._states is not None:
+            self._states.end_pass()
 
-    def _contiguous_for(self, work: list[tuple[Generation, int]]) -> ContiguousKV | None:
+    def _contiguous_for(self, work: list[_Work]) -> ContiguousKV | None:
         """Only from the second step of a batch on, since one that keeps changing gains nothing."""
-        decoding = [g for g, count in work if count == 1 and g.logprobs]
+        decoding = [g for g, count, _ in work if count == 1 and g.logprobs]
         is_steady = len(decoding) == len(work) and decoding == self._decoded_last
         self._decoded_last = decoding
         if not (is_steady and self._contiguous and self._contiguous.steps_left):
             self._contiguous, paths = None, [g.slots[: len(g.path) - 1] for g in decoding]
-            if is_steady and self._keys.is_cpu and worth_copying(paths, self._trie.capacity):
+            sees_all = not self._window or all(len(p) + STEPS <= self._window for p in paths)
+            can_copy = is_steady and sees_all and self._keys.is_cpu
+            if can_copy and worth_copying(paths, self._trie.capacity):
                 self._contiguous = ContiguousKV(paths, self._keys, self._values)
         if self._contiguous:
             self._contiguous.begin_step()

@@ -13,7 +13,7 @@ from agentrl.model.attention import Layout
 # The most that one call of the fused attention takes.
 MAX_SEGMENTS = 1024
 _MAX_TOKENS = 10**6
-_BOTTOM_RIGHT_CAUSAL = 3
+_BOTTOM_RIGHT_CAUSAL, _BOTTOM_RIGHT_BAND = 3, 4
 
 
 def _operators() -> Any:
@@ -32,6 +32,10 @@ class AscendAttention:
         self._gather = torch.as_tensor(layout.gather, device=device)
         self._mask = _compressed_mask(device)
         self._calls = list(_ends_for_each_call(layout))
+        self._mode = {"sparse_mode": _BOTTOM_RIGHT_CAUSAL}
+        if layout.window is not None:
+            band = {"pre_tockens": layout.window - 1, "next_tockens": 0}
+            self._mode = {"sparse_mode": _BOTTOM_RIGHT_BAND, **band}
 
     def __call__(self, q_TNH: Tensor, k_TNH: Tensor, v_TNH: Tensor, scale: float) -> Tensor:
         keys = [k_ends[-1] for _, k_ends in self._calls]
@@ -53,7 +57,7 @@ class AscendAttention:
                 scale=scale,
                 actual_seq_qlen=q_ends,
                 actual_seq_kvlen=k_ends,
-                sparse_mode=_BOTTOM_RIGHT_CAUSAL,
+                **self._mode,
             )[0]
             for (q_ends, k_ends), q, k, v in inputs
         ]

@@ -1,8 +1,8 @@
 """Variable-length attention over packed tokens (T tokens, N heads, H head size)."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import accumulate
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 Ints = NDArray[np.int64]
+
+_QUERIES_UNDER_A_WINDOW = 256
 
 
 class Segment(NamedTuple):
@@ -29,6 +31,8 @@ class Layout:
     cu_q: list[int]
     cu_k: list[int]
     gather: Ints
+    window: int | None = None
+    """A query sees only this many keys, its own among them."""
 
     @classmethod
     def of(cls, segments: Sequence[Segment]) -> "Layout":
@@ -43,6 +47,27 @@ class Layout:
         queries, keys = np.diff(self.cu_q), np.diff(self.cu_k)
         offsets: Ints = np.repeat(keys - np.array(self.cu_q[1:]), queries)
         return np.arange(self.cu_q[-1]) + offsets
+
+    def own_slots(self) -> Ints:
+        """Where each query's own key is."""
+        offsets = np.repeat(np.subtract(self.cu_k[1:], self.cu_q[1:]), np.diff(self.cu_q))
+        slots: Ints = self.gather[np.arange(self.cu_q[-1]) + offsets]
+        return slots
+
+    def within(self, window: int | None) -> "Layout":
+        """Under a sliding window, in short segments that gather only the keys that they can see."""
+        if window is None or window >= np.diff(self.cu_k).max():
+            return self
+        most, segments = max(window, _QUERIES_UNDER_A_WINDOW), []
+        for queries, (first, end) in zip(
+            np.diff(self.cu_q).tolist(), pairwise(self.cu_k), strict=True
+        ):
+            for start in range(end - queries, end, most):
+                stop = min(start + most, end)
+                segments.append(
+                    Segment(stop - start, self.gather[max(first, start - window + 1) : stop])
+                )
+        return replace(Layout.of(segments), window=window)
 
     def padded(self, count: int) -> "Layout":
         """With `count` more tokens, in a segment of their own."""
@@ -65,10 +90,3 @@ Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]
 
 KeyValueStore = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
 """Stores a layer's new keys and values, and returns all that it holds for that layer."""
-
-
-@dataclass(frozen=True)
-class AttentionInputs:
-    attend: Attend
-    cache: KeyValueStore | None
-    """Without one, the layout's `gather` points into the batch itself."""

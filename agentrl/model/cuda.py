@@ -21,6 +21,7 @@ class CudaAttention:
         ends = layout.cu_q, layout.cu_k
         self._ends = [torch.tensor(each, dtype=torch.int32, device=device) for each in ends]
         self._longest = [int(np.diff(each).max()) for each in ends]
+        self._earlier_keys = (layout.window or 0) - 1  # -1 is all of them
 
     def __call__(self, q_TNH: Tensor, k_TNH: Tensor, v_TNH: Tensor, scale: float) -> Tensor:
         (cu_q, cu_k), (max_q, max_k) = self._ends, self._longest
@@ -33,7 +34,7 @@ class CudaAttention:
             max_q,
             max_k,
             scale=scale,
-            window_size=(-1, 0),  # causal, aligned at the bottom right
+            window_size=(self._earlier_keys, 0),  # causal, aligned at the bottom right
             **_GROUPED_HEADS,
         )
         assert isinstance(output, Tensor)

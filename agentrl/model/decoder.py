@@ -2,45 +2,52 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
-from agentrl.model import layers
-from agentrl.model.attention import Attend, AttentionInputs, Ints, KeyValueStore, Layout
+from agentrl.model.attention import Ints, Layout
 from agentrl.model.building import Build, build_module
 from agentrl.model.files import ModelFiles
 from agentrl.model.lora import initial_adapter, is_adapter
+from agentrl.model.mixing import Cache, Mixing, Read
 from agentrl.model.parallel import local, local_region, whole
-from agentrl.model.weights import HEAD, hugging_face_name, load_weights, stored_as
+from agentrl.model.weights import HEAD, load_weights, read_tensors, stored_shapes
 
 
 class Decoder:
     """fp32 weights, with the head apart so that it runs only where it is needed."""
 
     def __init__(self, files: ModelFiles, build: Build) -> None:
-        self.config, self.build = files.config, build
-        self.device, self.mesh = build.device, build.mesh
-        self.module = build_module(files.config, build)
+        self.family, self.config, self.build = files.family, files.config, build
+        self.device, self.mesh, self._folder = build.device, build.mesh, files.folder
+        stored = stored_shapes(files.folder)
+        self.names = files.family.weight_names(stored)
+        self._carried = {name: stored[name] for name in filter(self.names.is_carried, stored)}
+        self.module = build_module(files.family, build)
         self._sharded = [part for part in self.module.modules() if isinstance(part, FSDPModule)]
-        stored = self.weights()
-        for name in filter(is_adapter, list(stored)):
-            weight = stored.pop(name)
-            local(weight).copy_(
-                initial_adapter(name, weight.shape, build.seed)[local_region(weight)]
-            )
-        if build.value_head:
-            local(stored.pop(HEAD)).zero_()
-        load_weights(stored, files.folder, skip_head=build.value_head)
+        for name, weight in self.weights().items():
+            if is_adapter(name):
+                first = initial_adapter(name, weight.shape, build.seed)
+                local(weight).copy_(first[local_region(weight)])
+            elif name == HEAD and build.value_head:
+                local(weight).zero_()
+        self.load(files.folder)
+
+    def load(self, folder: Path) -> None:
+        """All but adapters and a value head, from files that are laid out as the model's own."""
+        own = {name: each for name, each in self.weights().items() if not is_adapter(name)}
+        if self.build.value_head:
+            del own[HEAD]
+        load_weights(own | self._buffers(), self.names, folder, skip_head=self.build.value_head)
 
     def weights(self) -> dict[str, torch.nn.Parameter]:
-        """Each parameter once, under TorchTitan's name for it."""
-        return {
-            name.replace("_checkpoint_wrapped_module.", ""): parameter
-            for name, parameter in self.module.named_parameters()
-        }
+        """Each parameter once, under its family's name for it."""
+        return {_plain_name(name): each for name, each in self.module.named_parameters()}
 
     def own_tokens(self, count: int) -> range:
         """Those of a batch that this context rank holds. It may reach past them, into padding."""
@@ -48,15 +55,8 @@ class Decoder:
         share = -(-count // (degrees.context * degrees.tensor)) * degrees.tensor
         return range(share * self.mesh.context_rank, share * (self.mesh.context_rank + 1))
 
-    def run(
-        self,
-        tokens: Ints,
-        layout: Layout,
-        read: layers.Read,
-        cache: KeyValueStore | None = None,
-        attend: Attend | None = None,
-    ) -> Tensor:
-        """`read` is given the hidden states of `own_tokens`. `attend` replaces the kernel."""
+    def run(self, tokens: Ints, layout: Layout, read: Read, cache: Cache | None = None) -> Tensor:
+        """`read` is given the hidden states of `own_tokens`."""
         own = self.own_tokens(len(tokens))
         padding = len(own) * self.mesh.degrees.context - len(tokens)
         layout = layout.padded(padding)
@@ -64,29 +64,23 @@ class Decoder:
             torch.as_tensor(array[None, own.start : own.stop], device=self.device)
             for array in (np.pad(tokens, (0, padding)), layout.positions())
         )
-        attend = attend or self.build.kernels.attention(layout, self.device)
-        attend = self.mesh.over_whole_context(attend)
+        mixing = Mixing(layout, self.build.kernels, self.mesh, self.device, cache)
         with self._precision():
-            result: Tensor = self.module(ids, positions, AttentionInputs(attend, cache), read)
+            result: Tensor = self.module(ids, positions, mixing, read)
         if not torch.is_grad_enabled():
             # FSDP leaves the head whole for a backward pass, and would keep using that copy.
             for part in self._sharded:
                 part.reshard()
         return result
 
-    def hidden(
-        self,
-        tokens: Ints,
-        layout: Layout,
-        cache: KeyValueStore | None = None,
-        attend: Attend | None = None,
-    ) -> Tensor:
-        return self.run(tokens, layout, lambda hidden_TD, project: hidden_TD, cache, attend)
+    def hidden(self, tokens: Ints, layout: Layout, cache: Cache | None = None) -> Tensor:
+        return self.run(tokens, layout, lambda hidden_TD, project: hidden_TD, cache)
 
     def logits(self, hidden_TD: Tensor) -> Tensor:
         """Only for a model that is not sharded."""
         with self._precision():
-            return layers.project(self.module.lm_head.weight, hidden_TD)
+            logits_TV: Tensor = self.module.lm_head.project(hidden_TD)
+        return logits_TV
 
     @contextmanager
     def without_adapters(self) -> Iterator[None]:
@@ -100,18 +94,17 @@ class Decoder:
             for part, scale in zip(adapted, scales, strict=True):
                 part._lora_scaling = scale
 
-    def manifest(self) -> dict[str, list[int]]:
-        """The names and shapes that `whole_tensors` gives."""
-        return {
-            stored_name: list(part.shape)
-            for name, weight in self.weights().items()
-            if not is_adapter(name)
-            for stored_name, part in stored_as(name, torch.empty(weight.shape, device="meta"))
-        }
+    def manifest(self, dtype: torch.dtype) -> dict[str, Tensor]:
+        """What `whole_tensors` gives, on the meta device."""
+        empty = partial(torch.empty, dtype=dtype, device="meta")
+        own = {n: empty(each.shape) for n, each in self.weights().items() if not is_adapter(n)}
+        own |= {name: each.to("meta") for name, each in self._buffers().items()}
+        stored = dict(item for name in own for item in self.names.stored_as(name, own[name]))
+        return stored | {name: empty(shape) for name, shape in self._carried.items()}
 
     def whole_tensors(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-        """As Hugging Face stores them, adapters merged, one at a time. All ranks must go along."""
-        weights = self.weights()
+        """As its files have them, adapters merged, one at a time. All ranks must go along."""
+        weights, stored_as = self.weights(), self.names.stored_as
         for name, weight in weights.items():
             factors = [name.replace(".weight", f".lora_{factor}.weight") for factor in "ba"]
             if self.build.lora and name.endswith(".weight") and factors[0] in weights:
@@ -121,14 +114,32 @@ class Decoder:
                 yield from stored_as(name, base.addmm(b, a, alpha=self.build.lora.scale).to(dtype))
             elif not is_adapter(name):
                 yield from stored_as(name, whole(weight, self.device, dtype))
+        for name, buffer in self._buffers().items():  # in bf16, a router's bias picks other experts
+            yield from stored_as(name, buffer)
+        if self._carried:
+            for name, tensor in read_tensors(self._folder, self._carried):
+                yield name, tensor.to(self.device, dtype)
 
     def whole_adapters(self) -> list[tuple[str, Tensor]]:
         return [
-            (hugging_face_name(name), whole(weight, self.device, torch.float32).cpu())
+            (self.names.adapter_name(name), whole(weight, self.device, torch.float32).cpu())
             for name, weight in self.weights().items()
             if is_adapter(name)
         ]
 
+    def _buffers(self) -> dict[str, Tensor]:
+        """Those that the files hold. Training leaves them as they are."""
+        return {
+            _plain_name(f"{path}.{name}"): buffer
+            for path, part in self.module.named_modules()
+            for name, buffer in part.named_buffers(recurse=False)
+            if name not in part._non_persistent_buffers_set
+        }
+
     def _precision(self) -> torch.autocast:
         casts = self.build.bf16 and not self._sharded  # FSDP casts the weights as it gathers them
         return torch.autocast(self.device.type, torch.bfloat16, enabled=casts)
+
+
+def _plain_name(name: str) -> str:
+    return name.replace("_checkpoint_wrapped_module.", "")

@@ -2,8 +2,8 @@
 
 import importlib
 import importlib.util
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from agentrl.errors import InputError, describe
 from agentrl.model import ascend, ascend_setup, cpu
 from agentrl.model.attention import Attend, Layout
 from agentrl.model.cuda import CudaAttention
+from agentrl.model.delta_rule import ChunkedDeltaRule, DeltaRule, FlaDeltaRule
 from agentrl.model.sdpa import SdpaAttention
 
 BACKENDS: dict[DeviceKind, str] = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
@@ -27,9 +28,17 @@ class Kernels:
     rms_norm: Callable[[Tensor, Tensor, float], Tensor] | None = None
     rope: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
     swiglu: Callable[[Tensor, Tensor], Tensor] | None = None
+    delta_rule: Callable[[Sequence[int], torch.device], DeltaRule] = ChunkedDeltaRule
 
 
 def kernels_for(kind: DeviceKind, bf16: bool, wanted: KernelsConfig) -> Kernels:
+    kernels = _of_the_device(kind, bf16, wanted)
+    if kind != "cpu" and bf16 and wanted.delta_rule and importlib.util.find_spec("fla"):
+        return replace(kernels, delta_rule=FlaDeltaRule)
+    return kernels
+
+
+def _of_the_device(kind: DeviceKind, bf16: bool, wanted: KernelsConfig) -> Kernels:
     if kind == "npu":
         return Kernels(
             ascend.AscendAttention if wanted.attention else SdpaAttention,

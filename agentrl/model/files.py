@@ -1,42 +1,44 @@
 """Reading all of a Hugging Face model but its weights."""
 
-import json
-import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import transformers
 from tokenizers import Tokenizer
-from transformers import AutoConfig, AutoTokenizer
+from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer
 
 from agentrl.config.training import ModelConfig
 from agentrl.errors import InputError, describe
+from agentrl.model.families import Family, family_class
 from agentrl.model.hub import DESCRIPTION, locate, locate_model, refuse_adapters
+from agentrl.model.json_files import read_fields
 from agentrl.textfiles import read_text
 
 _PROBE = "What is 2 + 2?"
-_MODEL_TYPES = ("qwen3", "qwen3_moe", "qwen2", "llama")
-_STATIC_ROPE_TYPES = ("default", "linear", "yarn", "llama3")
 
 
 @dataclass(frozen=True)
 class ModelFiles:
     folder: Path
-    config: Any
-    """transformers' config, whose fields depend on the model type."""
+    family: Family
     tokenizer: Any
     eos_ids: frozenset[int]
 
+    @property
+    def config(self) -> Any:
+        """transformers' config of the decoder, whose fields depend on the model type."""
+        return self.family.config
+
 
 def open_model(model: ModelConfig) -> ModelFiles:
-    folder = locate_model(model)
-    config = _read_config(folder)
-    return ModelFiles(folder, config, *open_tokenizer("model.path", folder, model, config))
+    family = _read_family(folder := locate_model(model))
+    return ModelFiles(folder, family, *open_tokenizer("model.path", folder, model, family.source))
 
 
 def open_weights(model: ModelConfig) -> ModelFiles:
     """Of a model that is only ever given another's ids, and so needs no tokenizer."""
-    return ModelFiles(folder := locate_model(model), _read_config(folder), None, frozenset())
+    return ModelFiles(folder := locate_model(model), _read_family(folder), None, frozenset())
 
 
 def refuse_another_vocabulary(other: ModelFiles, policy: ModelFiles) -> None:
@@ -62,7 +64,7 @@ def open_tokenizer(
     try:
         tokenizer = _read_tokenizer(folder)
         generation = folder / "generation_config.json"
-        declared = json.loads(read_text(generation)) if generation.is_file() else {}
+        declared = read_fields(generation) if generation.is_file() else {}
     except Exception as error:
         raise InputError(f"{key}: cannot read {folder}. {describe(error)}") from error
     if not set(tokenizer.encode(_PROBE)).difference(tokenizer.all_special_ids):
@@ -71,8 +73,9 @@ def open_tokenizer(
         tokenizer.chat_template = read_text(model.chat_template)
     if not tokenizer.chat_template:
         raise InputError(f"{model.path} has no chat template. Name one in model.chat_template.")
-    eos_ids, in_config = set[int](), getattr(config, "eos_token_id", None)
-    for eos in (tokenizer.eos_token_id, in_config, declared.get("eos_token_id")):
+    configs = [] if config is None else [config, config.get_text_config()]
+    eos_ids, in_configs = set[int](), [getattr(each, "eos_token_id", None) for each in configs]
+    for eos in (tokenizer.eos_token_id, *in_configs, declared.get("eos_token_id")):
         eos_ids.update([eos] if isinstance(eos, int) else eos or ())
     return tokenizer, frozenset(eos_ids)
 
@@ -93,78 +96,41 @@ def tokenizer_folder(model: ModelConfig) -> Path:
     return locate(model, DESCRIPTION)
 
 
-def open_config(model: ModelConfig) -> Any:
-    """transformers' config, with nothing else downloaded."""
-    return _read_config(locate(model, ["config.json"]))
+def open_family(model: ModelConfig) -> Family:
+    """Only its config is downloaded."""
+    return _read_family(locate(model, ["config.json", "adapter_config.json"]))
 
 
 def window(config: Any) -> int:
     """The most tokens that the model can attend over."""
-    rope, tokens = config.rope_parameters, int(config.max_position_embeddings)
-    if rope["rope_type"] == "yarn":  # Qwen's instructions leave max_position_embeddings as is
+    config = config.get_text_config()
+    rope, tokens = getattr(config, "rope_parameters", None) or {}, config.max_position_embeddings
+    if rope.get("rope_type") == "yarn":  # Qwen's instructions leave max_position_embeddings as is
         stretched = rope["original_max_position_embeddings"] * (rope.get("factor") or 1)
-        return max(tokens, int(stretched))
-    return tokens
+        return int(max(tokens, stretched))
+    if rope.get("rope_type") == "longrope":  # past this, all earlier tokens' keys would change
+        return int(rope["original_max_position_embeddings"])
+    return int(tokens)
 
 
-def head_size(config: Any) -> int:
-    return int(getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads)
-
-
-def expert_count(config: Any) -> int:
-    return int(config.num_experts) if config.model_type == "qwen3_moe" else 0
-
-
-def yarn_for_vllm(config: Any) -> dict[str, Any] | None:
-    """RoPE's parameters, where vLLM might read another scale from the model's own file."""
-    rope = config.rope_parameters
-    return dict(rope) if rope["rope_type"] == "yarn" else None
-
-
-def _spell_out_yarn_scale(config: Any) -> None:
-    """transformers reads `attention_factor`, and vLLM `attn_factor`, a multiple of the usual."""
-    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
-    rope = config.rope_parameters
-    stretch = config.max_position_embeddings / rope["original_max_position_embeddings"]
-    rope["factor"] = rope.get("factor") or stretch
-    usual = 1 + 0.1 * math.log(max(rope["factor"], 1))
-    vllms = rope.get("attn_factor", 1) * (usual if rope.pop("apply_yarn_scaling", True) else 1)
-    if rope.get("attention_factor") is None and vllms != usual:
-        rope["attention_factor"] = vllms
-    scale = float(ROPE_INIT_FUNCTIONS["yarn"](config, "cpu")[1])
-    rope |= {"attention_factor": scale, "attn_factor": scale / usual}
-
-
-def _read_config(folder: Path) -> Any:
+def _read_family(folder: Path) -> Family:
     if not (folder / "config.json").is_file():
         refuse_adapters(folder)
         raise InputError(f"model.path: {folder} has no config.json, so it is not a model's folder.")
     try:
+        fields = read_fields(folder / "config.json")
+        # A plugin is imported first, since it may register its config with transformers.
+        make = family_class(kind := str(fields.get("model_type")))
+        if kind not in CONFIG_MAPPING:
+            raise InputError(
+                f"model.path: transformers {transformers.__version__} does not know the model_type "
+                f"{kind}, and code in a model's folder is never run."
+            )
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except InputError:
+        raise
     except Exception as error:
         raise InputError(f"model.path: cannot read {folder}. {describe(error)}") from error
-    _refuse_unsupported(config)
-    if config.rope_parameters["rope_type"] == "yarn":
-        _spell_out_yarn_scale(config)
-    return config
-
-
-def _refuse_unsupported(config: Any) -> None:
-    if config.model_type not in _MODEL_TYPES:
-        supported = ", ".join(_MODEL_TYPES)
-        raise InputError(f"model.path: model_type {config.model_type} is not one of {supported}.")
-    rope = config.rope_parameters
-    fields = {
-        "hidden_act": (config.hidden_act, ("silu", "swish")),
-        "attention_dropout": (config.attention_dropout, (0, None)),
-        "rope_type": (rope["rope_type"], _STATIC_ROPE_TYPES),
-        "partial_rotary_factor": (rope.get("partial_rotary_factor"), (1, None)),
-        "rope_interleaved": (getattr(config, "rope_interleaved", None), (False, None)),
-        "sliding_window": (getattr(config, "sliding_window", None), (None,)),
-        "quantization_config": (getattr(config, "quantization_config", None), (None,)),
-        "is_causal": (getattr(config, "is_causal", None), (True, None)),
-    }
-    for name, (value, allowed) in fields.items():
-        if value not in allowed:
-            raise InputError(f"model.path: config.json sets {name} to {value!r}: not supported.")
+    if "tie_word_embeddings" in fields:  # beside a vision tower, either level may say it
+        config.get_text_config().tie_word_embeddings = fields["tie_word_embeddings"]
+    return make(config)

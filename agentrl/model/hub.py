@@ -14,6 +14,8 @@ from agentrl.config.training import ModelConfig
 from agentrl.errors import AbsentError, InputError
 
 ONE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
+PROCESSORS = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
+"""They go with a vision tower."""
 DESCRIPTION = (
     "config.json",
     "generation_config.json",
@@ -26,6 +28,7 @@ DESCRIPTION = (
     "merges.txt",
     "tokenizer.model",
     "chat_template.jinja",
+    *PROCESSORS,
 )
 
 
@@ -56,7 +59,7 @@ def weight_files(folder: Path) -> list[str]:
 def model_files(folder: Path) -> list[Path]:
     """Those that decide what it is. A cache may lack a vocabulary that tokenizer.json replaces."""
     unread = ("vocab.json", "merges.txt", "tokenizer.model") * (folder / "tokenizer.json").exists()
-    names = [name for name in (*DESCRIPTION, *weight_files(folder)) if name not in unread]
+    names = [n for n in (*DESCRIPTION, *weight_files(folder)) if n not in unread + PROCESSORS]
     return [folder / name for name in names if (folder / name).is_file()]
 
 

@@ -1,7 +1,8 @@
 """Each kernel, forward and backward, against a plain statement of it in float64 on the CPU."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,9 @@ from torch import Tensor
 
 from agentrl.errors import RunError, describe
 from agentrl.model.attention import Layout, Segment
+from agentrl.model.delta_rule import DeltaRule
 from agentrl.model.devices import Kernels
+from agentrl.model.families import Family
 
 _TOLERANCES = {torch.float32: 2e-3, torch.bfloat16: 5e-2}  # an NPU's fp32 matmul may round
 _Function = Callable[..., Tensor]
@@ -23,10 +26,24 @@ class Deviation(NamedTuple):
     detail: str
 
 
+def needs_of(families: Iterable[Family]) -> list[str]:
+    """What these models ask of the kernels, beyond the usual."""
+    caches = [family.cache for family in families]
+    has_windows, has_states = (
+        any(c.window for c in caches),
+        any(c.recurrent_layers for c in caches),
+    )
+    return ["window"] * has_windows + ["delta_rule"] * has_states
+
+
 def require_right_kernels(
-    kernels: Kernels, device: torch.device, dtype: torch.dtype, shares: bool = True
+    kernels: Kernels,
+    device: torch.device,
+    dtype: torch.dtype,
+    shares: bool = True,
+    needs: Collection[str] = (),
 ) -> None:
-    for finding in check_kernels(kernels, device, dtype, (4, 2, 64), shares):
+    for finding in check_kernels(kernels, device, dtype, (4, 2, 64), shares, needs):
         if not finding.is_right:
             raise RunError(
                 f"The {finding.kernel} kernel is wrong on this machine: {finding.detail}. Run "
@@ -40,6 +57,7 @@ def check_kernels(
     dtype: torch.dtype,
     heads: tuple[int, int, int],
     shares: bool = True,
+    needs: Collection[str] = (),
 ) -> Iterator[Deviation]:
     """`heads` is the count of query heads, that of key heads, and their size.
 
@@ -69,14 +87,24 @@ def check_kernels(
         segments = [Segment(len(path), path) for path in np.split(np.arange(702), [600, 680, 701])]
     layout, scale = Layout.of(segments), size**-0.5
     queries, keys = (702, query_heads, size), (702, key_heads, size)
-    yield compare(
-        "attention",
-        lambda q, k, v: kernels.attention(layout, device)(q, k, v, scale),
-        partial(_plain_attention, segments, scale),
-        queries,
-        keys,
-        keys,
-    )
+    for window in [None, 30] if "window" in needs else [None]:
+        yield compare(
+            "attention",
+            partial(_attention, kernels, layout.within(window), scale),
+            partial(_plain_attention, segments, scale, window),
+            queries,
+            keys,
+            keys,
+        )
+    if "delta_rule" in needs:
+        lengths, tokens = [150, 1, 64, 9], (224, key_heads, size)
+        yield compare(
+            "delta_rule",
+            lambda *inputs: _gated(kernels.delta_rule(lengths, device), *inputs),
+            partial(_gated, partial(_plain_delta_rule, lengths)),
+            *[tokens] * 4,
+            (len(lengths), key_heads, size, size),
+        )
     if (rms_norm := kernels.rms_norm) is not None:
         yield compare(
             "rms_norm",
@@ -99,15 +127,48 @@ def check_kernels(
         yield compare("swiglu", kernels.swiglu, lambda a, b: a * a.sigmoid() * b, shape, shape)
 
 
+def _attention(
+    kernels: Kernels, layout: Layout, scale: float, q: Tensor, k: Tensor, v: Tensor
+) -> Tensor:
+    return kernels.attention(layout, q.device)(q, k, v, scale)
+
+
+def _gated(
+    rule: DeltaRule, q: Tensor, k: Tensor, v: Tensor, gates: Tensor, first: Tensor
+) -> Tensor:
+    """The outputs and the last states as one, with gates in their usual ranges."""
+    wide = torch.promote_types(q.dtype, torch.float32)
+    decay, rate = (part.sum(2).sigmoid() for part in (0.2 * gates.to(wide)).chunk(2, dim=2))
+    output, last = rule(q, k, v, -0.1 * decay, rate, first.to(wide))
+    return torch.cat([output.to(wide) * q.shape[2] ** 0.5, last.transpose(1, 2).flatten(0, 1)])
+
+
+def _plain_delta_rule(
+    lengths: list[int], q: Tensor, k: Tensor, v: Tensor, decay: Tensor, rate: Tensor, first: Tensor
+) -> tuple[Tensor, Tensor]:
+    q, k = (each / each.norm(dim=2, keepdim=True) for each in (q, k))
+    tokens, outputs, lasts = zip(q, k, v, decay.exp(), rate, strict=True), [], []
+    for length, state in zip(lengths, first, strict=True):
+        for query, key, value, kept, learnt in islice(tokens, length):
+            state = kept[:, None, None] * state
+            error = value[:, None] - key[:, None] @ state
+            state = state + learnt[:, None, None] * key[..., None] * error
+            outputs.append((query[:, None] @ state)[:, 0] * q.shape[2] ** -0.5)
+        lasts.append(state)
+    return torch.stack(outputs), torch.stack(lasts)
+
+
 def _plain_attention(
-    segments: Sequence[Segment], scale: float, q: Tensor, k: Tensor, v: Tensor
+    segments: Sequence[Segment], scale: float, window: int | None, q: Tensor, k: Tensor, v: Tensor
 ) -> Tensor:
     k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for each in (k, v))
     outputs = []
     for queries, path in segments:
         scores = torch.einsum("qnh,knh->nqk", q[path[-queries:]], k[path]) * scale
-        future = torch.ones(queries, len(path), dtype=torch.bool).triu(len(path) - queries + 1)
-        weights = scores.masked_fill(future, -torch.inf).softmax(-1)
+        age = torch.arange(len(path))[-queries:, None] - torch.arange(len(path))
+        weights = scores.masked_fill(
+            (age < 0) | (age >= (window or len(path))), -torch.inf
+        ).softmax(-1)
         outputs.append(torch.einsum("nqk,knh->qnh", weights, v[path]))
     return torch.cat(outputs)
 

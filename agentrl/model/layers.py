@@ -12,14 +12,9 @@ from torch.nn.functional import embedding, silu
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from agentrl.model import titan
-from agentrl.model.attention import AttentionInputs
 from agentrl.model.cpu import linear
+from agentrl.model.mixing import Mixing, Read
 from agentrl.model.parallel import on_shards
-
-Project = Callable[[Tensor], Tensor]
-"""From hidden states to fp32 logits."""
-Read = Callable[[Tensor, Project], Tensor]
-"""Given the last hidden states, it runs the head wherever it wants."""
 
 
 class Model(titan.Qwen3Model):  # type: ignore[misc]
@@ -31,10 +26,8 @@ class Model(titan.Qwen3Model):  # type: ignore[misc]
 
     _skip_lm_head = True
 
-    def forward(
-        self, tokens: Tensor, positions: Tensor, attention: AttentionInputs, read: Read
-    ) -> Any:
-        return self.lm_head(super().forward(tokens, positions, attention), read)
+    def forward(self, tokens: Tensor, positions: Tensor, mixing: Mixing, read: Read) -> Any:
+        return self.lm_head(super().forward(tokens, positions, mixing), read)
 
 
 class Linear(titan.Linear):  # type: ignore[misc]
@@ -53,10 +46,13 @@ class Head(titan.Linear):  # type: ignore[misc]
 
     def forward(self, input: Tensor, read: Read) -> Tensor:
         hidden_BTD = input.to_local() if isinstance(input, DTensor) else input
-        return read(hidden_BTD[0], partial(project, self.weight))
+        return read(hidden_BTD[0], partial(_project, self.weight))
+
+    def project(self, hidden_TD: Tensor) -> Tensor:
+        return _project(self.weight, hidden_TD)
 
 
-def project(weight_VD: Tensor, hidden_TD: Tensor) -> Tensor:
+def _project(weight_VD: Tensor, hidden_TD: Tensor) -> Tensor:
     if not isinstance(weight_VD, DTensor):
         return linear(hidden_TD, weight_VD).float().contiguous()
     logits_TV = linear(
@@ -67,8 +63,6 @@ def project(weight_VD: Tensor, hidden_TD: Tensor) -> Tensor:
 
 
 class TndAttention(titan.Module):  # type: ignore[misc]
-    """The seam through which both training and sampling attend."""
-
     @dataclass(kw_only=True, slots=True)
     class Config(titan.Module.Config):  # type: ignore[misc]
         layer: int
@@ -85,15 +79,14 @@ class TndAttention(titan.Module):  # type: ignore[misc]
         k_BLNH: Tensor,
         v_BLNH: Tensor,
         *,
-        attention_masks: AttentionInputs,
+        attention_masks: Mixing,
         scale: float,
         **_: object,
     ) -> Tensor:
         v_TNH = v_BLNH[0]
         q_TNH, k_TNH = q_BLNH[0].to(v_TNH.dtype), k_BLNH[0].to(v_TNH.dtype)  # norms may give fp32
-        if attention_masks.cache is not None:
-            k_TNH, v_TNH = attention_masks.cache(self.layer, k_TNH, v_TNH)
-        return attention_masks.attend(q_TNH, k_TNH, v_TNH, scale)[None]
+        output_TNH: Tensor = attention_masks.attend(self.layer, q_TNH, k_TNH, v_TNH, scale)
+        return output_TNH[None]
 
 
 class HuggingFaceRoPE(titan.CosSinRoPE):  # type: ignore[misc]

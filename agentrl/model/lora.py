@@ -1,38 +1,17 @@
-"""LoRA through TorchTitan's converter, and its adapters in PEFT's format."""
+"""LoRA's first adapters, and trained ones in PEFT's format."""
 
 import json
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from agentrl.config.training import LoraConfig
-from agentrl.errors import InputError
-from agentrl.model import titan
 from agentrl.model.weights import save_tensors
 from agentrl.seeds import derive_seed
 
-_CONFIG_NAMES = {
-    "q_proj": "wq",
-    "k_proj": "wkv",
-    "v_proj": "wkv",
-    "o_proj": "wo",
-    "gate_proj": "w1",
-    "down_proj": "w2",
-    "up_proj": "w3",
-}
-
-
-def with_adapters(config: Any, lora: LoraConfig) -> Any:
-    present = {name.rpartition(".")[2] for name, *_ in config.traverse(titan.Linear.Config)}
-    if not (targets := present.intersection(_CONFIG_NAMES[name] for name in lora.targets)):
-        raise InputError("trainer.lora.targets: this model has those only in its experts.")
-    converter = titan.LoRAConverter.Config(
-        rank=lora.rank, alpha=lora.scale * lora.rank, target_modules=sorted(targets)
-    )
-    return converter.build().convert(config)
+NO_TARGETS = "trainer.lora.targets: this model has none of those outside its experts."
 
 
 def is_adapter(name: str) -> bool:
@@ -55,6 +34,8 @@ def write_adapter(
         "base_model.model." + name.replace("lora_a", "lora_A").replace("lora_b", "lora_B"): tensor
         for name, tensor in tensors
     }
+    # In full, so that PEFT adapts no expert or vision tower, and refuses a class that lacks them.
+    modules = {name.removeprefix("base_model.model.").rpartition(".lora_")[0] for name in named}
     save_tensors(named, folder / "adapter_model.safetensors")
     config = {
         "peft_type": "LORA",
@@ -62,6 +43,6 @@ def write_adapter(
         "base_model_name_or_path": base_model,
         "r": lora.rank,
         "lora_alpha": lora.scale * lora.rank,
-        "target_modules": sorted({name.split(".")[-3] for name in named}),
+        "target_modules": sorted(modules),
     }
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")

@@ -62,7 +62,26 @@ class Mesh:
         return smallest.item()
 
     def over_whole_context(self, attend: Attend) -> Attend:
-        return attend if self._context is None else partial(_ulysses, self._context, attend)
+        return attend if self._context is None else partial(self._ulysses, attend)
+
+    def to_heads(self, all_TK: Tensor) -> Tensor:
+        """Trade this rank's tokens of all K heads for all tokens of its own heads."""
+        if self._context is None:
+            return all_TK
+        return _exchange(self._by_rank(all_TK).transpose(0, 1), self._context).flatten(0, 1)
+
+    def to_tokens(self, own_TK: Tensor, heads: int) -> Tensor:
+        """The way back, to the first `heads` of all."""
+        if self._context is None:
+            return own_TK
+        all_RTK = _exchange(own_TK.unflatten(0, (self.degrees.context, -1)), self._context)
+        return all_RTK.transpose(0, 1).flatten(1, 2)[:, :heads]
+
+    def own_heads(self, weight_WK: Tensor) -> Tensor:
+        """The part of a weight that goes with `to_heads`."""
+        return (
+            weight_WK if self._context is None else self._by_rank(weight_WK)[:, self.context_rank]
+        )
 
     def sum_over_context(self, part: Tensor) -> Tensor:
         """Every context rank computes the same loss from the sum, and gets its part's gradient."""
@@ -71,6 +90,22 @@ class Mesh:
         total = part.detach().clone()
         dist.all_reduce(total, group=self._context)
         return total + (part - part.detach())
+
+    def _by_rank(self, all_TK: Tensor) -> Tensor:
+        """Empty heads fill up the ranks."""
+        ranks = self.degrees.context
+        padding = (0, 0) * (all_TK.ndim - 2) + (0, -all_TK.shape[1] % ranks)
+        return pad(all_TK, padding).reshape(len(all_TK), ranks, -1, *all_TK.shape[2:])
+
+    def _ulysses(
+        self, attend: Attend, q_TNH: Tensor, k_TKH: Tensor, v_TKH: Tensor, scale: float
+    ) -> Tensor:
+        """A key head (K) travels with its group of query heads (G)."""
+        parts = q_TNH.unflatten(1, (k_TKH.shape[1], -1)), k_TKH[:, :, None], v_TKH[:, :, None]
+        own_TKGH = self.to_heads(torch.cat(parts, dim=2))
+        q_TKGH, k_TK1H, v_TK1H = own_TKGH.split([part.shape[2] for part in parts], dim=2)
+        own_TNH = attend(q_TKGH.flatten(1, 2), k_TK1H[:, :, 0], v_TK1H[:, :, 0], scale)
+        return self.to_tokens(own_TNH, q_TNH.shape[1])
 
 
 class _AllToAll(torch.autograd.Function):
@@ -89,23 +124,6 @@ class _AllToAll(torch.autograd.Function):
 
 
 _exchange: Callable[[Tensor, Any], Tensor] = _AllToAll.apply
-
-
-def _ulysses(
-    group: Any, attend: Attend, q_TNH: Tensor, k_TKH: Tensor, v_TKH: Tensor, scale: float
-) -> Tensor:
-    """Trade this rank's tokens of all heads for all tokens of its heads, and back.
-
-    A key head (K) travels with its group of query heads (G). Empty groups fill up the ranks (R).
-    """
-    ranks, key_heads = group.size(), k_TKH.shape[1]
-    parts = q_TNH.unflatten(1, (key_heads, -1)), k_TKH[:, :, None], v_TKH[:, :, None]
-    all_TKGH = pad(torch.cat(parts, dim=2), (0, 0, 0, 0, 0, -key_heads % ranks))
-    own_TKGH = _exchange(all_TKGH.unflatten(1, (ranks, -1)).transpose(0, 1), group)
-    q_TKGH, k_TK1H, v_TK1H = own_TKGH.flatten(0, 1).split([part.shape[2] for part in parts], dim=2)
-    own_TNH = attend(q_TKGH.flatten(1, 2), k_TK1H[:, :, 0], v_TK1H[:, :, 0], scale)
-    all_RTNH = _exchange(own_TNH.unflatten(0, (ranks, -1)), group)
-    return all_RTNH.transpose(0, 1).flatten(1, 2)[:, : q_TNH.shape[1]]
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -62,7 +62,7 @@ class _Block(NamedTuple):
 class SdpaAttention:
     def __init__(self, layout: Layout, device: torch.device) -> None:
         self._cu_q, self._cu_k, self._gather = layout.cu_q, layout.cu_k, layout.gather
-        self._device = device
+        self._device, self._window = device, layout.window
         self._blocks = [self._block(first, stop) for first, stop in self._runs_of_small_segments()]
         self._keys = torch.as_tensor(np.concatenate([b.keys for b in self._blocks]), device=device)
         self._key_counts = [len(block.keys) for block in self._blocks]
@@ -105,7 +105,8 @@ class SdpaAttention:
             self._gather[self._cu_k[first] : self._cu_k[stop]],
             self._device.type == "cpu",
         )
-        if stop - first == 1 and cu_q == cu_k and (cu_q[-1] > _LONGEST_TILED_ROW or not on_cpu):
+        is_causal = stop - first == 1 and cu_q == cu_k and cu_k[-1] <= (self._window or cu_k[-1])
+        if is_causal and (cu_q[-1] > _LONGEST_TILED_ROW or not on_cpu):
             return _Block(paths, [_Tile(cu_q[-1], cu_k[-1], None)])
         # Keys keep the order of their first use, so that sums do not depend on cache slots.
         _, first_use, unique_of = np.unique(paths, return_index=True, return_inverse=True)
@@ -117,6 +118,8 @@ class SdpaAttention:
         ):
             queries, keys = q_stop - q_start, k_stop - k_start
             causal = np.tri(queries, keys, keys - queries, dtype=bool)
+            if self._window is not None:
+                causal &= ~np.tri(queries, keys, keys - queries - self._window, dtype=bool)
             visible[q_start:q_stop, column[k_start:k_stop]] = causal
         # The first tile takes the remainder, since it has the fewest keys.
         ends = range(len(visible) - _QUERIES_PER_TILE, _QUERIES_PER_TILE // 3, -_QUERIES_PER_TILE)

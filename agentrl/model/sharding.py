@@ -13,8 +13,12 @@ from torch.distributed.fsdp import (
 )
 from torch.distributed.tensor import Shard
 
+from agentrl.model.families.family import Parts
 
-def shard(module: Any, dims: Any, dtype: torch.dtype, offload: bool) -> None:
+
+def shard(
+    module: Any, parts: Parts, is_tied: bool, dims: Any, dtype: torch.dtype, offload: bool
+) -> None:
     """`dims` is TorchTitan's. Its own function cannot shard experts on torch 2.11."""
     replicas = ["dp_replicate"] if dims.dp_replicate_enabled else []
     dense = dims.get_mesh([*replicas, "fsdp"])
@@ -33,15 +37,13 @@ def shard(module: Any, dims: Any, dtype: torch.dtype, offload: bool) -> None:
         )
 
     # The head stays whole after the forward pass, since the backward pass begins with it.
-    if module.enable_weight_tying:
-        unit([module.tok_embeddings, module.norm, module.lm_head], reshard_after_forward=False)
+    if is_tied:
+        unit([parts.embedding, *parts.ending], reshard_after_forward=False)
     else:
-        unit(module.tok_embeddings)
-        unit([module.norm, module.lm_head], reshard_after_forward=False)
-    layers = list(module.layers.values())
-    for layer in layers:
-        if layer.moe_enabled:
-            experts = layer.moe.routed_experts.inner_experts
+        unit(parts.embedding)
+        unit(parts.ending, reshard_after_forward=False)
+    for layer, experts in zip(parts.layers, parts.experts, strict=True):
+        if experts is not None:
             # With more ranks than experts, a cut between experts would leave some only padding.
             cut = Shard(int(dims.dp_shard * dims.cp * dims.tp > experts.num_experts))
             mesh = dims.get_mesh([*replicas, "efsdp"]) if dims.ep_enabled else dense
@@ -51,9 +53,9 @@ def shard(module: Any, dims: Any, dtype: torch.dtype, offload: bool) -> None:
     for part in _units(module):
         part.set_gradient_divide_factor(1.0)  # each token's weight has the divisor in it
         part.set_force_sum_reduction_for_comms(True)  # gloo and HCCL have no scaled sum
-    if any(layer.moe_enabled for layer in layers):
+    if any(experts is not None for experts in parts.experts):
         # Routing waits for the device, so the host never runs ahead and starts the next gather.
-        for before, after in pairwise([module.tok_embeddings, *layers, module.lm_head]):
+        for before, after in pairwise([parts.embedding, *parts.layers, module.lm_head]):
             before.set_modules_to_forward_prefetch(_units(after))
             after.set_modules_to_backward_prefetch(_units(before))
 

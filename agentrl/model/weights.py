@@ -1,9 +1,11 @@
-"""Reading and writing Hugging Face weight files. Tensors are renamed, never rearranged."""
+"""Reading and writing Hugging Face weight files. Tensors are renamed or cut, never rearranged."""
 
 import json
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,103 +18,142 @@ from agentrl.errors import InputError
 from agentrl.model.hub import INDEX, ONE_FILE, weight_files
 from agentrl.model.parallel import local, local_region
 
-_MODULE_NAMES = {
-    "tok_embeddings": "embed_tokens",
-    "attention_norm": "input_layernorm",
-    "ffn_norm": "post_attention_layernorm",
-    "attention": "self_attn",
-    "wq": "q_proj",
-    "wk": "k_proj",
-    "wv": "v_proj",
-    "wo": "o_proj",
-    "feed_forward": "mlp",
-    "w1": "gate_proj",
-    "w2": "down_proj",
-    "w3": "up_proj",
-    "moe": "mlp",
-    "inner_experts": "experts",
-    "w1_EFD": "gate_proj",
-    "w2_EDF": "down_proj",
-    "w3_EFD": "up_proj",
-}
-_ONLY_IN_TITAN = ("qkv_linear", "router", "routed_experts")
-HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
 
 Region = tuple[slice, ...]
 
 
-def hugging_face_name(name: str) -> str:
-    parts = [
-        _MODULE_NAMES.get(part, part) for part in name.split(".") if part not in _ONLY_IN_TITAN
-    ]
-    return name if name == HEAD else ".".join(["model", *parts])
-
-
-def stored_as(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-    """A stack of experts is stored as a tensor for each."""
-    if tensor.ndim < 3:
-        yield hugging_face_name(name), tensor
-    else:
-        yield from ((_expert_name(name, number), part) for number, part in enumerate(tensor))
-
-
-def _expert_name(name: str, number: int) -> str:
-    experts, _, projection = hugging_face_name(name).rpartition(".")
-    return f"{experts}.{number}.{projection}.weight"
-
-
-class _Piece(NamedTuple):
-    """A stored tensor, and what this rank takes from it."""
+class Piece(NamedTuple):
+    """A stored tensor: a whole weight, or some rows of one expert in a stack."""
 
     name: str
-    shape: list[int]
-    region: Region
-    target: Tensor | None
+    expert: int | None = None
+    rows: range = range(0)
+
+    def of(self, weight: Tensor) -> Tensor:
+        return (
+            weight if self.expert is None else weight[self.expert, self.rows.start : self.rows.stop]
+        )
 
 
-def load_weights(weights: Mapping[str, Tensor], folder: Path, skip_head: bool = False) -> None:
-    """Read this rank's shard of each. Every tensor on either side must find its match."""
+class WeightNames(ABC):
+    """Where a module's weights are in a model's files."""
+
+    embedding, head = "model.embed_tokens.weight", HEAD
+
+    @abstractmethod
+    def stored_name(self, name: str) -> str: ...
+
+    def adapter_name(self, name: str) -> str:
+        """As the class in config.json's `architectures` has it in memory."""
+        return self.stored_name(name)
+
+    def pieces(self, name: str, shape: Sequence[int]) -> list[Piece]:
+        return [Piece(self.stored_name(name))]
+
+    def is_carried(self, name: str) -> bool:
+        """Whether that stored tensor is no part of the module, and is passed on as it is."""
+        return False
+
+    def stored_as(self, name: str, weight: Tensor) -> Iterator[tuple[str, Tensor]]:
+        return ((piece.name, piece.of(weight)) for piece in self.pieces(name, weight.shape))
+
+
+def stored_shapes(folder: Path) -> dict[str, list[int]]:
     with _opened(folder) as stored:
-        if skip_head and _EMBEDDING in stored:
-            stored.pop(HEAD, None)
-        tied_copy = None if HEAD in weights else stored.pop(HEAD, None)
-        if tied_copy is not None and _EMBEDDING not in stored:
-            stored[_EMBEDDING], tied_copy = tied_copy, None
-        pieces = [piece for item in weights.items() for piece in _pieces(*item, stored)]
-        wanted = {piece.name for piece in pieces}
+        return {name: tensor.get_shape() for name, tensor in stored.items()}
+
+
+def read_tensors(folder: Path, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
+    with _opened(folder) as stored:
+        yield from ((name, stored[name][...]) for name in names)
+
+
+def load_weights(
+    weights: Mapping[str, Tensor], names: WeightNames, folder: Path, skip_head: bool = False
+) -> None:
+    """Read this rank's shard of each. Every tensor on either side must find its match."""
+    head, embedding = names.head, names.embedding
+    with _opened(folder) as everything:
+        stored = {name: each for name, each in everything.items() if not names.is_carried(name)}
+        if skip_head and embedding in stored:
+            stored.pop(head, None)
+            stored.pop(head.replace(".weight", ".bias"), None)
+        tied_copy = None if HEAD in weights else stored.pop(head, None)
+        if tied_copy is not None and embedding not in stored:
+            stored[embedding], tied_copy = tied_copy, None
+        pieces = [(p, w) for name, w in weights.items() for p in names.pieces(name, w.shape)]
+        wanted = {piece.name for piece, _ in pieces}
+        for name in stored.keys() - wanted:
+            if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+                stored |= _apart(name, stored.pop(name))
         if surplus := sorted(stored.keys() - wanted):
             raise InputError(
                 f"{folder} holds {surplus[0]}, for which its config.json has no place."
             )
         if missing := sorted(wanted - stored.keys()):
             raise InputError(f"{folder} lacks {len(missing)} tensors, among them {missing[0]}.")
-        for name, shape, region, target in pieces:
-            if (found := stored[name].get_shape()) != shape:
+        for piece, weight in pieces:
+            shape = (
+                list(weight.shape) if piece.expert is None else [len(piece.rows), weight.shape[2]]
+            )
+            if (found := stored[piece.name].get_shape()) != shape:
                 raise InputError(
-                    f"{folder}: {name} has shape {found}, but config.json implies {shape}."
+                    f"{folder}: {piece.name} has shape {found}, but config.json implies {shape}."
                 )
-            if target is None or not target.numel():
+        for piece, weight in pieces:
+            region, target = _own_part(piece, weight)
+            if not target.numel():
                 continue
-            target.copy_(part := stored[name][region])
-            if name == _EMBEDDING and tied_copy and not torch.equal(part, tied_copy[region]):
-                raise InputError(f"{folder}: tie_word_embeddings is set, but {HEAD} is different.")
+            target.copy_(part := stored[piece.name][region])
+            if piece.name == embedding and tied_copy and not torch.equal(part, tied_copy[region]):
+                raise InputError(f"{folder}: tie_word_embeddings is set, but {head} is different.")
 
 
-def _pieces(name: str, weight: Tensor, stored: Mapping[str, Any]) -> Iterator[_Piece]:
-    shape, region, shard = list(weight.shape), local_region(weight), local(weight)
-    own_name = hugging_face_name(name)
-    experts, _, projection = own_name.rpartition(".")
-    if weight.ndim < 3 or own_name in stored:
-        yield _Piece(own_name, shape, region, shard)
-    elif (fused := f"{experts}.gate_up_proj") in stored:  # as transformers 5 holds them in memory
-        shift = shape[1] if projection == "up_proj" else 0
-        rows = slice(region[1].start + shift, region[1].stop + shift)
-        yield _Piece(fused, [shape[0], 2 * shape[1], shape[2]], (region[0], rows, region[2]), shard)
-    else:
-        held = range(region[0].start, region[0].stop)
-        for number in range(shape[0]):
-            target = shard[number - held.start] if number in held else None
-            yield _Piece(_expert_name(name, number), shape[1:], region[1:], target)
+def _own_part(piece: Piece, weight: Tensor) -> tuple[Region, Tensor]:
+    """What this rank takes from the stored tensor, and where it goes."""
+    region, shard = local_region(weight), local(weight)
+    if piece.expert is None:
+        return region, shard
+    (experts, held, columns), rows = region, piece.rows
+    start, stop = max(held.start, rows.start), min(held.stop, rows.stop)
+    if start >= stop or not experts.start <= piece.expert < experts.stop:
+        return region, shard[:0]
+    target = shard[piece.expert - experts.start, start - held.start : stop - held.start]
+    return (slice(start - rows.start, stop - rows.start), columns), target
+
+
+@dataclass(frozen=True)
+class _Expert:
+    """One projection in a stored stack, to be read as if it were stored alone."""
+
+    stack: Any
+    number: int
+    rows: range
+
+    def get_shape(self) -> list[int]:
+        return [len(self.rows), self.stack.get_shape()[2]]
+
+    def __getitem__(self, region: Region) -> Any:
+        rows = self.rows[region[0]]
+        return self.stack[self.number, rows.start : rows.stop, region[1]]
+
+
+def _apart(name: str, stack: Any) -> dict[str, _Expert]:
+    """A stack of experts, as transformers 5 holds them in memory."""
+    (experts, _, projection), (count, rows, _) = name.rpartition("."), stack.get_shape()
+    return {
+        f"{experts}.{number}.{own}.weight": _Expert(stack, number, part)
+        for number in range(count)
+        for own, part in projections_in(projection, rows).items()
+    }
+
+
+def projections_in(stack: str, rows: int) -> dict[str, range]:
+    """Of a stack called gate_up_proj or down_proj, with the rows of each."""
+    if stack == "down_proj":
+        return {stack: range(rows)}
+    return {"gate_proj": range(rows // 2), "up_proj": range(rows // 2, rows)}
 
 
 def weights_checksum(folder: Path) -> int:

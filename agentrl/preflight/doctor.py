@@ -18,7 +18,8 @@ from agentrl.episode import played_turns
 from agentrl.errors import InputError, RunError
 from agentrl.metrics.terminal import Display
 from agentrl.model.devices import BACKENDS, device_count, find_device
-from agentrl.model.files import head_size, open_config
+from agentrl.model.files import open_family
+from agentrl.model.kernel_check import needs_of
 from agentrl.preflight.child_checks import Answer, Verdict, ask_this_python
 from agentrl.run.runtime import open_runtime
 from agentrl.run.setup import make_setup
@@ -49,12 +50,13 @@ async def check_machine(recipe: Recipe | None, display: Display) -> AsyncIterato
 
 def _kernels(recipe: Recipe | None, kind: DeviceKind) -> Answer:
     trainer, heads = recipe.trainer if recipe else TrainerConfig(), _USUAL_HEADS
+    needs = ["window", "delta_rule"]
     if recipe is not None:
-        config = open_config(recipe.model)
-        heads = config.num_attention_heads, config.num_key_value_heads, head_size(config)
+        family = open_family(recipe.model)
+        heads, needs = family.heads, needs_of([family])
     settings = trainer.model_dump(mode="json", include={"precision", "kernels", "share_prefixes"})
     return ask_this_python(
-        "-m", "agentrl.preflight.kernel_probe", json.dumps([kind, heads, settings])
+        "-m", "agentrl.preflight.kernel_probe", json.dumps([kind, heads, needs, settings])
     )
 
 

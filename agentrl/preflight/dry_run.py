@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import torch
 
@@ -15,9 +14,9 @@ from agentrl.config.stored import recipe_text
 from agentrl.config.training import TrainerConfig
 from agentrl.engines.vllm.launch import EXTENSION_FOLDER, plan_launch, refuse_sleeping_experts
 from agentrl.errors import AbsentError
-from agentrl.model.building import check_degrees
 from agentrl.model.devices import device_count, find_device
-from agentrl.model.files import expert_count, open_config, yarn_for_vllm
+from agentrl.model.families import Family
+from agentrl.model.family_check import open_checked_family
 from agentrl.preflight.memory_estimate import TrainerEstimate, engine_bytes
 from agentrl.run.runtime import max_context
 from agentrl.run.setup_checks import needs_critic, refuse_idle_keys
@@ -31,25 +30,25 @@ def describe_run(recipe: Recipe, steps: int | None, absent: list[str]) -> Iterat
     """`absent` has what could not be found on this machine, and was left unchecked."""
     refuse_idle_keys(recipe)
     PolicyLoss(recipe.loss)
-    config, teachers = None, []
+    family, teachers, degrees = None, [], recipe.trainer.parallel
     device = recipe.cluster.device or find_device(None)
     try:
-        teachers = list({m.path: open_config(m) for m in recipe.held_models().values()}.values())
-        config = open_config(recipe.model)
+        held = {model.path: model for model in recipe.held_models().values()}
+        teachers = [open_checked_family(model, degrees) for model in held.values()]
+        family = open_checked_family(recipe.model, degrees)
     except AbsentError as error:
         absent = [*absent, f"{error} So there is no estimate of memory."]
     context = recipe.rollout.max_context or DEFAULT_CONTEXT
     placement = place(recipe, device)
-    if config is not None:
-        refuse_sleeping_experts(device, placement.colocated, expert_count(config))
-        check_degrees(config, recipe.trainer.parallel)
-        context = max_context(recipe, config)
+    if family is not None:
+        refuse_sleeping_experts(device, placement.colocated, family.experts)
+        context = max_context(recipe, family.config)
 
     yield recipe_text(recipe)
-    yield from _section("Placement", _placement(recipe, placement, device, context, config))
+    yield from _section("Placement", _placement(recipe, placement, device, context, family))
     yield from _section("Tokens", _budget(recipe, steps, context))
-    if config is not None:
-        yield from _section("Memory", _memory(recipe, config, teachers, device, context))
+    if family is not None:
+        yield from _section("Memory", _memory(recipe, family, teachers, device, context))
     if absent:
         yield from _section("Not checked", iter(absent))
 
@@ -61,7 +60,7 @@ def _section(title: str, lines: Iterator[str]) -> Iterator[str]:
 
 
 def _placement(
-    recipe: Recipe, placed: Placement, device: DeviceKind, context: int, config: Any
+    recipe: Recipe, placed: Placement, device: DeviceKind, context: int, family: Family | None
 ) -> Iterator[str]:
     ray = recipe.cluster.address or ("started here" if needs_ray(recipe, True) else "not needed")
     degrees = ", ".join(f"{name} {n}" for name, n in recipe.trainer.parallel if n > 1)
@@ -78,8 +77,8 @@ def _placement(
     if engine.urls:
         engine = EngineConfig(kind="vllm", python="python")
     bf16 = recipe.trainer.uses_bf16(device)
-    rope = None if config is None else yarn_for_vllm(config)
-    launch = plan_launch(engine, recipe.model.path, context, device, bf16, placed.colocated, rope)
+    flags = {} if family is None else family.vllm_flags()
+    launch = plan_launch(engine, recipe.model.path, context, device, bf16, placed.colocated, flags)
     variables = {"PYTHONPATH": str(EXTENSION_FOLDER)} | launch.variables
     # A recipe's own variables may be secrets.
     shown = (
@@ -104,7 +103,7 @@ def _budget(recipe: Recipe, steps: int | None, context: int) -> Iterator[str]:
 
 
 def _memory(
-    recipe: Recipe, config: Any, teachers: list[Any], device: DeviceKind, context: int
+    recipe: Recipe, family: Family, teachers: list[Family], device: DeviceKind, context: int
 ) -> Iterator[str]:
     capacity = None
     if device != "cpu":
@@ -115,7 +114,7 @@ def _memory(
         yield f"a device has {capacity / 2**30:.0f} GiB ({source})"
         yield f"{RESERVE:.0%} stays in reserve, which leaves {(1 - RESERVE) * capacity / 2**30:.1f}"
     trainer = TrainerEstimate.of(
-        recipe, config, device, context, needs_critic(recipe), capacity, teachers
+        recipe, family, device, context, needs_critic(recipe), capacity, teachers
     )
     parameters = trainer.parameters
     yield f"{parameters.total:,} parameters, {parameters.trained:,} of them trained"
@@ -126,7 +125,7 @@ def _memory(
     if device != "cpu" and any(trainer.on_host.values()):
         yield _sizes("each rank's offload, on the host", trainer.on_host)
     if recipe.engine.kind == "vllm" and not recipe.engine.urls:
-        parts = engine_bytes(recipe, config, parameters, device, context)
+        parts = engine_bytes(recipe, family, parameters, device, context)
         yield _sizes("each engine device, at least", parts)
 
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 from agentrl.config.cluster import DeviceKind
 from agentrl.config.schema import Recipe
+from agentrl.engines.recurrent_states import state_bytes
 from agentrl.model.building import Build, skeleton
-from agentrl.model.files import head_size
+from agentrl.model.families import Family
 from agentrl.trainer.memory import RESERVE, Footprint, Parameters
 
 
@@ -24,23 +25,23 @@ class TrainerEstimate:
     def of(
         cls,
         recipe: Recipe,
-        config: Any,
+        family: Family,
         device: DeviceKind,
         context: int,
         has_critic: bool,
         capacity: float | None,
-        teachers: Iterable[Any] = (),
+        teachers: Iterable[Family] = (),
     ) -> Self:
-        """`capacity` is the device's memory. A CPU has None. `teachers` are their configs."""
+        """`capacity` is the device's memory. A CPU has None."""
         trainer, offload = recipe.trainer, recipe.trainer.offload
-        parameters = Parameters.of(skeleton(config, Build(2, lora=trainer.lora)))
+        parameters = Parameters.of(family, skeleton(family, Build(2, lora=trainer.lora)))
         shards = trainer.parallel.ranks // trainer.parallel.replicas
         copies, has_reference = 2 if has_critic else 1, recipe.loss.kl and trainer.lora is None
         state = {
             "weights": 4 * parameters.total * copies / shards,
             "AdamW": 8 * parameters.trained * copies / shards,
             "reference": 4 * parameters.total / shards if has_reference else 0,
-            "teachers": sum(4 * Parameters.of(skeleton(t, Build(2))).total for t in teachers)
+            "teachers": sum(4 * Parameters.of(t, skeleton(t, Build(2))).total for t in teachers)
             / shards,
         }
         # A reference that is fetched only to score takes the place of the gradients.
@@ -53,7 +54,7 @@ class TrainerEstimate:
         if offload.parameters:
             on_host["gradients"] = 4 * parameters.trained / shards
         free = None if capacity is None else (1 - RESERVE) * capacity - sum(resting.values())
-        footprint = Footprint(config, parameters, trainer, device)
+        footprint = Footprint(family, parameters, trainer, device)
         tokens = footprint.micro_batch_tokens(context, free)
         # A longer row goes alone.
         peak = footprint.peak(max(tokens, context), context)
@@ -61,14 +62,14 @@ class TrainerEstimate:
 
 
 def engine_bytes(
-    recipe: Recipe, config: Any, parameters: Parameters, device: str, context: int
+    recipe: Recipe, family: Family, parameters: Parameters, device: str, context: int
 ) -> dict[str, float]:
     """On one of a vLLM server's devices."""
     size, devices = 2 if recipe.trainer.uses_bf16(device) else 4, recipe.engine.tensor_parallel
-    key_heads = max(1, config.num_key_value_heads // devices)
+    key_heads, cache = max(1, family.heads.keys // devices), family.cache
+    keys = size * context * len(cache.attention_layers) * key_heads * family.heads.size
+    states = state_bytes(cache.recurrent_layers, size) / devices
     return {
         "weights": size * parameters.total / devices,
-        "cache of one full context": (
-            size * context * 2 * config.num_hidden_layers * key_heads * head_size(config)
-        ),
+        "cache of one full context": 2 * keys + states,
     }

@@ -20,20 +20,18 @@ from agentrl.engines.vllm.server import AttachedServer, LocalServer, Server
 from agentrl.engines.vllm.sync import WeightSender
 from agentrl.errors import InputError
 from agentrl.model.ascend_setup import require_compiler
-from agentrl.model.building import Build, check_degrees
+from agentrl.model.building import Build
 from agentrl.model.compute import ComputeThread
 from agentrl.model.decoder import Decoder
 from agentrl.model.devices import claim_device, device_count, find_device, kernels_for
+from agentrl.model.family_check import open_checked_family
 from agentrl.model.files import (
     ModelFiles,
-    expert_count,
     open_weights,
     refuse_another_vocabulary,
     window,
-    yarn_for_vllm,
 )
 from agentrl.model.hub import refuse_adapters
-from agentrl.model.weights import load_weights
 from agentrl.objects import objects_among
 from agentrl.rollout.chat_format import ChatFormat
 from agentrl.run.setup import RunSetup
@@ -73,8 +71,6 @@ class Launcher:
 
     async def start(self) -> tuple[TrainerGroup | None, Engine | None]:
         """Evaluation has no trainer, and SFT without evaluation has no engine."""
-        if self._trains:
-            check_degrees(self._files.config, self._recipe.trainer.parallel)
         if self._setup.command == "train":
             await self._compute.run(self._check_held_models)
         await self._compute.run(self._take_devices)
@@ -99,13 +95,13 @@ class Launcher:
     def _check_held_models(self) -> None:
         for key, model in self._recipe.held_models().items():
             try:
+                open_checked_family(model, self._recipe.trainer.parallel)
                 refuse_another_vocabulary(files := open_weights(model), self._files)
                 refuse_adapters(files.folder)
                 if (tokens := window(files.config)) < self._max_context:
                     raise InputError(
                         f"its window is {tokens:,}. Lower rollout.max_context to that."
                     )
-                check_degrees(files.config, self._recipe.trainer.parallel)
             except InputError as error:
                 raise InputError(f"{key}: {str(error).removeprefix('model.path: ')}") from error
 
@@ -161,13 +157,13 @@ class Launcher:
     async def _start_vllm(self) -> VllmEngine:
         config, colocated = self._recipe.engine, self._placement.colocated
         servers: list[Server] = [AttachedServer(url) for url in config.urls]
-        refuse_sleeping_experts(self._device, colocated, expert_count(self._files.config))
-        model, rope = str(self._files.folder), yarn_for_vllm(self._files.config)
+        refuse_sleeping_experts(self._device, colocated, self._files.family.experts)
+        model, flags = str(self._files.folder), self._files.family.vllm_flags()
         # Another node has a cache of its own.
         download = self._recipe.model if self._recipe.cluster.address is not None else None
         for number, devices in enumerate(self._placement.servers):
             launch = plan_launch(
-                config, model, self._max_context, self._device, self.bf16, colocated, rope
+                config, model, self._max_context, self._device, self.bf16, colocated, flags
             )
             log = self._setup.directory.resolve() / "engine" / f"server-{number}.log"
             if self._reservation is None:
@@ -196,7 +192,7 @@ class Launcher:
             try:
                 folder.mkdir(parents=True, exist_ok=True)
                 await self._weights(trainers).write(folder)
-                await self._compute.run(load_weights, model.weights(), folder)
+                await self._compute.run(model.load, folder)
             finally:
                 shutil.rmtree(folder, ignore_errors=True)
 

@@ -30,7 +30,7 @@ def rank_batches(rows: Sequence[R], model: Decoder, config: TrainerConfig) -> Ra
     longest = max((len(row.ids) for row in rows), default=0)
     mesh, free = model.mesh, free_bytes(model.device)
     kind = cast(DeviceKind, model.device.type)
-    footprint = Footprint(model.config, Parameters.of(model.module), config, kind)
+    footprint = Footprint(model.family, Parameters.of(model.family, model.module), config, kind)
     tokens = footprint.micro_batch_tokens(longest, None if free is None else mesh.least(free))
     trees = plan_trees(rows, tokens, config.share_prefixes)
     if mesh.data_ranks > 1:

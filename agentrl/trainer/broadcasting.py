@@ -36,16 +36,12 @@ def serve_store(host: str) -> TCPStore:
 
 def manifest_of(model: Decoder, bucket_bytes: int) -> Manifest:
     dtype = model.build.compute_dtype
-    empty = (
-        (name, torch.empty(shape, dtype=dtype, device="meta"))
-        for name, shape in model.manifest().items()
-    )
     return Manifest(
-        config={field: getattr(model.config, field) for field in _SAME_IN_THE_ENGINE},
+        config={field: getattr(model.config, field, None) for field in _SAME_IN_THE_ENGINE},
         dtype=str(dtype).removeprefix("torch."),
         buckets=[
             {name: list(tensor.shape) for name, tensor in bucket.items()}
-            for bucket in in_buckets(empty, bucket_bytes)
+            for bucket in in_buckets(model.manifest(dtype).items(), bucket_bytes)
         ],
     )
 

@@ -12,7 +12,7 @@ from agentrl.engines.protocol import TOP_LOGPROBS, Sampling
 from agentrl.engines.sampling import estimate_drawn
 from agentrl.model.attention import Ints
 from agentrl.model.decoder import Decoder
-from agentrl.model.layers import Project
+from agentrl.model.mixing import Project
 from agentrl.trainer.packing import MicroBatch
 from agentrl.trainer.truncation import KeptTokens
 

@@ -8,7 +8,7 @@ import torch
 from agentrl.config.cluster import DeviceKind
 from agentrl.config.training import TrainerConfig
 from agentrl.model.devices import kernels_for
-from agentrl.model.files import expert_count, head_size
+from agentrl.model.families import Family
 from agentrl.model.sdpa import SdpaAttention
 from agentrl.trainer.head import logits_per_chunk
 from agentrl.trainer.packing import max_keys
@@ -31,14 +31,15 @@ class Parameters(NamedTuple):
     experts: int
 
     @classmethod
-    def of(cls, module: Any) -> Self:
-        def count(part: Any, named: str = "") -> int:
-            return sum(weight.numel() for name, weight in part.named_parameters() if named in name)
+    def of(cls, family: Family, module: Any) -> Self:
+        def count(part: Any) -> int:
+            return 0 if part is None else sum(weight.numel() for weight in part.parameters())
 
-        largest = max(module.layers.values(), key=count)
-        experts = count(largest, "inner_experts")
+        parts = family.parts(module)
+        sizes = zip(map(count, parts.layers), map(count, parts.experts), strict=True)
+        largest, experts = max(sizes)
         trained = sum(weight.numel() for weight in module.parameters() if weight.requires_grad)
-        return cls(count(module), trained, count(largest) - experts, experts)
+        return cls(count(module), trained, largest - experts, experts)
 
 
 def free_bytes(device: torch.device) -> float | None:
@@ -55,8 +56,7 @@ def free_bytes(device: torch.device) -> float | None:
 class Footprint:
     """Of an update on one rank, beyond the weights and AdamW's state."""
 
-    model: Any
-    """transformers' config."""
+    family: Family
     parameters: Parameters
     trainer: TrainerConfig
     device: DeviceKind
@@ -72,7 +72,7 @@ class Footprint:
 
     def peak(self, tokens: int, longest_row: int) -> dict[str, float]:
         """The parts at the worst moment of a backward pass, or of the optimizer's step."""
-        trainer, model, degrees = self.trainer, self.model, self.trainer.parallel
+        trainer, model, degrees = self.trainer, self.family.config, self.trainer.parallel
         size, shards = self._size, degrees.ranks // degrees.replicas
         own_tokens = tokens / self._token_ranks
         saved, working = self._layer(tokens, longest_row)
@@ -87,7 +87,7 @@ class Footprint:
         layer = self.parameters.layer / degrees.tensor + self.parameters.experts / degrees.expert
         trains = trainer.lora is None
         summing = trains * 4 * (1 + is_sharded / shards)
-        if model.tie_word_embeddings:  # whole until the end of the pass
+        if self.family.is_tied:  # whole until the end of the pass
             before = (1 + trains) * size * head + summing * layer
         else:
             before = is_sharded * summing * max(head, layer)
@@ -115,13 +115,10 @@ class Footprint:
 
     def _layer(self, tokens: int, longest_row: int) -> tuple[float, float]:
         """What a layer saves for its backward pass, and what more that takes while it runs."""
-        model, head = self.model, head_size(self.model)
-        width, inner = model.hidden_size, model.intermediate_size
-        queries, keys = model.num_attention_heads * head, model.num_key_value_heads * head
-        routed = 0
-        if expert_count(model):
-            inner = model.moe_intermediate_size * model.num_experts_per_tok
-            routed = width * model.num_experts_per_tok
+        family, heads = self.family, self.family.heads
+        width, inner = family.config.hidden_size, family.inner_size
+        queries, keys = heads.queries * heads.size, heads.keys * heads.size
+        routed = width * family.config.num_experts_per_tok if family.experts else 0
         kernels = kernels_for(self.device, self._size == 2, self.trainer.kernels)
         gathered = 2 * keys * (max_keys(tokens) if self.trainer.share_prefixes else tokens)
         if kernels.attention is SdpaAttention and self.device != "cpu":

@@ -24,7 +24,7 @@ from agentrl.model.building import Build
 from agentrl.model.decoder import Decoder
 from agentrl.model.devices import BACKENDS, claim_device, kernels_for
 from agentrl.model.files import open_model, open_weights
-from agentrl.model.kernel_check import require_right_kernels
+from agentrl.model.kernel_check import needs_of, require_right_kernels
 from agentrl.model.lora import write_adapter
 from agentrl.model.parallel import Mesh
 from agentrl.model.parking import Parking
@@ -97,9 +97,11 @@ class Rank:
             kernels=kernels_for(setup.device, bf16, config.kernels),
             mesh=Mesh(config.parallel, setup.device) if setup.is_sharded else Mesh(),
         )
-        if device.type != "cpu":
-            require_right_kernels(build.kernels, device, build.compute_dtype, config.share_prefixes)
         others = {model.path: open_weights(model) for model in setup.scoring_models}
+        if device.type != "cpu":
+            needs = needs_of(each.family for each in [files, *others.values()])
+            dtype, shares = build.compute_dtype, config.share_prefixes
+            require_right_kernels(build.kernels, device, dtype, shares, needs)
         if loss is not None and loss.kl and config.lora is None:
             others[REFERENCE] = files
         frozen = {n: FrozenModel(of, build, config.offload.reference) for n, of in others.items()}

@@ -3,6 +3,7 @@
 import torch
 
 from agentrl.config.loading import load_recipe
+from agentrl.model.families import family_of
 from agentrl.preflight.memory_estimate import TrainerEstimate
 from agentrl.trainer.memory import RESERVE
 from agentrl.trainer.rank import Rank, RankSetup
@@ -19,7 +20,7 @@ def measure(bench: Bench) -> Figures:
     if bench.kind != "cpu":
         capacity = module.get_device_properties(bench.device).total_memory
         module.reset_peak_memory_stats(bench.device)
-    estimate = TrainerEstimate.of(recipe, config, bench.kind, context, False, capacity)
+    estimate = TrainerEstimate.of(recipe, family_of(config), bench.kind, context, False, capacity)
     yield "micro_batch_tokens", estimate.micro_batch_tokens
     yield "estimate_gib", round((estimated := sum(estimate.parts.values())) / 2**30, 2)
 

@@ -41,9 +41,8 @@ def test_peft_reads_the_adapter_and_agrees_with_the_merged_model(
     for adapter in (tmp_path / "run/adapter", again):
         adapted = PeftModel.from_pretrained(load_oracle(base), adapter)
         assert_relatively_close(adapted(IDS).logits, merged)
-    assert len(adapted.peft_config["default"].target_modules) == {"qwen2": 7, "qwen3": 3}.get(
-        kind, 4
-    )
+    in_each_layer = {"qwen2": 7, "qwen3": 3}.get(kind, 4)
+    assert len(adapted.peft_config["default"].target_modules) == 2 * in_each_layer
 
 
 def test_a_lora_run_resumes_from_small_checkpoints_on_the_same_base(recipe, tiny_model, tmp_path):

@@ -48,4 +48,4 @@ def test_a_model_comes_from_modelscope(tiny_model, tmp_path, monkeypatch):
             open_model(ModelConfig(path="someone/else", hub="modelscope"))
         hub.shutdown()
     assert folder.is_relative_to(tmp_path) and not (folder / "other.bin").exists()
-    assert load_decoder(folder).manifest() == load_decoder(tiny_model).manifest()
+    assert load_decoder(folder).weights().keys() == load_decoder(tiny_model).weights().keys()

@@ -6,6 +6,7 @@ from tracing import peak_bytes
 
 from agentrl.config.loading import load_recipe, shipped_recipes
 from agentrl.engines.protocol import Sampling
+from agentrl.model.families import family_of
 from agentrl.preflight.memory_estimate import TrainerEstimate
 from agentrl.run.runtime import max_context
 from agentrl.trainer.rank import RankSetup
@@ -20,17 +21,17 @@ def estimate_over_trace(name, kind, layers, **changes):
     """With the micro-batch that the whole model gets on a device of 64 GiB."""
     changes["trainer.mini_batch_tasks"] = None
     recipe = load_recipe(name, changes)
-    whole = config_of(recipe.model.path)
-    context = max_context(recipe, whole)
+    whole = family_of(config_of(recipe.model.path))
+    context = max_context(recipe, whole.config)
     tokens = TrainerEstimate.of(recipe, whole, kind, context, False, CAPACITY).micro_batch_tokens
 
     recipe = load_recipe(name, changes | {"trainer.micro_batch_tokens": tokens})
-    config = config_of(recipe.model.path, num_hidden_layers=layers)
-    estimate = TrainerEstimate.of(recipe, config, kind, context, False, CAPACITY)
+    family = family_of(config_of(recipe.model.path, num_hidden_layers=layers))
+    estimate = TrainerEstimate.of(recipe, family, kind, context, False, CAPACITY)
     groups = full_micro_batches(2 * recipe.trainer.parallel.fsdp, tokens, context, 1000)
     sampling = Sampling.of(recipe.rollout)
     setup = RankSetup(recipe.model, recipe.trainer, recipe.loss, context, sampling=sampling)
-    return sum(estimate.parts.values()) / peak_bytes(setup, config, kind, groups)
+    return sum(estimate.parts.values()) / peak_bytes(setup, family, kind, groups)
 
 
 @pytest.mark.parametrize("kind", ["npu", "cuda"])

@@ -2,7 +2,6 @@
 
 import weakref
 from contextlib import ExitStack
-from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -16,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from agentrl.model import ascend, decoder
 from agentrl.model.devices import kernels_for
+from agentrl.model.files import ModelFiles
 from agentrl.model.parallel import Mesh, local
 from agentrl.trainer import head, rank
 
@@ -60,7 +60,7 @@ class Allocations(TorchDispatchMode):
         self._on_host.discard(key)
 
 
-def peak_bytes(setup, config, kind, groups):
+def peak_bytes(setup, family, kind, groups):
     """Of an update on `groups`, with the kernels of that `kind` of device."""
     allocations, degrees = Allocations(), setup.trainer.parallel
     with ExitStack() as stack:
@@ -69,13 +69,13 @@ def peak_bytes(setup, config, kind, groups):
             dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=degrees.ranks)
             stack.callback(dist.destroy_process_group)
             mesh = Mesh(degrees)  # it reads its own tensors, so they must be real
-        for target, name, value in _stand_ins(allocations, config, kind, mesh):
+        for target, name, value in _stand_ins(allocations, family, kind, mesh):
             stack.enter_context(patch.object(target, name, value))
         stack.callback(ascend._compressed_mask.cache_clear)  # or it would keep a fake one
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         stack.enter_context(allocations)
         own = rank.Rank(setup)
-        own.model.module.tok_embeddings.sparse = False  # which only a CPU has
+        family.parts(own.model.module).embedding.sparse = False  # which only a CPU has
         if setup.trainer.offload.optimizer:
             for name, tensor in own.trainer.optimizer.state().items():
                 if name.startswith("exp_avg"):
@@ -86,7 +86,7 @@ def peak_bytes(setup, config, kind, groups):
     return allocations.peak
 
 
-def _stand_ins(allocations, config, kind, mesh):
+def _stand_ins(allocations, family, kind, mesh):
     resize, chunk = torch.UntypedStorage.resize_, head.logits_per_chunk(kind)
     propagator = type(DTensor._op_dispatcher.sharding_propagator)
     propagate = propagator._propagate_tensor_meta_non_cached
@@ -115,7 +115,7 @@ def _stand_ins(allocations, config, kind, mesh):
     return [
         (rank, "Mesh", lambda *_: mesh),
         (mesh, "from_data_ranks", lambda own: [own] * mesh.data_ranks),
-        (rank, "open_model", lambda _: SimpleNamespace(config=config, folder=None)),
+        (rank, "open_model", lambda _: ModelFiles(None, family, None, frozenset())),
         (rank, "kernels_for", lambda _, *choices: kernels_for(kind, *choices)),
         (rank.Parking, "park", parked),
         (torch.nn.Module, "to_empty", torch.nn.Module.to_empty if mesh.dims else _to_fake),
@@ -123,6 +123,7 @@ def _stand_ins(allocations, config, kind, mesh):
         (decoder, "local_region", lambda weight: tuple(map(slice, local(weight).shape))),
         (DeviceMesh, "__getitem__", _really(DeviceMesh.__getitem__)),
         (DeviceMesh, "_concatenate", _really(DeviceMesh._concatenate)),
+        (decoder, "stored_shapes", lambda _: {}),
         (decoder, "load_weights", lambda *_, **__: None),
         (head, "_LOGITS_PER_CHUNK", chunk),
         (head, "_LOGITS_IN_CPU_CACHE", chunk),

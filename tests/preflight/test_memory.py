@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from agentrl.config.loading import load_recipe
+from agentrl.model.families import family_of
 from agentrl.preflight.api import dry_run
 from agentrl.preflight.memory_estimate import TrainerEstimate
 from agentrl.trainer.memory import RESERVE, free_bytes
@@ -18,7 +19,9 @@ GIB = 2**30
 
 def estimate(capacity, name="math/dapo-qwen3-32b", kind="npu", context=4096, **trainer):
     recipe = load_recipe(name, {"trainer": trainer})
-    return TrainerEstimate.of(recipe, config_of(recipe.model.path), kind, context, False, capacity)
+    return TrainerEstimate.of(
+        recipe, family_of(config_of(recipe.model.path)), kind, context, False, capacity
+    )
 
 
 def test_it_is_the_largest_that_fits_beside_the_reserve():

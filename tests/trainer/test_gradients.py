@@ -21,7 +21,7 @@ from support import (
 from agentrl.config.loss import LossConfig
 from agentrl.config.training import TrainerConfig
 from agentrl.engines.protocol import Sampling
-from agentrl.model.weights import hugging_face_name
+from agentrl.model.families.native import hugging_face_name
 from agentrl.trainer import head
 from agentrl.trainer.trainer import Trainer
 

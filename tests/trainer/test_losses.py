@@ -25,7 +25,7 @@ from agentrl.config.loss import LossConfig
 from agentrl.config.training import TrainerConfig
 from agentrl.engines.protocol import PLAIN
 from agentrl.episode import VersionSpan
-from agentrl.model.weights import hugging_face_name, stored_as
+from agentrl.model.families.native import hugging_face_name
 from agentrl.trainer.critic import Critic
 from agentrl.trainer.trainer import Trainer
 
@@ -249,7 +249,7 @@ def test_a_loss_over_turns_and_episodes_whatever_the_micro_batch(tiny_model, mic
     assert (report.counters.scored_tokens > 0) == (micro_batch_tokens < 4096)
     wanted = {name: weight.grad for name, weight in oracle.named_parameters()}
     for name, weight in ours.weights().items():
-        for stored_name, gradient in stored_as(name, weight.grad):
+        for stored_name, gradient in ours.names.stored_as(name, weight.grad):
             assert_relatively_close(gradient, wanted[stored_name], name)
 
 

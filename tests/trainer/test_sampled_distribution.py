@@ -19,7 +19,7 @@ from agentrl.config.training import TrainerConfig
 from agentrl.engines.protocol import Sampling
 from agentrl.engines.sampling import estimate_drawn
 from agentrl.episode import VersionSpan
-from agentrl.model.weights import hugging_face_name
+from agentrl.model.families.native import hugging_face_name
 from agentrl.trainer import head
 from agentrl.trainer.trainer import Trainer
 

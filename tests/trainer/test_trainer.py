@@ -14,7 +14,7 @@ from agentrl.config.loss import LossConfig
 from agentrl.config.training import TrainerConfig
 from agentrl.engines.protocol import Sampling
 from agentrl.model import layers
-from agentrl.model.weights import hugging_face_name
+from agentrl.model.families.native import hugging_face_name
 from agentrl.trainer.optimizer import schedule
 from agentrl.trainer.packing import max_keys, plan_trees
 from agentrl.trainer.rows import mini_batch
@@ -66,7 +66,7 @@ def test_counters_agree_with_what_the_layers_and_the_head_are_given(tiny_model, 
     decoder, embedded, projected = load_decoder(tiny_model), [], []
     decoder.module.tok_embeddings.register_forward_hook(lambda _, __, out: embedded.extend(out[0]))
     monkeypatch.setattr(
-        layers, "project", lambda w, hidden: projected.extend(hidden) or hidden @ w.T
+        layers, "_project", lambda w, hidden: projected.extend(hidden) or hidden @ w.T
     )
     failed = episode_of((PROMPT, [99], 1.0))
     failed.ending = Ending.ENV_ERROR

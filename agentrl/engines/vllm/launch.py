@@ -86,7 +86,7 @@ def plan_launch(
     device: DeviceKind,
     bf16: bool,
     colocated: bool,
-    rope: Mapping[str, Any] | None = None,
+    of_family: Mapping[str, Any] | None = None,
 ) -> Launch:
     users = {name.lstrip("-").replace("-", "_"): value for name, value in config.flags.items()}
     for name in users.keys() & _OURS.keys():
@@ -110,12 +110,10 @@ def plan_launch(
     else:
         flags["gpu_memory_utilization"] = config.memory_share or (0.5 if colocated else 0.9)
         flags["enable_sleep_mode"] = colocated or None
-    flags |= users
-    if rope is not None:
+    flags |= {**(of_family or {}), **users}
+    if overrides := (of_family or {}).get("hf_overrides"):
         own = users.get("hf_overrides") or {}
-        flags["hf_overrides"] = {"rope_parameters": rope} | (
-            json.loads(own) if isinstance(own, str) else own
-        )
+        flags["hf_overrides"] = overrides | (json.loads(own) if isinstance(own, str) else own)
     # vLLM logs its flags, and the log is in the run folder.
     token = (
         {"HF_TOKEN": str(flags.pop("hf_token"))} if isinstance(flags.get("hf_token"), str) else {}

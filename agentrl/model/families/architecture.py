@@ -6,7 +6,7 @@ from torch import Tensor
 
 from agentrl.model import layers, titan
 from agentrl.model.devices import Kernels
-from agentrl.model.files import expert_count, head_size
+from agentrl.model.families.family import Family
 
 
 def _leave_for_loading(parameter: Tensor) -> None:
@@ -17,10 +17,9 @@ _LOADED = dict.fromkeys(("weight", "bias", "w1_EFD", "w2_EDF", "w3_EFD"), _leave
 
 
 class Architecture:
-    """`source` is transformers' config."""
-
-    def __init__(self, source: Any, max_context: int, kernels: Kernels) -> None:
-        self._source, self._max_context, self._kernels = source, max_context, kernels
+    def __init__(self, family: Family, max_context: int, kernels: Kernels) -> None:
+        self._source, self._max_context, self._kernels = family.config, max_context, kernels
+        self._experts, self._head_size = family.experts, family.heads.size
 
     def model(self, value_head: bool = False) -> Any:
         source, width = self._source, self._source.hidden_size
@@ -43,7 +42,7 @@ class Architecture:
     def _layer(self, number: int) -> Any:
         source = self._source
         is_sparse = (
-            expert_count(source) > 0
+            self._experts > 0
             and number not in source.mlp_only_layers
             and (number + 1) % source.decoder_sparse_step == 0
         )
@@ -56,7 +55,7 @@ class Architecture:
         )
 
     def _attention(self, layer: int) -> Any:
-        source, width, head = self._source, self._source.hidden_size, head_size(self._source)
+        source, width, head = self._source, self._source.hidden_size, self._head_size
         heads, kv_heads = source.num_attention_heads, source.num_key_value_heads
         is_qwen2 = source.model_type == "qwen2"
         qkv_bias = is_qwen2 or source.attention_bias
@@ -91,7 +90,7 @@ class Architecture:
         return layers.FusedFeedForward.Config(**parts, kernel=self._kernels.swiglu)
 
     def _mixture(self) -> Any:
-        source, width, experts = self._source, self._source.hidden_size, expert_count(self._source)
+        source, width, experts = self._source, self._source.hidden_size, self._experts
         choice = {"num_experts": experts, "top_k": source.num_experts_per_tok}
         return titan.MoE.Config(
             num_experts=experts,

@@ -1,0 +1,133 @@
+"""What a model family supplies: building, weight names, sharding, and its cache for sampling."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+from agentrl.config.training import ParallelConfig
+from agentrl.errors import InputError
+
+if TYPE_CHECKING:
+    from agentrl.model.building import Build
+    from agentrl.model.weights import WeightNames
+
+
+class Heads(NamedTuple):
+    queries: int
+    keys: int
+    size: int
+
+
+class StateShape(NamedTuple):
+    """What a recurrent layer carries from one token to the next."""
+
+    history: tuple[int, ...]
+    """Its convolution's last inputs."""
+    state: tuple[int, ...]
+
+
+class CacheShape(NamedTuple):
+    attention_layers: list[int]
+    """Each keeps a key and a value for every token."""
+    window: int | None = None
+    """The most keys that a query sees, in the layers that have a limit."""
+    recurrent_layers: Mapping[int, StateShape] = {}
+
+
+class Parts(NamedTuple):
+    """The modules that are checkpointed and sharded, each as a unit."""
+
+    embedding: Any
+    body: Any
+    """Its `layers` holds the layers."""
+    experts: list[Any]
+    """Each layer's stack of routed experts, or None."""
+    ending: list[Any]
+    """The head, after what is gathered with it."""
+
+    @property
+    def layers(self) -> list[Any]:
+        return list(self.body.layers.children())
+
+
+class Family(ABC):
+    """One model's config, and what follows from it. Making one refuses what it cannot build."""
+
+    def __init__(self, source: Any) -> None:
+        self.source = source
+        """transformers' config, with any vision tower's."""
+        self.config = source.get_text_config()
+        if getattr(source, "quantization_config", None) is not None:
+            self.refuse("config.json has a quantization_config. Use the unquantized weights.")
+
+    def refuse(self, reason: str) -> NoReturn:
+        raise InputError(f"model.path: this {self.source.model_type} cannot be trained: {reason}")
+
+    @property
+    def heads(self) -> Heads:
+        queries, usual = self.config.num_attention_heads, self.config.hidden_size
+        size = self._first("qk_head_dim", "head_dim") or usual // queries
+        return Heads(queries, self._first("num_key_value_heads") or queries, size)
+
+    @property
+    def experts(self) -> int:
+        """The routed ones in a layer."""
+        return self._first("num_experts", "num_local_experts", "n_routed_experts")
+
+    @property
+    def inner_size(self) -> int:
+        """The width of the feed-forward layers that a token passes through, in one layer."""
+        if not self.experts:
+            return self._first("intermediate_size") or 4 * int(self.config.hidden_size)
+        each = self._first("moe_intermediate_size", "intermediate_size")
+        chosen = self._first("num_experts_per_tok") + self._first("n_shared_experts")
+        return each * chosen + self._first("shared_expert_intermediate_size")
+
+    @property
+    def is_tied(self) -> bool:
+        return bool(getattr(self.config, "tie_word_embeddings", False))
+
+    @property
+    def cache(self) -> CacheShape:
+        return CacheShape(list(range(self.config.num_hidden_layers)))
+
+    def check_degrees(self, degrees: ParallelConfig) -> None:
+        for name in ("tensor", "expert"):
+            if getattr(degrees, name) > 1:
+                raise InputError(
+                    f"trainer.parallel.{name}: {self.source.model_type} has no {name} "
+                    "parallelism. Use trainer.parallel.fsdp and trainer.parallel.context."
+                )
+
+    @abstractmethod
+    def skeleton(self, build: Build) -> Any:
+        """The module on the meta device, with its adapters. It takes ids and positions of shape
+        (1, tokens), a `Mixing` and a `Read`, and its `lm_head` has `project`."""
+
+    @abstractmethod
+    def parts(self, module: Any) -> Parts: ...
+
+    def parallelize(self, module: Any, build: Build) -> None:  # noqa: B027 (most have none)
+        """Tensor and expert parallelism, before FSDP."""
+
+    @abstractmethod
+    def initialize(self, module: Any, build: Build) -> None:
+        """Once it has memory: tie its weights, and compute the buffers that no file holds."""
+
+    @abstractmethod
+    def weight_names(self, stored: Collection[str]) -> WeightNames:
+        """`stored` are the names in the model's files."""
+
+    @abstractmethod
+    def write_config(self, source: Path, folder: Path, dtype: str) -> None:
+        """An export's config.json. `source` is the model's own folder."""
+
+    def vllm_flags(self) -> dict[str, Any]:
+        return {}
+
+    def _first(self, *names: str) -> int:
+        """The first of these that the config sets, or 0."""
+        return int(next(filter(None, (getattr(self.config, name, 0) for name in names)), 0))

@@ -1,0 +1,179 @@
+"""What is put into a transformers module so that it trains on prefix trees."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+from transformers import AttentionInterface
+
+from agentrl.config.training import LoraConfig
+from agentrl.errors import InputError
+from agentrl.model.cpu import linear
+from agentrl.model.lora import NO_TARGETS
+from agentrl.model.mixing import Mixing, Read
+
+_QKV = ("q_proj", "k_proj", "v_proj")
+# The targets that a projection under another name does the work of.
+_STANDS_FOR = {
+    "qkv_proj": _QKV,
+    "in_proj_qkv": _QKV,
+    "in_proj_z": ("o_proj",),
+    "out_proj": ("o_proj",),
+    "q_a_proj": ("q_proj",),
+    "q_b_proj": ("q_proj",),
+    "kv_a_proj_with_mqa": ("k_proj",),
+    "kv_b_proj": ("k_proj",),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+}
+
+
+class Network(nn.Module):
+    """Its head is read within the forward pass, the only time that FSDP has the weights whole."""
+
+    def __init__(self, plain: Any, is_tied: bool, value_head: bool) -> None:
+        super().__init__()
+        self.model, self._is_tied = plain.model, is_tied and not value_head
+        self.lm_head = _Head(plain.lm_head, plain.config, value_head)
+        self.model.config._attn_implementation = "agentrl"
+        self._tie()
+        self.eval()  # dropout would make the trained policy differ from the sampled one
+        for part in self.model.modules():
+            if type(part) is nn.Linear:
+                part.__class__ = _Linear
+            elif has_experts(part):
+                part.forward = partial(_run_experts, part)
+
+    def forward(self, tokens: Tensor, positions: Tensor, mixing: Mixing, read: Read) -> Any:
+        output = self.model(tokens, position_ids=positions, use_cache=False, mixing=mixing)
+        return self.lm_head(output.last_hidden_state, read)
+
+    def initialize(self, device: torch.device) -> None:
+        self._tie()
+        for part in self.model.modules():
+            if part._non_persistent_buffers_set:
+                # transformers computes them as it initializes a module. Its weights are left out.
+                weights = part._parameters
+                part._parameters = {
+                    n: torch.empty(w.shape, device="meta") for n, w in weights.items()
+                }
+                self.model._init_weights(part)
+                part._parameters = weights
+            part._buffers = {n: b if b is None else b.to(device) for n, b in part._buffers.items()}
+            if getattr(part, "rope_type", None) in ("dynamic", "longrope"):
+                part.rope_type = "default"  # or a batch's longest row would move the others
+
+    def _tie(self) -> None:
+        if self._is_tied:
+            self.lm_head.weight = self.model.get_input_embeddings().weight
+
+
+class _Head(nn.Module):
+    def __init__(self, plain: nn.Linear, config: Any, gives_values: bool) -> None:
+        super().__init__()
+        self.weight = (
+            nn.Parameter(torch.empty(1, plain.in_features)) if gives_values else plain.weight
+        )
+        self.bias = None if gives_values else plain.bias
+        fields = {} if gives_values else config.to_dict()
+        self._scale = (fields.get("logit_scale") or 1) / (fields.get("logits_scaling") or 1)
+        self._cap = fields.get("final_logit_softcapping")
+
+    def forward(self, hidden_BTD: Tensor, read: Read) -> Tensor:
+        return read(hidden_BTD[0], partial(self._project, self.weight, self.bias))
+
+    def project(self, hidden_TD: Tensor) -> Tensor:
+        return self._project(self.weight, self.bias, hidden_TD)
+
+    def _project(self, weight: Tensor, bias: Tensor | None, hidden_TD: Tensor) -> Tensor:
+        logits_TV = linear(hidden_TD, weight, bias).float().contiguous()
+        if self._scale != 1:
+            logits_TV = logits_TV * self._scale
+        return (logits_TV / self._cap).tanh() * self._cap if self._cap else logits_TV
+
+
+class _Linear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)
+
+
+class _AdaptedLinear(_Linear):
+    """Under the names that TorchTitan's adapters have."""
+
+    lora_a: nn.Linear
+    lora_b: nn.Linear
+    _lora_scaling: float
+
+    def forward(self, input: Tensor) -> Tensor:
+        output: Tensor = self._lora_scaling * self.lora_b(self.lora_a(input))
+        return super().forward(input) + output
+
+
+def adapt(network: Network, lora: LoraConfig) -> None:
+    network.requires_grad_(False)
+    for name, part in list(network.model.named_modules()):
+        own = name.rpartition(".")[2]
+        is_target = not set(lora.targets).isdisjoint(_STANDS_FOR.get(own, [own]))
+        if isinstance(part, _Linear) and is_target and "expert" not in name:
+            part.__class__ = _AdaptedLinear
+            part.lora_a = _Linear(part.in_features, lora.rank, bias=False)
+            part.lora_b = _Linear(lora.rank, part.out_features, bias=False)
+            vars(part)["_lora_scaling"] = lora.scale
+    if not any(weight.requires_grad for weight in network.parameters()):
+        raise InputError(NO_TARGETS)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _attend(
+    module: Any,
+    q_BNTH: Tensor,
+    k_BNTH: Tensor,
+    v_BNTH: Tensor,
+    mask: object,
+    *,
+    mixing: Mixing,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    **options: object,
+) -> tuple[Tensor, None]:
+    for option, name in {"s_aux": "attention sinks", "softcap": "capped attention scores"}.items():
+        if options.get(option) is not None:
+            raise NotImplementedError(f"it has {name}")
+    dtype, size, value_size = v_BNTH.dtype, q_BNTH.shape[-1], v_BNTH.shape[-1]
+    q_TNH, k_TNH, v_TNH = (each[0].transpose(0, 1).to(dtype) for each in (q_BNTH, k_BNTH, v_BNTH))
+    if value_size != size:  # latent attention's values are narrower, and no fused kernel takes that
+        v_TNH = pad(v_TNH, (0, size - value_size))
+    scale = size**-0.5 if scaling is None else scaling
+    output_TNH = mixing.attend(module.layer_idx, q_TNH, k_TNH, v_TNH, scale, sliding_window)
+    return (output_TNH if value_size == size else output_TNH[..., :value_size])[None], None
+
+
+AttentionInterface.register("agentrl", _attend)
+
+
+def has_experts(part: Any) -> bool:
+    """As a stack of gated feed-forward layers without biases."""
+    names = {name for name, _ in part.named_parameters(recurse=False)}
+    is_usual = hasattr(part, "_apply_gate") and not getattr(part, "is_transposed", False)
+    return is_usual and names == {"gate_up_proj", "down_proj"}
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _run_experts(experts: Any, x_TD: Tensor, chosen_TK: Tensor, weights_TK: Tensor) -> Tensor:
+    """transformers' own loop makes a gradient of the whole stack for each expert."""
+    chosen, order = chosen_TK.flatten().sort(stable=True)
+    counts = chosen.new_zeros(len(experts.down_proj)).index_add_(0, chosen, torch.ones_like(chosen))
+    tokens = order // chosen_TK.shape[1]
+    inner_RF = experts._apply_gate(
+        _by_expert(x_TD.index_select(0, tokens), experts.gate_up_proj, counts)
+    )
+    output_RD = _by_expert(inner_RF, experts.down_proj, counts).index_select(0, order.argsort())
+    return (output_RD.view(*chosen_TK.shape, -1) * weights_TK[..., None]).sum(1).type_as(x_TD)
+
+
+def _by_expert(x_RD: Tensor, stack_EFD: Tensor, counts_E: Tensor) -> Tensor:
+    if x_RD.is_cuda and x_RD.dtype == stack_EFD.dtype == torch.bfloat16:
+        return torch._grouped_mm(x_RD, stack_EFD.mT, offs=counts_E.cumsum(0, dtype=torch.int32))
+    pairs = zip(x_RD.split(counts_E.tolist()), stack_EFD.unbind(), strict=True)
+    return torch.cat([linear(x, weight) for x, weight in pairs if len(x)])
