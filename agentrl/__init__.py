@@ -18,6 +18,8 @@ from agentrl.episode import Action, Ending, Episode, Message, Observation, ToolC
 from agentrl.errors import InputError, RunError
 from agentrl.experiments.turn_table import read_turns
 from agentrl.rollout.agent import Agent
+from agentrl.rollout.call_format import CallFormat
+from agentrl.rollout.call_values import parse_json
 from agentrl.rollout.prompts import Prompt
 from agentrl.rollout.reply_format import Reply, strip_reasoning
 from agentrl.run.api import evaluate, sft, train
@@ -28,6 +30,7 @@ from agentrl.textfiles import read_text
 __all__ = [
     "Action",
     "Agent",
+    "CallFormat",
     "Ending",
     "Endpoint",
     "EndpointError",
@@ -50,6 +53,7 @@ __all__ = [
     "advantages",
     "check_env",
     "evaluate",
+    "parse_json",
     "read_episodes",
     "read_table",
     "read_text",

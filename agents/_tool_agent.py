@@ -1,9 +1,7 @@
 """What the two tool-using agents have in common."""
 
-import json
-import math
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from dataclasses import replace
 
 from pydantic import PositiveInt, validate_call
 
@@ -12,7 +10,6 @@ from agentrl import Message, ToolCall
 from ._prompted import PromptedAgent
 
 _DROPPED = "[dropped to save space]"
-_MAX_CHARACTERS, _MAX_NESTING = 2**20, 64
 
 
 class ToolAgent(PromptedAgent):
@@ -42,46 +39,10 @@ class ToolAgent(PromptedAgent):
         blanked = (Message(old.role, _DROPPED, old.tool_call_id) for old in history[first:stop])
         return [*history[:first], *blanked, *history[stop:]]
 
-    def _call(self, name: object, arguments: object, error: str | None = None) -> ToolCall:
-        """A call that is malformed carries the reason, for the model to see."""
+    def _numbered(self, call: ToolCall) -> ToolCall:
+        """An id that the model wrote stays, since its result must repeat it."""
         self._calls += 1
-        if error is None and not isinstance(name, str):
-            error = 'A tool call needs a "name".'
-        if error is None and not isinstance(arguments, dict):
-            error = "A tool call's arguments must be a JSON object."
-        return ToolCall(
-            f"call{self._calls:05d}",
-            name if isinstance(name, str) else "",
-            arguments if isinstance(arguments, dict) else {},
-            error,
-        )
+        return replace(call, id=call.id or self._id(self._calls))
 
-
-def parse_json(text: str) -> tuple[Any, str | None]:
-    """The value, or else what is wrong with the text. It never raises."""
-    if len(text) > _MAX_CHARACTERS:
-        return None, f"That JSON has more than {_MAX_CHARACTERS:,} characters."
-    try:
-        value = json.loads(text, parse_constant=_refuse, parse_float=_finite)
-    except (ValueError, RecursionError) as error:
-        return None, f"That is not valid JSON: {error}"
-    level = [value]
-    for _ in range(_MAX_NESTING):
-        lists = (
-            item.values() if isinstance(item, dict) else item for item in level if _nests(item)
-        )
-        if not (level := [child for children in lists for child in children]):
-            return value, None
-    return None, f"That JSON is nested more than {_MAX_NESTING} deep."
-
-
-def _nests(value: object) -> bool:
-    return isinstance(value, dict | list)
-
-
-def _finite(text: str) -> float:
-    return number if math.isfinite(number := float(text)) else _refuse(text[:20])
-
-
-def _refuse(text: str) -> NoReturn:
-    raise ValueError(f"{text} is not a finite number")
+    def _id(self, number: int) -> str:
+        return f"call{number:05d}"

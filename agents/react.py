@@ -7,10 +7,10 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from agentrl import Action, Message, Observation, Prompt, Reply
+from agentrl import Action, Message, Observation, Prompt, Reply, ToolCall, parse_json
 
 from ._prompted import with_system_text
-from ._tool_agent import ToolAgent, parse_json
+from ._tool_agent import ToolAgent
 
 _INSTRUCTIONS = Prompt(str(Path(__file__).with_name("react.jinja")))
 _OBSERVATION, _INPUT, _FINAL = "Observation:", "Action Input:", "Final Answer:"
@@ -49,7 +49,9 @@ class ReactAgent(ToolAgent):
         for block in blocks:
             name, has_input, arguments = _NEXT_PART.split(block, maxsplit=1)[0].partition(_INPUT)
             value, error = parse_json(arguments) if has_input else ({}, f"{_INPUT} is missing.")
-            calls.append(self._call(name.strip(), value, error))
+            if not isinstance(value, dict):
+                value, error = {}, error or "A tool call's arguments must be a JSON object."
+            calls.append(self._numbered(ToolCall("", name.strip(), value, error)))
         return Action((text if calls else text.rpartition(_FINAL)[2]).strip(), calls)
 
     def spell(self, action: Action) -> str:

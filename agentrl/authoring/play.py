@@ -13,6 +13,7 @@ from agentrl.authoring.text_conversation import TextConversation
 from agentrl.episode import Ending, Episode, EpisodeError, Message
 from agentrl.errors import InputError, RunError
 from agentrl.metrics.terminal import Display
+from agentrl.rollout.family_calls import format_written_in
 from agentrl.rollout.loop import AgentLoop
 
 _STOPPED = "stopped"
@@ -53,6 +54,7 @@ def _typed_reply(chat: TextConversation) -> str:
     _show(chat.episode, chat.messages[0 if is_rewritten else len(chat.answered) :])
     if (text := _read_reply()) is None:
         raise EpisodeError(Ending.AGENT_ERROR, _STOPPED)
+    chat.agent.adopt(format_written_in(text))  # no model is loaded, so any will do
     return text
 
 

@@ -36,5 +36,5 @@ class TextConversation:
 
 
 def written_move(agent: Agent, text: str) -> Move:
-    reply = THINK_TAGS.parse(text)
+    reply = THINK_TAGS.parse(text, agent.call_format)
     return Move(Context([], 0), Completion([], [], "stop", []), reply, action_for(agent, reply, 0))

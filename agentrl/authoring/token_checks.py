@@ -35,7 +35,7 @@ class _Script:
 
     async def reply(self, turn: TurnRequest) -> Completion:
         action = self.actions[min(len(self.lengths), len(self.actions) - 1)]
-        ids = self.chat.written_reply(turn.agent.spell(action))
+        ids = self.chat.written_reply(turn.agent.spell(action), turn.context)
         self.lengths.append(len(ids))
         cut = len(ids) > turn.max_tokens
         return Completion(ids[: turn.max_tokens], [], "length" if cut else "stop", [])

@@ -12,7 +12,7 @@ from agentrl.digests import digest_of
 from agentrl.episode import Episode, Message, Turn
 from agentrl.errors import InputError
 from agentrl.rollout.conversations import sent_call
-from agentrl.rollout.reply_format import THINK_TAGS, Reply
+from agentrl.rollout.reply_format import Reply, reply_format_of
 from agentrl.store import atomic
 from agentrl.store.episode_files import read_step, read_table
 from agentrl.store.saved_run import SavedRun
@@ -96,7 +96,8 @@ def _reply(turn: Turn) -> dict[str, Any]:
     message = _sent(
         Message("assistant", str(turn.action) if calls else turn.answer, tool_calls=calls)
     )
-    reasoning = THINK_TAGS.reasoning(Reply(turn.reply, turn.answer))
+    tags = reply_format_of(turn.reply.removesuffix(turn.answer))
+    reasoning = tags.reasoning(Reply(turn.reply, turn.answer))
     message |= {} if turn.trained else {"weight": 0}
     return message | ({"reasoning_content": reasoning} if reasoning else {})
 

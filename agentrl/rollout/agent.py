@@ -11,11 +11,13 @@ from agentrl.env.worker_main import raised, users_place
 from agentrl.episode import Action, Ending, EpisodeError, Message, Observation
 from agentrl.errors import InputError
 from agentrl.plugins import check_option_names, load_plugin
+from agentrl.rollout.call_format import CallFormat
+from agentrl.rollout.family_calls import HERMES
 from agentrl.rollout.reply_format import Reply
 from agentrl.watchdog.alarm import Overdue
 from agentrl.watchdog.calls import call_within
 
-_METHODS = ("start", "observe", "rewrite", "act", "spell")
+_METHODS = ("adopt", "start", "observe", "rewrite", "act", "spell")
 
 
 class Agent:
@@ -27,8 +29,12 @@ class Agent:
     """JSON Schemas for the chat template to present. Set them by the end of `start`."""
     stop: Sequence[str] = ()
     """Strings that end a reply, besides those in `rollout.stop`."""
-    call_tag: str | None = None
-    """What marks a tool call for `act`. A chat template that asks for another form is refused."""
+    call_format: CallFormat = HERMES
+    """The model's way to write tool calls, for `act` and `spell`. Hermes's without a template."""
+
+    def adopt(self, call_format: CallFormat | None) -> None:
+        """Called before the first reply. None if the chat template's format is not a known one."""
+        self.call_format = call_format or self.call_format
 
     def start(
         self, observation: Observation, info: Mapping[str, Any], task: Mapping[str, Any] | None

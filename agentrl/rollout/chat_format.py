@@ -6,30 +6,27 @@ never decoded and encoded again.
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from agentrl.episode import Action, Message, ToolCall
+from agentrl.episode import Action, Message
 from agentrl.errors import InputError, describe
+from agentrl.rollout.call_format import CallFormat
+from agentrl.rollout.call_values import Tools as Tools
 from agentrl.rollout.encoder import REPLY_SLOT, ChatEncoder, ContextFullError
+from agentrl.rollout.family_calls import HERMES
 from agentrl.rollout.reply_format import THINK_TAGS, Reply, reply_format_of
+from agentrl.rollout.template_calls import A_CALL, SOME_TOOLS, Fields, TemplateCalls
 
 REPLY = Message("assistant", "")
 """In a chat that is given to `ChatFormat`, this very object stands for a sampled reply."""
 
-Tools = Sequence[Mapping[str, Any]]
-
 _QUESTION = Message("user", "question")
-_A_TOOL = {
-    "name": "tool",
-    "description": "A tool.",
-    "parameters": {"type": "object", "properties": {}},
-}
-_A_VALUE = "a sample value"
-_A_CALL = ToolCall("call00000", "tool", {"key": _A_VALUE})
-_SOME_TOOLS: Tools = [{"type": "function", "function": _A_TOOL}]
+_RESULT = Message("tool", "a sample result", A_CALL.id)
+_SYSTEM = Message("system", "a sample rule")
 
 
 class ChatFormat:
@@ -54,17 +51,28 @@ class ChatFormat:
         self._only_appends: dict[tuple[bool, bool, tuple[str, ...]], bool] = {}
 
         self._prompt = self._render([_QUESTION])
-        before, _ = self._pieces([_QUESTION, REPLY, _QUESTION])
-        # What the generation prompt has and the history lacks, such as R1's "<think>\n".
-        self._opener = self._prompt[len(before) :] if self._prompt.startswith(before) else ""
-        # And the reverse: Llama 2's space before a reply, which the model samples itself.
+        before, after = self._pieces([_QUESTION, REPLY, _QUESTION])
+        # What the history has and the generation prompt lacks: Llama 2's space before a reply.
         self._lead = before[len(self._prompt) :] if before.rstrip() == self._prompt else ""
+        self._openers: dict[bool, str | None] = {}
         # A base model's end-of-text token is often not the one that ends its template's turns.
         self._closing = self._pieces([_QUESTION, REPLY], prompt=False)[1]
-        closing_token = self._encoder.continuation(self._closing.lstrip())[:1]
-        self.stop_ids = eos_ids | self._encoder.special_ids.intersection(closing_token)
+        self._endings = self._special_start(self._closing)
+        if not self._closing.strip():  # GLM ends a reply by naming who speaks next
+            self._endings = self._special_start(after)
+            with suppress(InputError):
+                self._endings += self._special_start(self._pieces([_QUESTION, REPLY, _RESULT])[1])
+        self.stop_ids = eos_ids.union(self._endings)
         if not self.stop_ids:
             raise InputError("The model names no token that ends a reply. Set its eos_token.")
+
+    @property
+    def call_format(self) -> CallFormat | None:
+        """None if the template asks for calls in a form that is not known."""
+        return self._calls.format
+
+    def parse(self, text: str, has_tools: bool) -> Reply:
+        return self.replies.parse(text, self.call_format if has_tools else None)
 
     def decode(self, ids: Sequence[int]) -> str:
         """Ids beyond the tokenizer's, which a padded output layer can sample, spell nothing."""
@@ -72,6 +80,9 @@ class ChatFormat:
 
     def encode_text(self, text: str) -> list[int]:
         return self._encoder.continuation(self._encoder.escape(text))
+
+    def encode_answer(self, text: str) -> list[int]:
+        return self._encoder.continuation(self._encoder.escape(text, self._format.markup))
 
     def fills_the_context(self, text: str) -> bool:
         try:
@@ -83,12 +94,17 @@ class ChatFormat:
         self, chat: Sequence[Message], keep_reasoning: bool, tools: Tools
     ) -> list[list[int]]:
         """The ids before the first reply, between replies, and from the last to the next."""
-        if tools and not self._presents_tools:
+        if tools and not self._calls.presents_tools and not self._format.instructions(()):
             raise InputError("The model's chat template ignores tools. Set agent.id to react.")
-        joint = self._opener + self._marker if keep_reasoning else self._marker
-        pieces: list[list[int]] = [[]]
+        self._refuse_hidden_results(chat)
         *earlier, last = self._pieces(chat, tools)
-        text = joint.join([*(piece.removesuffix(self._lead) for piece in earlier), last])
+        if keep_reasoning:
+            follow = (chat[n - 1].role for n, message in enumerate(chat) if message is REPLY)
+            earlier = list(map(self._as_prompted, earlier, follow))
+        else:
+            earlier = [piece.removesuffix(self._lead) for piece in earlier]
+        text = self._marker.join([*earlier, last])
+        pieces: list[list[int]] = [[]]
         for token in self._encoder.encode(text):
             if token == REPLY_SLOT:
                 pieces.append([])
@@ -104,9 +120,10 @@ class ChatFormat:
         None if the template would also change what came before, or depends on it.
         """
         opening = [_QUESTION] if system is None else [system, _QUESTION]
-        tools, roles = _SOME_TOOLS if has_tools else (), tuple(message.role for message in new)
+        tools, roles = SOME_TOOLS if has_tools else (), tuple(message.role for message in new)
         shape = (system is None, has_tools, roles)
         if shape not in self._only_appends:
+            self._refuse_hidden_results(new)
             self._only_appends[shape] = self._probe_appending(opening, roles, tools)
         if not self._only_appends[shape]:
             return None
@@ -118,7 +135,15 @@ class ChatFormat:
             place = suffix.index(reply[-1])
             if not self.decode(suffix[:place]).strip():
                 return suffix[place + 1 :]
+        if suffix[:1] == self._endings[:1] and self.decode(reply[-1:]) == self._format.other_ending:
+            return suffix[1:]
         return suffix
+
+    def joined(self, reply: list[int], suffix: list[int]) -> tuple[list[int], list[int]]:
+        """The reply and what follows it. One that names the wrong next speaker loses that token."""
+        rest = self.closed(reply, suffix)
+        names_speaker = not self._closing.strip() and reply[-1:] and reply[-1] in self._endings
+        return (reply[:-1] if names_speaker and len(rest) == len(suffix) else reply), rest
 
     def ask(self, reply: list[int], text: str) -> list[int]:
         """The ids from the end of `reply`, through a user's message, to the next reply."""
@@ -135,78 +160,147 @@ class ChatFormat:
         tag = self.replies.open
         return f"{tag}\n" if self.decode(context[-16:]).rstrip().endswith(tag) else ""
 
-    def written_reply(self, text: str) -> list[int]:
+    def written_reply(self, text: str, context: Sequence[int] | None = None) -> list[int]:
         """The ids that the model would have to sample to say `text`, with a stop token."""
         if self.replies is not THINK_TAGS:
-            written = THINK_TAGS.parse(text)
-            text = self.replies.render(written.answer, THINK_TAGS.reasoning(written))
-        content = self._encoder.escape(text, only_special=True)
-        whole = self._render([_QUESTION, {"role": "assistant", "content": content}], prompt=False)
-        if whole.startswith(self._prompt):
-            spelled = whole[len(self._prompt) :]
+            written = THINK_TAGS.parse(text, self.call_format)
+            if written.answer != text:
+                text = self.replies.render(written.answer, THINK_TAGS.reasoning(written))
+        has_calls = bool(self._format.opening.search(self.parse(text, True).answer))
+        markup = (self.replies.open, self.replies.close, *self._format.markup * has_calls)
+        reply = self.parse(self._encoder.escape(text, markup), has_calls)
+        opens = self._prompt.rstrip().endswith(self.replies.open)
+        if opens and context is not None and not self.opened_reasoning(context):
+            spelled = reply.text + self._closing  # R1 opens none after a tool's result
+        elif (shown := self._as_in_history(reply, has_calls)) is not None:
+            spelled = shown
         else:  # the generation prompt opens the reasoning, or rules it out
-            reply = self.replies.parse(content)
-            spelled = reply.answer + self._closing
-            if self._prompt.rstrip().endswith(self.replies.open):
-                spelled = f"{self.replies.reasoning(reply)}\n{self.replies.close}\n\n{spelled}"
+            spelled, gap = reply.answer + self._closing, "\n" * self._prompt.endswith("\n")
+            if opens:
+                thought = self.replies.reasoning(reply)
+                spelled = f"{thought}{gap}{self.replies.close}{gap * 2}{spelled}"
         ids = self._encoder.continuation(spelled)
         for place, token in enumerate(ids):
             if token in self.stop_ids:
                 return ids[: place + 1]
-        return [*self._encoder.continuation(spelled.rstrip()), min(self.stop_ids)]
+        ending = self._endings[-1 if has_calls else 0] if self._endings else min(self.stop_ids)
+        return [*self._encoder.continuation(spelled.rstrip()), ending]
 
-    def asks_for_other_calls(self, tag: str, act: Callable[[Reply], Action]) -> bool:
-        """By a call as the template writes it, or, if it writes none, by its text."""
-        if not self._presents_tools:
-            return False
-        if chat := self._chat_with_a_call:
-            written = chat[max(0, chat.rfind(tag, 0, chat.index(_A_VALUE))) :]
-            parsed = act(Reply(written, written)).tool_calls
-            return all(each.arguments != _A_CALL.arguments for each in parsed)
-        return tag not in str(self._tokenizer.chat_template)
-
-    @cached_property
-    def _chat_with_a_call(self) -> str | None:
-        """None if the template writes no calls."""
-        reply = {"role": "assistant", "content": "", "tool_calls": [self._template_call(_A_CALL)]}
-        with suppress(InputError):
-            if _A_VALUE in (chat := self._render([_QUESTION, reply], _SOME_TOOLS, prompt=False)):
-                return chat
+    def _as_in_history(self, reply: Reply, has_calls: bool) -> str | None:
+        """None if the template's history does not continue its generation prompt."""
+        messages: list[Fields] = [{"content": reply.text}]
+        if reply.answer and reply.text.endswith(reply.answer):
+            # A template would trim calls, and split them at any reasoning tag that they quote.
+            answer = self._marker if has_calls else reply.answer
+            messages = [{"content": reply.text.removesuffix(reply.answer) + answer}]
+            if thought := self.replies.reasoning(reply):
+                messages.insert(0, {"content": answer, "reasoning_content": thought})
+        for fields in messages:
+            whole = self._render([_QUESTION, {"role": "assistant"} | fields], prompt=False)
+            said = whole.removeprefix(self._prompt)
+            before_answer = said.rpartition(fields["content"].strip() or said or " ")[0]
+            if said != whole and fields.get("reasoning_content", "") in before_answer:
+                return said.replace(self._marker, reply.answer)
         return None
 
+    def _as_prompted(self, piece: str, role: str) -> str:
+        """What precedes a reply in the history, with the opener that it was sampled after."""
+        if (after_result := role == "tool") not in self._openers:
+            chat = [_QUESTION, REPLY, _RESULT] if after_result else [_QUESTION]
+            prompt, history = self._pieces(chat)[-1], self._pieces([*chat, REPLY, _QUESTION])[-2]
+            stem = self.replies.without_opener(history)
+            self._openers[after_result] = prompt[len(stem) :] if prompt.startswith(stem) else None
+        opener = self._openers[after_result]
+        return piece if opener is None else self.replies.without_opener(piece) + opener
+
+    def _special_start(self, text: str) -> list[int]:
+        first = self._encoder.continuation(text.lstrip())[:1]
+        return first if self._encoder.special_ids.issuperset(first) else []
+
     @cached_property
-    def _presents_tools(self) -> bool:
-        return self._render([_QUESTION], _SOME_TOOLS) != self._prompt
+    def _calls(self) -> TemplateCalls:
+        template, tokens = str(self._tokenizer.chat_template), self._tokenizer.get_added_vocab()
+        return TemplateCalls(self._apply, template, tokens)
+
+    @property
+    def _format(self) -> CallFormat:
+        return self.call_format or HERMES
+
+    @cached_property
+    def _stand_in(self) -> tuple[Fields, str] | None:
+        """A reply with a call, and its text, for templates that want one before any results."""
+        call = replace(A_CALL, arguments={"key": self._marker})
+        if self._format.results_need_calls:
+            with suppress(InputError):  # DeepSeek's first templates write no call, or only one
+                message = self._calls.message("", [call])
+                text = self._format.spell(Action("", [call]))
+                if self._render([_QUESTION, message, _RESULT, message, _RESULT]).count(text) == 2:
+                    return message, text
+        return None
+
+    def _refuse_hidden_results(self, chat: Sequence[Message]) -> None:
+        if any(message.role == "tool" for message in chat) and self._hides_results:
+            raise InputError("The chat template leaves out tool results. Set agent.id to react.")
+
+    @cached_property
+    def _hides_results(self) -> bool:
+        with suppress(InputError):
+            return _RESULT.content not in self._pieces([_QUESTION, REPLY, _RESULT])[-1]
+        return False
+
+    @cached_property
+    def _shows_system(self) -> bool:
+        with suppress(InputError):
+            chat = list(map(self._for_template, [_SYSTEM, _QUESTION]))
+            return _SYSTEM.content in self._apply(chat, prompt=True)
+        return False
 
     def _probe_appending(
         self, opening: list[Message], roles: tuple[str, ...], tools: Tools
     ) -> bool:
         chat, expected = list(opening), self._pieces(opening, tools)
-        opener = re.compile(rf"(\s|{self.replies.tags})*\Z")
+        stem = self.replies.without_opener
         for turn in range(3):
             new = [Message(role, f"text {turn}.{i}", "call00000") for i, role in enumerate(roles)]
             chat += [REPLY, *new]
             expected.append(self._pieces([*opening, REPLY, *new], tools)[-1])
             pairs = zip(self._pieces(chat, tools), expected, strict=True)
-            if any(opener.sub("", a) != opener.sub("", b) for a, b in pairs):
+            if any(stem(a) != stem(b) for a, b in pairs):
                 return False
         return True
 
     def _pieces(self, chat: Sequence[Message], tools: Tools = (), prompt: bool = True) -> list[str]:
-        pieces = self._render(chat, tools, prompt).split(self._marker)
+        answered = {n - 1 for n, m in enumerate(chat) if m.role == "tool" and chat[n - 1] is REPLY}
+        if answered and self._stand_in:
+            message, text = self._stand_in
+            shown = [message if n in answered else each for n, each in enumerate(chat)]
+            whole = self._render(shown, tools, prompt).replace(text, self._marker)
+        else:
+            whole = self._render(chat, tools, prompt)
+        pieces = whole.split(self._marker)
         if len(pieces) != 1 + sum(message is REPLY for message in chat):
             raise InputError("The chat template does not show each assistant message once.")
         return pieces
 
     def _render(
-        self, chat: Sequence[Message | dict[str, Any]], tools: Tools = (), prompt: bool = True
+        self, chat: Sequence[Message | Fields], tools: Tools = (), prompt: bool = True
     ) -> str:
         messages = [m if isinstance(m, dict) else self._for_template(m) for m in chat]
+        tools = self._escaped(tools)
+        if tools and not self._calls.presents_tools and (text := self._format.instructions(tools)):
+            own = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
+            messages.insert(0, {"role": "system", "content": "\n\n".join([*own, text])})
+        if [m["role"] for m in messages[:2]] == ["system", "user"] and not self._shows_system:
+            text = f"{messages[0]['content']}\n\n{messages[1]['content']}"
+            messages[:2] = [{"role": "user", "content": text}]
+        return self._apply(messages, tools, prompt)
+
+    def _apply(self, messages: list[Fields], tools: Tools = (), prompt: bool = False) -> str:
         try:
             return str(
                 self._tokenizer.apply_chat_template(
                     messages,
-                    tools=self._escaped(tools) or None,
+                    tools=tools or None,
                     tokenize=False,
                     add_generation_prompt=prompt,
                     **self._options,
@@ -223,17 +317,13 @@ class ChatFormat:
             return [self._escaped(item) for item in value]
         return self._encoder.escape(value) if isinstance(value, str) else value
 
-    def _for_template(self, message: Message) -> dict[str, Any]:
-        content = self._marker if message is REPLY else self._encoder.escape(message.content)
-        fields: dict[str, Any] = {"role": message.role, "content": content}
-        if message.role == "tool" and message.tool_call_id is not None:
-            fields["tool_call_id"] = self._encoder.escape(message.tool_call_id)
+    def _for_template(self, message: Message) -> Fields:
+        if message is REPLY:
+            return {"role": message.role, "content": self._marker}
+        fields = {"role": message.role, "content": message.content}
         if message.tool_calls:
-            if self._chat_with_a_call is None:
-                raise InputError("The chat template ignores tool calls. Set agent.id to react.")
-            fields["tool_calls"] = list(map(self._template_call, message.tool_calls))
-        return fields
-
-    def _template_call(self, call: ToolCall) -> Any:
-        function = {"name": call.name, "arguments": call.arguments}
-        return self._escaped({"id": call.id, "type": "function", "function": function})
+            fields = self._calls.message(message.content, message.tool_calls)
+        call_id = self._format.shown_id(message.tool_call_id) if message.role == "tool" else None
+        if call_id is not None:
+            fields["tool_call_id"] = call_id
+        return {name: self._escaped(value) for name, value in fields.items()}

@@ -55,6 +55,7 @@ class TokenConversation(Transcript):
         self.setup = setup
         self._group = episode.split, episode.group
         self._agent, self._env = agent, env
+        agent.adopt(setup.chat.call_format)
         super().__init__(setup.chat, agent.keep_reasoning, tools=agent.tools)
         self._stop_strings = (*setup.limits.stop, *agent.stop)  # a replayed reply has them too
 

@@ -9,6 +9,7 @@ import json
 import math
 import re
 import secrets
+from collections.abc import Collection
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
@@ -50,12 +51,12 @@ class ChatEncoder:
         self._real_id = {self._copy.token_to_id(t.content): i for i, t in aliases.items()}
         self._max_tokens = max_tokens
 
-    def escape(self, text: str, only_special: bool = False) -> str:
-        """Keep `text` text. With `only_special`, markup such as `<think>` still becomes a token."""
+    def escape(self, text: str, markup: Collection[str] | None = None) -> str:
+        """Keep `text` text. Given `markup`, those tokens stay, and all that are not special."""
 
         def hide(match: re.Match[str]) -> str:
             token = self._control[match[0]]
-            stays = only_special and token not in self.special_ids
+            stays = markup is not None and (token not in self.special_ids or match[0] in markup)
             return match[0] if stays else f"{self._nonce}e{token}z"
 
         return self._spelled.sub(hide, text)

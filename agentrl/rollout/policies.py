@@ -58,7 +58,7 @@ class TeacherPolicy:
     async def reply(self, turn: TurnRequest) -> Completion:
         assert turn.env is not None
         action = await turn.env.demonstrate(self.skill, turn.seed)
-        ids = self.chat.written_reply(turn.agent.spell(action))
+        ids = self.chat.written_reply(turn.agent.spell(action), turn.context)
         if len(ids) > turn.max_tokens:  # a cut reply would teach the model to stop halfway
             raise EpisodeError(
                 Ending.AGENT_ERROR,

@@ -1,8 +1,9 @@
-"""How a model marks the reasoning in a reply. An agent's `act` and `spell` do so for calls."""
+"""How a model marks the reasoning in a reply. A `CallFormat` is the same for calls."""
 
 import re
 from dataclasses import dataclass
-from functools import cached_property
+
+from agentrl.rollout.call_format import CallFormat
 
 _JSON_STRING = r'[:,\[]\s*"(?:[^"\\\n]|\\.)*"(?=\s*[,\]}])'
 
@@ -19,12 +20,17 @@ class Reply:
 class ReplyFormat:
     open: str = "<think>"
     close: str = "</think>"
+    gap: str = "\n"
 
-    def parse(self, text: str) -> Reply:
+    def parse(self, text: str, calls: CallFormat | None = None) -> Reply:
+        """In a JSON string, or in a call in the format `calls`, a tag is text."""
         if self.open not in text and self.close not in text:
             return Reply(text, text)
+        # Hermes's calls are left to the strings, so that an unclosed one hides no closing tag.
+        call = "(?!)" if calls is None or calls.recovers() else calls.opening.pattern
+        marks = re.compile(f"{self.tags}|(?P<call>{call})|{_JSON_STRING}")
         answer, place = list[str](), 0
-        while found := self._tag_or_string.search(text, place):
+        while found := marks.search(text, place):
             before, place = text[place : found.start()], found.end()
             if found[0] == self.close:
                 answer.clear()
@@ -33,12 +39,19 @@ class ReplyFormat:
                 end = text.find(self.close, place)
                 place = end + len(self.close) if end >= 0 else len(text)
             else:
-                answer += [before, found[0]]
+                if calls is not None and found["call"] is not None:
+                    place = calls.read(text, place)[1]
+                answer += [before, text[found.start() : place]]
         return Reply(text, "".join([*answer, text[place:]]).lstrip())
 
     def render(self, answer: str, reasoning: object) -> str:
         """One text, from a message that holds its reasoning in a field of its own."""
-        return f"{self.open}\n{reasoning}\n{self.close}\n\n{answer}" if reasoning else answer
+        gap = self.gap
+        return (
+            f"{self.open}{gap}{reasoning}{gap}{self.close}{gap * 2}{answer}"
+            if reasoning
+            else answer
+        )
 
     def reasoning(self, reply: Reply) -> str:
         return re.sub(self.tags, "", reply.text.removesuffix(reply.answer)).strip()
@@ -48,18 +61,21 @@ class ReplyFormat:
         """A pattern for either."""
         return f"{re.escape(self.open)}|{re.escape(self.close)}"
 
-    @cached_property
-    def _tag_or_string(self) -> re.Pattern[str]:
-        return re.compile(f"{self.tags}|{_JSON_STRING}")
+    def without_opener(self, text: str) -> str:
+        """Less the tags and spaces at its end, which templates put before a reply in many ways."""
+        while (rest := text.rstrip().removesuffix(self.close).removesuffix(self.open)) != text:
+            text = rest
+        return text
 
 
 THINK_TAGS = ReplyFormat()
 """Also the form of a reply that was written for no model in particular."""
-_FORMATS = (THINK_TAGS, ReplyFormat("[THINK]", "[/THINK]"))
+_FORMATS = (THINK_TAGS, ReplyFormat("[THINK]", "[/THINK]", gap=""))
 
 
-def reply_format_of(chat_template: str) -> ReplyFormat:
-    return next((each for each in _FORMATS if each.close in chat_template), THINK_TAGS)
+def reply_format_of(text: str) -> ReplyFormat:
+    """`text` is a chat template, or a reply's reasoning."""
+    return next((each for each in _FORMATS if each.close in text), THINK_TAGS)
 
 
 def strip_reasoning(text: str) -> str:

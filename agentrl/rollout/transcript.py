@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 from agentrl.episode import Message
@@ -59,9 +60,11 @@ class Transcript:
             new = self.messages[self._unseen :]
             suffix = self._chat.after_reply(new, system, has_tools=bool(self._tools))
             if suffix is not None:
-                before, reply = self._last_context, self._last_reply
-                ids = before + (reply + self._chat.closed(reply, suffix))
-                return Context(ids, len(before) + len(reply))
+                before, (reply, rest) = (
+                    self._last_context,
+                    self._chat.joined(self._last_reply, suffix),
+                )
+                return Context(before + (reply + rest), len(before) + len(reply))
         ids = self._render_all()
         return Context(ids, shared_length(ids, self._last_context + self._last_reply))
 
@@ -71,12 +74,13 @@ class Transcript:
         text = self._chat.decode(body)
         said = through_stop_string(text, self._stop_strings)
         opener = self._chat.opened_reasoning(context.ids)
-        reply = self._chat.replies.parse(opener + said)
+        reply = self._chat.parse(opener + said, bool(self._tools))
 
         message, shown = Message("assistant", said), sampled
         if not self._keep_reasoning:
             message = Message("assistant", reply.answer)
-            shown = self._ids_of_ending(body, self._chat.replies.parse(opener + text).answer) + stop
+            answer = self._chat.parse(opener + text, bool(self._tools)).answer
+            shown = self._ids_of_ending(body, answer) + stop
         self.messages.append(message)
         self._replies[id(message)] = _SampledReply(message, shown)
         self._last_context, self._last_reply = context.ids, sampled
@@ -92,7 +96,7 @@ class Transcript:
         )
         ids = list(first)
         for reply, suffix in zip(replies, suffixes, strict=True):
-            ids += reply + self._chat.closed(reply, suffix)
+            ids += chain(*self._chat.joined(reply, suffix))
         return ids
 
     def _known_pieces(self, chat: list[Message]) -> list[list[int]] | None:
@@ -125,4 +129,5 @@ class Transcript:
         start = bisect_left(
             range(len(ids)), True, key=lambda i: len(decode(ids[i:])) <= len(answer)
         )
-        return ids[start:] if decode(ids[start:]) == answer else self._chat.encode_text(answer)
+        encode = self._chat.encode_answer if self._tools else self._chat.encode_text
+        return ids[start:] if decode(ids[start:]) == answer else encode(answer)

@@ -1,5 +1,6 @@
 """Chats from a file, as episodes: the agent shows and spells them just as it would in play."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -83,10 +84,16 @@ class WrittenChats:
 def written_turns(chat: Chat, format: ChatFormat, make_agent: AgentFactory) -> list[Turn]:
     """A turn for each assistant message, by the AgentLoop's steps."""
     agent, turns, seen = make_agent(), list[Turn](), list[Message]()
+    reader = make_agent()  # another, since an agent numbers the calls that it reads
+    for each in (agent, reader):
+        each.adopt(format.call_format)
     call_ids: dict[str | None, str] = {}  # the agent's, by the file's
     for message, weight in zip(chat.messages, chat.weights, strict=True):
         if message.role != "assistant":
             own_id = call_ids.get(message.tool_call_id, message.tool_call_id)
+            if message.role == "tool" and turns and message.tool_call_id not in call_ids:
+                by_place = turns[-1].action.tool_calls[len(seen) :]
+                own_id = by_place[0].id if by_place else own_id
             seen.append(replace(message, tool_call_id=own_id))
             continue
         if not turns:
@@ -100,8 +107,9 @@ def written_turns(chat: Chat, format: ChatFormat, make_agent: AgentFactory) -> l
         if (rewritten := agent.rewrite(tuple(transcript.messages))) is not None:
             transcript.rewrite(rewritten)
 
-        text = _spelled(message, agent, make_agent) if chat.uses_tools else message.content
-        context, ids = transcript.context(), format.written_reply(text)
+        text = _spelled(message, agent, reader) if chat.uses_tools else message.content
+        context = transcript.context()
+        ids = format.written_reply(text, context.ids)
         reply = transcript.add_reply(context, ids)
         action = action_for(agent, reply, len(ids))
         if message.tool_calls and _gist(action.tool_calls) != _gist(message.tool_calls):
@@ -133,10 +141,10 @@ def _without_the_agents_own(
     return opening
 
 
-def _spelled(message: Message, agent: Agent, make_agent: AgentFactory) -> str:
-    written = THINK_TAGS.parse(message.content)
+def _spelled(message: Message, agent: Agent, reader: Agent) -> str:
+    written = THINK_TAGS.parse(message.content, agent.call_format)
     if not message.tool_calls:
-        read = make_agent().act(written)  # another agent, since one numbers the calls that it reads
+        read = reader.act(written)
         if read.tool_calls or read.strip() != written.answer.strip():  # it is spelled already
             return message.content
     reasoning = message.content.removesuffix(written.answer)
@@ -144,4 +152,8 @@ def _spelled(message: Message, agent: Agent, make_agent: AgentFactory) -> str:
 
 
 def _gist(calls: Sequence[ToolCall]) -> list[object]:
-    return [(call.name, call.arguments) for call in calls]
+    """Some formats write 2 and "2" alike."""
+    return [
+        (c.name, {k: v if isinstance(v, str) else json.dumps(v) for k, v in c.arguments.items()})
+        for c in calls
+    ]

@@ -18,7 +18,7 @@ def test_a_new_package_is_listed_and_passes_the_checks(tmp_path, monkeypatch, ti
     monkeypatch.syspath_prepend(tmp_path / "new-game/src")
     assert "new-game: Guess a number, with hints.\n  highest: 8\n" in command("envs")
     report = command("check-env", "new-game/recipe.yaml", "--tokenizer", tiny_model)
-    assert [line.split()[0] for line in report.splitlines()[:-1]] == ["ok"] * 12
+    assert [line.split()[0] for line in report.splitlines()[:-1]] == ["ok"] * 13
 
 
 @pytest.mark.parametrize(

@@ -84,4 +84,4 @@ def test_reasoning_has_the_tags_of_the_template(tiny):
     tokenizer = deepcopy(tiny)
     tokenizer.chat_template += "{# [THINK] [/THINK] #}"
     turn = play(saying(chat_format(tokenizer), "<think>Hmm.</think>ok", Vowels)).turns[0]
-    assert (turn.reply, turn.action) == ("[THINK]\nHmm.\n[/THINK]\n\nok", "ok")
+    assert (turn.reply, turn.action) == ("[THINK]Hmm.[/THINK]ok", "ok")

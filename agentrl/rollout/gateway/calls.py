@@ -131,10 +131,14 @@ def _as_returned(move: Move, request: ChatRequest, number: int) -> Action:
     ):
         parsed = Action(move.reply.answer)
     calls = parsed.tool_calls if request.parallel_tool_calls else parsed.tool_calls[:1]
-    action = Action(
-        _before_stop_string(parsed, request.stop),
-        (replace(call, id=f"call_{number}_{place}") for place, call in enumerate(calls)),
+    # An id that the model wrote stays, since its result must repeat it.
+    named = (
+        call
+        if call.id and call.id in move.reply.answer
+        else replace(call, id=f"call_{number}_{place}")
+        for place, call in enumerate(calls)
     )
+    action = Action(_before_stop_string(parsed, request.stop), named)
     vars(action).update(vars(move.action), tool_calls=action.tool_calls)
     return action
 

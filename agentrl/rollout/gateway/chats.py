@@ -12,7 +12,7 @@ from agentrl.errors import InputError
 from agentrl.rollout.agent import Agent, AgentFactory
 from agentrl.rollout.conversations import OpenConversation, TokenConversation
 from agentrl.rollout.gateway.wire import ChatRequest, SentMessage
-from agentrl.rollout.transcript import shared_length
+from agentrl.rollout.transcript import Context, shared_length
 
 
 @dataclass
@@ -61,8 +61,9 @@ class Chats:
             chat = self._waiting.pop(keys[done])
         for place in (n for n in replies if n >= done):
             _observe(chat, sent[done:place])
-            ids = self._reply_ids(chat, sent[place], keys[place + 1])
-            chat.conversation.add_reply(chat.conversation.context(), ids)
+            context = chat.conversation.context()
+            ids = self._reply_ids(chat, context, sent[place], keys[place + 1])
+            chat.conversation.add_reply(context, ids)
             chat.unseen, done = [], place + 1
         _observe(chat, sent[done:])
         chat.key = keys[-1]
@@ -73,12 +74,12 @@ class Chats:
         self._sampled.setdefault(key, {})[reasoning] = ids
         self._waiting[key] = Chat(chat.agent, chat.conversation)
 
-    def _reply_ids(self, chat: Chat, reply: SentMessage, key: bytes) -> list[int]:
+    def _reply_ids(self, chat: Chat, context: Context, reply: SentMessage, key: bytes) -> list[int]:
         if sampled := self._sampled.get(key):
             return sampled.get(reply.reasoning_content.strip()) or [*sampled.values()][-1]
         if (text := chat.agent.spell(reply.action())) == reply.content:
             raise InputError("The history has tool calls. Set agent.id to tool_calling or react.")
-        return chat.conversation.setup.chat.written_reply(text)
+        return chat.conversation.setup.chat.written_reply(text, context.ids)
 
     def _begin(self, opening: Sequence[SentMessage], request: ChatRequest) -> Chat:
         agent, seen = self._make_agent(), [_message(each) for each in opening]

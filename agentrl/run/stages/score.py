@@ -7,6 +7,7 @@ from agentrl.config.scoring import POLICY, REFERENCE, ScoringModel
 from agentrl.engines.endpoint import Endpoint, EndpointError
 from agentrl.episode import Group, played
 from agentrl.errors import InputError
+from agentrl.rollout.agent import Agent
 from agentrl.run.mixed_env import MixedEnv
 from agentrl.run.runtime import Runtime
 from agentrl.run.setup import RunSetup
@@ -56,7 +57,12 @@ def _scorers(setup: RunSetup, member: MixedEnv) -> Iterator[Scorer]:
 
 def _models(runtime: Runtime, member: MixedEnv) -> RunModels:
     assert runtime.trainers is not None
-    agent = cache(member.make_agent)
+
+    @cache
+    def agent() -> Agent:
+        (made := member.make_agent()).adopt(runtime.chat.call_format)
+        return made
+
     own = [POLICY, *[REFERENCE] * bool(member.recipe.loss.kl)]
     others = {name: _source(model) for name, model in member.recipe.scoring_models().items()}
     return RunModels(
