@@ -1,7 +1,8 @@
 """Make the running Python's environment serve vLLM on an x86-64 CPU, for tests and debugging.
 
 The official wheel has no CPU kernels, and the stock build needs a recent gcc and a git clone. So
-this installs the wheel, and compiles the few kernels that a dense fp32 model needs from the sdist.
+this installs the wheel, and compiles the few kernels that attention needs from the sdist.
+Those of Qwen3.5's linear layers are replaced with plain torch.
 """
 
 import platform
@@ -29,6 +30,43 @@ FLAGS = (
     "-std=gnu++20 -O2 -fPIC -fopenmp -mavx2 -mf16c -w "
     "-DVLLM_CPU_EXTENSION -DVLLM_NUMA_DISABLED -DPy_LIMITED_API=3"
 )
+# vLLM's own take only bf16, and are built only for AVX-512.
+DELTA_RULE = """
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+
+
+def fused_gdn_gating_cpu(A_log, a, b, dt_bias):
+    return (-A_log.exp() * F.softplus(a.float() + dt_bias))[None], b.float().sigmoid()[None]
+
+
+def chunk_gated_delta_rule_cpu(query, key, value, g, beta, initial_state, cu_seqlens, **_):
+    def unit(x):
+        x = x[0].float().repeat_interleave(value.shape[2] // x.shape[2], dim=1)
+        return x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+
+    query, key = unit(query) * query.shape[-1] ** -0.5, unit(key)
+    out, states = torch.empty_like(value), initial_state.to(torch.float32, copy=True)
+    for state, span in zip(states, pairwise(cu_seqlens.tolist())):
+        for t in range(*span):
+            state *= g[0, t, :, None, None].exp()
+            error = value[0, t, :, None] - key[t, :, None] @ state
+            state += key[t, :, :, None] * error * beta[0, t, :, None, None]
+            out[0, t] = (query[t, :, None] @ state)[:, 0]
+    return out, states
+
+
+def fused_sigmoid_gating_delta_rule_update_cpu(
+    A_log, dt_bias, q, k, v, a, b, initial_state_source, initial_state_indices, cu_seqlens, **_
+):
+    gates = fused_gdn_gating_cpu(A_log, a, b, dt_bias)
+    before = initial_state_source[initial_state_indices]
+    out, after = chunk_gated_delta_rule_cpu(q, k, v, *gates, before, cu_seqlens)
+    initial_state_source[initial_state_indices] = after.to(before.dtype)
+    return out.transpose(0, 1)
+"""
 
 
 def run(*command: str | Path) -> None:
@@ -80,6 +118,30 @@ def compile_kernels(csrc: Path, torch: Path) -> Path:
     return library
 
 
+def serve_linear_attention(vllm: Path) -> None:
+    (vllm / "plain_delta_rule.py").write_text(DELTA_RULE)
+    layer = vllm / "model_executor/layers/mamba/ops/cpu/gdn_attention.py"
+    edit(layer, r"import vllm\._custom_ops", "import vllm.plain_delta_rule")
+    edit(layer, r"assert mixed_qkv\.dtype == torch\.bfloat16.*", "")
+    # This build has no AMX kernels, whatever the processor has.
+    no_amx = r"torch.cpu._is_amx_tile_supported = lambda: False\n\g<0>"
+    edit(vllm / "platforms/cpu.py", r"logger = init_logger", no_amx)
+    # Their prefix cache copies states with Triton, and prefills in chunks. After each but the last,
+    # vLLM takes back a seeded draw in a way that a CPU's generator lacks.
+    edit(
+        vllm / "v1/worker/mamba_utils.py",
+        r"batch_memcpy_kernel\[grid\].*",
+        "import ctypes; "
+        "list(map(ctypes.memmove, dst_ptrs.tolist(), src_ptrs.tolist(), sizes.tolist()))",
+    )
+    edit(
+        vllm / "v1/worker/gpu_model_runner.py",
+        r"(if gen is not None):(\s+)gen\.set_offset.*",
+        r"\1 and not self.requests[self.input_batch.req_ids[i]].output_token_ids:"
+        r"\2gen.manual_seed(gen.initial_seed())",
+    )
+
+
 def main() -> None:
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         sys.exit("This build of vLLM needs Linux on x86-64.")
@@ -96,6 +158,12 @@ def main() -> None:
         library = compile_kernels(csrc, site / "torch")
         for name in MODULE_NAMES:
             shutil.copy(library, site / "vllm" / f"{name}.abi3.so")
+    serve_linear_attention(site / "vllm")
+    # The experts' plain path builds a layer in mid-forward, which vLLM itself forbids.
+    experts = site / "vllm/model_executor/layers/fused_moe/cpu_fused_moe.py"
+    edit(experts, r"SiluAndMul\(compile_native=False\)", "SiluAndMul")
+    # PyPI's torchvision cannot load its operators beside a CPU's torch, and vLLM uses none of them.
+    (site / "torchvision/_meta_registrations.py").write_text("")
     # vLLM chooses its platform by its own version.
     edit(site / f"vllm-{VERSION}.dist-info/METADATA", r"\nVersion: .*", f"\nVersion: {VERSION}+cpu")
 
