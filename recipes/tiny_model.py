@@ -1,4 +1,4 @@
-"""Write the small random Qwen3 that a shipped task's `tiny` recipes start from."""
+"""Write the small random model that a shipped task's `tiny` recipes start from."""
 
 import argparse
 import asyncio
@@ -34,7 +34,7 @@ async def _teachers_text(env: Math | Search) -> list[str]:
     return texts
 
 
-def write_tiny_model(task: str, folder: Path, seed: int = 0) -> None:
+def write_tiny_model(task: str, folder: Path, seed: int = 0, family: str = "qwen3") -> None:
     """Wordle, math and search keep the chosen text that their published figures rest on."""
     if task not in _TASKS:
         raise InputError(
@@ -42,12 +42,12 @@ def write_tiny_model(task: str, folder: Path, seed: int = 0) -> None:
             "use `agentrl tiny-model`."
         )
     if task == "wordle":
-        write_model(_WORDLE_TEXT, folder, seed)
+        write_model(_WORDLE_TEXT, folder, seed, family=family)
     elif task in ("math", "search"):
         env = Math(use_calculator=True) if task == "math" else Search(levels=(1,), people=4)
-        write_model(asyncio.run(_teachers_text(env)), folder, seed)
+        write_model(asyncio.run(_teachers_text(env)), folder, seed, family=family)
     else:
-        write_model_for(f"{task}/tiny", {}, folder, seed)
+        write_model_for(f"{task}/tiny", {}, folder, seed, family)
 
 
 if __name__ == "__main__":
@@ -55,4 +55,5 @@ if __name__ == "__main__":
     parser.add_argument("task", choices=_TASKS, help="for others, see `agentrl tiny-model`")
     parser.add_argument("folder", type=Path, help="where to write the model")
     parser.add_argument("seed", type=int, nargs="?", default=0, help="of the weights (default: 0)")
+    parser.add_argument("--family", choices=("qwen3", "qwen3.5"), default="qwen3")
     write_tiny_model(**vars(parser.parse_args()))

@@ -177,13 +177,13 @@ def command(*arguments, typed=None):
     return result.output
 
 
-def install(folder, entry_points):
+def install(folder, entry_points, group="agentrl.envs"):
     """What pip leaves behind for entry points."""
     info = folder / "plugin-1.dist-info"
     info.mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: plugin\nVersion: 1\n")
     lines = (f"{name} = {target}\n" for name, target in entry_points.items())
-    (info / "entry_points.txt").write_text("[agentrl.envs]\n" + "".join(lines))
+    (info / "entry_points.txt").write_text(f"[{group}]\n" + "".join(lines))
 
 
 def read_metrics(run):

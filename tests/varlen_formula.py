@@ -1,7 +1,8 @@
 """Variable-length attention and its gradient by their formulas, where no accelerator computes them.
 
 `ends` has the cumulative ends of the queries and those of the keys. `corner` is where the causal
-mask is aligned: "top left", "bottom right", or None for no mask.
+mask is aligned: "top left", "bottom right", or None for no mask. A number is a band at the bottom
+right: that many keys before a query's own.
 """
 
 import torch
@@ -16,8 +17,10 @@ def _segments(q, k, ends, scale, corner):
         scores = torch.einsum("qngh,knh->ngqk", grouped, k[keys]) * scale
         rows, columns = scores.shape[2:]
         assert 0 < rows <= columns
+        if isinstance(corner, int):
+            scores += torch.full((rows, columns), -torch.inf).tril(columns - rows - corner - 1)
         if corner is not None:
-            ahead = {"top left": 0, "bottom right": columns - rows}[corner]
+            ahead = 0 if corner == "top left" else columns - rows
             scores += torch.full((rows, columns), -torch.inf).triu(ahead + 1)
         yield queries, keys, scores.softmax(-1)
         q_start, k_start = q_stop, k_stop

@@ -1,4 +1,4 @@
-"""A random Qwen3 that a CPU trains in minutes, with a tokenizer learnt from one task's text."""
+"""A random model that a CPU trains in minutes, with a tokenizer learnt from one task's text."""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoModelForCausalLM, Qwen2Tokenizer, Qwen3Config, set_seed
+from transformers import AutoConfig, AutoModelForCausalLM, Qwen2Tokenizer, set_seed
 
 from agentrl.authoring.env_setup import make_env_setups
 from agentrl.authoring.sample_chats import Chat, sample_chats
@@ -26,9 +26,22 @@ _TEMPLATE_WITH_TOOLS = (
     "<tool_call>\n{{ call.function | tojson }}\n</tool_call>"
     "{% endfor %}<|end|>{% endfor %}" + _PROMPT
 )
+_SHAPES: dict[str, dict[str, Any]] = {
+    "qwen3": {"model_type": "qwen3"},
+    "qwen3.5": {
+        "model_type": "qwen3_5_text",
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": 4,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 16,
+    },
+}
 
 
-def write_model_for(env: object, overrides: Mapping[str, Any], folder: Path, seed: int) -> str:
+def write_model_for(
+    env: object, overrides: Mapping[str, Any], folder: Path, seed: int, family: str = "qwen3"
+) -> str:
     """`env` is what `env.id` takes, or a recipe. Returns a line about the model."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} is there already. Name a new or an empty folder.")
@@ -36,16 +49,21 @@ def write_model_for(env: object, overrides: Mapping[str, Any], folder: Path, see
     has_tools = any(chat.has_tools for chat in chats)
     text = [message.content for chat in chats for message in chat.messages]
     text += (json.dumps(chat.tools, ensure_ascii=False) for chat in chats if chat.tools)
-    config = write_model(text, folder, seed, window, has_tools)
+    config = write_model(text, folder, seed, window, has_tools, family)
     return (
-        f"Wrote a random Qwen3 to {folder}, with a window of {window:,} and a vocabulary of "
-        f"{config.vocab_size:,} tokens, learnt from {len(chats)} episodes."
+        f"Wrote a random {family.capitalize()} to {folder}, with a window of {window:,} and a "
+        f"vocabulary of {config.vocab_size:,} tokens, learnt from {len(chats)} episodes."
     )
 
 
 def write_model(
-    text: Iterable[str], folder: Path, seed: int, window: int = 512, has_tools: bool = False
-) -> Qwen3Config:
+    text: Iterable[str],
+    folder: Path,
+    seed: int,
+    window: int = 512,
+    has_tools: bool = False,
+    family: str = "qwen3",
+) -> Any:
     """The text's usual words become a token each, to keep episodes short. Other text is bytes."""
     end = "<|end|>"
     empty = Qwen2Tokenizer(vocab={end: 0}, merges=[], eos_token=end, pad_token=end, unk_token=end)
@@ -54,7 +72,8 @@ def write_model(
         text, vocab_size=1280, new_special_tokens=roles, show_progress=False
     )
     tokenizer.chat_template = _TEMPLATE_WITH_TOOLS if has_tools else _TEMPLATE
-    config = Qwen3Config(
+    config = AutoConfig.for_model(
+        **_SHAPES[family],
         vocab_size=len(tokenizer),
         hidden_size=64,
         intermediate_size=192,

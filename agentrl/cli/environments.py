@@ -2,7 +2,7 @@
 
 import asyncio
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -68,8 +68,9 @@ def tiny_model(
     folder: Annotated[Path, typer.Argument(help="A new or empty folder, for model.path.")],
     overrides: EnvOverrides = None,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Of the weights.")] = 0,
+    family: Annotated[Literal["qwen3", "qwen3.5"], typer.Option(help="Of the model.")] = "qwen3",
 ) -> None:
     """Write a very small random model, with a tokenizer learnt from the environment's text."""
     from agentrl.authoring.tiny_model import write_model_for  # transformers is slow to import
 
-    print(write_model_for(env, parse_overrides(overrides or []), folder, seed))
+    print(write_model_for(env, parse_overrides(overrides or []), folder, seed, family))

@@ -17,6 +17,7 @@ from agentrl.episode import Episode
 from agentrl.errors import InputError
 from agentrl.metrics.terminal import Display
 from agentrl.model.compute import ComputeThread
+from agentrl.model.family_check import open_checked_family
 from agentrl.model.files import open_model, window
 from agentrl.model.hub import refuse_adapters
 from agentrl.rollout.chat_format import ChatFormat
@@ -58,6 +59,9 @@ class Runtime:
         recipe = setup.recipe
         display.phase("Loading")
         display.say(f"Loading {recipe.model.path}")
+        open_checked_family(
+            recipe.model, None if setup.command == "eval" else recipe.trainer.parallel
+        )
         self.files = files = open_model(recipe.model)
         if setup.is_new:
             refuse_adapters(files.folder)
@@ -66,12 +70,7 @@ class Runtime:
         self.chat = ChatFormat(files.tokenizer, files.eos_ids, options, self.max_context)
         self._count_long_prompts()
         for member in setup.members.values() if setup.is_new else ():
-            agent = member.make_agent()
-            if (tag := agent.call_tag) and self.chat.asks_for_other_calls(tag, agent.act):
-                raise InputError(
-                    f"agent.id: {member.recipe.agent.id} reads JSON in {tag}, and the model's "
-                    "chat template asks for another form. Set agent.id to react."
-                )
+            member.make_agent().adopt(self.chat.call_format)  # which may refuse it
 
     async def watching_ranks(self, playing: Awaitable[T]) -> T:
         """Episodes can take long, and a rank that is lost meanwhile ends the run at once."""

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support import load_decoder, load_oracle, oracle_distributions, oracle_logprobs, write_model
 from transformers import generation
 
-from agentrl.engines import batcher
+from agentrl.engines import batcher, recurrent_states
 from agentrl.engines.embedded import EmbeddedEngine
 from agentrl.engines.protocol import Request, Sampling
 from agentrl.engines.sampling import distribution, draw
@@ -59,6 +59,13 @@ def assert_true_logprobs(oracle, prompt, completion):
     assert completion.logprobs == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.fixture(scope="module", params=["qwen3", "qwen3_5", "mistral"])
+def with_each_cache(request, folder, family_folder):
+    """Of all keys, of recurrent states, and of keys under a sliding window."""
+    own = folder if request.param == "qwen3" else family_folder(request.param)
+    return load_decoder(own), load_oracle(own)
+
+
 @settings(max_examples=30)
 @given(
     prompts=st.lists(st.lists(st.integers(1, 2), min_size=1, max_size=20), min_size=1, max_size=8),
@@ -67,9 +74,9 @@ def assert_true_logprobs(oracle, prompt, completion):
     temperature=st.sampled_from([0.0, 0.6, 1.5]),
 )
 def test_logprobs_are_plain_and_true_under_any_cache_pressure(
-    make_engine, oracle, prompts, cache, per_step, temperature
+    with_each_cache, prompts, cache, per_step, temperature
 ):
-    engine = make_engine(cache)
+    decoder, oracle = with_each_cache
 
     async def three_turns(seed, context):
         for turn in range(3):
@@ -82,8 +89,10 @@ def test_logprobs_are_plain_and_true_under_any_cache_pressure(
     async def together():
         await asyncio.gather(*(three_turns(*numbered) for numbered in enumerate(prompts)))
 
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, ComputeThread() as compute:
         patch.setattr(batcher, "_TOKENS_PER_STEP", per_step)
+        patch.setattr(recurrent_states, "_FEWEST", 8)
+        engine = EmbeddedEngine(decoder, two_letters, compute, 256, cache)
         asyncio.run(together())
 
 
@@ -121,6 +130,21 @@ def test_no_token_is_computed_twice_across_episodes_and_turns(make_engine, decod
     assert (counters.prefilled_tokens, counters.evicted_tokens) == (8 * (1 + 3), 0)
     inputs = [context + reply.ids[:-1] for context, reply in zip(contexts, seconds, strict=True)]
     assert sum(computed) == len({tuple(ids[:n]) for ids in inputs for n in range(1, len(ids) + 1)})
+
+
+def test_a_recurrent_model_goes_on_from_the_nearest_state(family_folder):
+    def prefilled(*prompts):
+        replies = generate(engine, *(request(p, seed=n) for n, p in enumerate(prompts)))
+        return engine.take_counters().prefilled_tokens, replies
+
+    with ComputeThread() as compute:
+        engine = EmbeddedEngine(load_decoder(family_folder("qwen3_5")), str, compute, 256, 4096)
+        count, firsts = prefilled(*[PROMPT] * 8)
+        assert count == 40
+        assert prefilled(*([*PROMPT, *first.ids, 5, 6, 7] for first in firsts))[0] == 8 * (1 + 3)
+        # None was kept in the middle of the prompt, until a sequence left it there.
+        assert prefilled([*PROMPT[:30], 1])[0] == 31
+        assert prefilled([*PROMPT[:30], 2])[0] == 1
 
 
 def test_a_full_cache_evicts_what_was_used_least_recently(make_engine):

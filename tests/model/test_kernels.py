@@ -24,9 +24,11 @@ def test_the_cpus_kernels_equal_their_formulas(heads, shares):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_plain_attention_equals_its_formula(dtype):
-    (finding,) = check_kernels(Kernels(), CPU, dtype, (4, 2, 32))
-    assert finding.is_right, finding.detail
+def test_the_plain_kernels_equal_their_formulas(dtype):
+    findings = list(
+        check_kernels(Kernels(), CPU, dtype, (4, 2, 32), True, ["window", "delta_rule"])
+    )
+    assert [finding.is_right for finding in findings] == [True] * 3, findings
 
 
 def test_plain_attention_asks_an_accelerator_for_nothing_that_builds_all_scores(monkeypatch):
@@ -51,8 +53,9 @@ def flash_attention_on_the_cpu():
         assert q.dtype == k.dtype == torch.bfloat16 and q.shape[1] % k.shape[1] == 0
         assert cu_q.dtype == cu_k.dtype == torch.int32 and cu_q[0] == cu_k[0] == dropout == 0
         assert (max_q, max_k) == (cu_q.diff().max(), cu_k.diff().max())
-        assert window == {"window_size_left": -1, "window_size_right": 0} and causal
-        return (cu_q[1:].tolist(), cu_k[1:].tolist()), scale, "bottom right"
+        earlier = window.pop("window_size_left")
+        assert window == {"window_size_right": 0} and causal == (earlier == -1)
+        return (cu_q[1:].tolist(), cu_k[1:].tolist()), scale, "bottom right" if causal else earlier
 
     def forward(q, k, v, *rest, **options):
         output = attention(q, k, v, *settings(q, k, *rest[:6], **options))
@@ -70,8 +73,8 @@ def flash_attention_on_the_cpu():
 @pytest.mark.parametrize("heads", [(4, 2, 32), (2, 2, 32)])
 def test_cudas_call_fits_this_torch(flash_attention_on_the_cpu, heads):
     kernels = kernels_for("cuda", True, KernelsConfig())
-    (finding,) = check_kernels(kernels, CPU, torch.bfloat16, heads)
-    assert finding.is_right, finding.detail
+    findings = list(check_kernels(kernels, CPU, torch.bfloat16, heads, needs=["window"]))
+    assert [finding.is_right for finding in findings] == [True] * 2, findings
     assert kernels != kernels_for("cuda", False, KernelsConfig())
 
 

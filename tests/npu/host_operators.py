@@ -70,17 +70,20 @@ def _kernel(formula):
     return formula
 
 
-def _corner(atten_mask, sparse_mode):
+def _corner(atten_mask, sparse_mode, pre_tockens, next_tockens):
     if atten_mask is None:  # then nothing is masked, whatever the mode
         return None
     assert atten_mask.dtype == torch.bool and torch.equal(atten_mask, _COMPRESSED_MASK)
+    if sparse_mode == 4:
+        assert next_tockens == 0
+        return pre_tockens
     return {2: "top left", 3: "bottom right"}[sparse_mode]
 
 
 @_kernel
 def npu_fusion_attention(
     query, key, value, head_num, input_layout, atten_mask, scale, sparse_mode,
-    actual_seq_qlen, actual_seq_kvlen,
+    pre_tockens, next_tockens, actual_seq_qlen, actual_seq_kvlen,
 ):  # fmt: skip
     assert input_layout == "TND" and query.ndim == key.ndim == 3 and key.shape == value.shape
     assert query.dtype == key.dtype == value.dtype and query.dtype in _FLOATS
@@ -89,16 +92,28 @@ def npu_fusion_attention(
     ends = actual_seq_qlen, actual_seq_kvlen
     for own, tensor in zip(ends, (query, key), strict=True):
         assert own[0] > 0 and own == sorted(own) and own[-1] == len(tensor) and len(own) <= 1024
-    return [attention(query, key, value, ends, scale, _corner(atten_mask, sparse_mode))]
+    return [
+        attention(
+            query,
+            key,
+            value,
+            ends,
+            scale,
+            _corner(atten_mask, sparse_mode, pre_tockens, next_tockens),
+        )
+    ]
 
 
 @_kernel
 def npu_fusion_attention_grad(
     query, key, value, dy, atten_mask, scale_value, sparse_mode,
-    actual_seq_qlen, actual_seq_kvlen, **rest,
+    pre_tockens, next_tockens, actual_seq_qlen, actual_seq_kvlen, **rest,
 ):  # fmt: skip
     assert dy.dtype == query.dtype
-    ends, corner = (actual_seq_qlen, actual_seq_kvlen), _corner(atten_mask, sparse_mode)
+    ends, corner = (
+        (actual_seq_qlen, actual_seq_kvlen),
+        _corner(atten_mask, sparse_mode, pre_tockens, next_tockens),
+    )
     return attention_gradients(dy, query, key, value, ends, scale_value, corner)
 
 

@@ -37,7 +37,8 @@ def estimate_over_trace(name, kind, layers, **changes):
 @pytest.mark.parametrize("kind", ["npu", "cuda"])
 @pytest.mark.parametrize("name", LARGE)
 def test_each_large_recipe(name, kind):
-    assert 1 <= estimate_over_trace(name, kind, layers=2) <= 1.2
+    layers = 4 if "3.5" in name else 2  # so that there is one of each kind
+    assert 1 <= estimate_over_trace(name, kind, layers) <= 1.2
 
 
 @pytest.mark.parametrize(

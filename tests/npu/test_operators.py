@@ -75,6 +75,15 @@ def test_the_check_passes_right_kernels(dtype):
     assert [(f.kernel, f.is_right) for f in findings] == [(name, True) for name in NAMES]
 
 
+@pytest.mark.parametrize("off_by", [0, 1])
+def test_the_check_holds_a_window_to_the_key(monkeypatch, off_by):
+    real = torch_npu.npu_fusion_attention
+    wider = lambda *a, **o: real(*a, **o | {"pre_tockens": o.get("pre_tockens", 0) + off_by})  # noqa: E731
+    monkeypatch.setattr(torch_npu, "npu_fusion_attention", wider)
+    whole, window, *_ = check_kernels(ASCEND, CPU, torch.bfloat16, (4, 2, 32), needs=["window"])
+    assert whole.is_right and window.is_right != off_by
+
+
 def wrong_past_512(real, q, *rest, **options):
     output = real(q, *rest, **options)[0]
     return (torch.cat([output[:513], output[513:514] * 0.5, output[514:]]),)

@@ -57,3 +57,10 @@ def test_bf16_is_near_fp32(two, folders, trainer):
     results = two(train, folders["untied"], trainer | {"precision": "bf16"}, *arguments)
     assert 1e-3 < np.linalg.norm(first_gradient(results[0]) - exact) / np.linalg.norm(exact) < 0.05
     assert all(len(calls) == 8 for calls in two(host_operators.take_calls))
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5", "gemma3_text", "deepseek_v3"])
+def test_other_families_attend_with_the_fused_operator(two, family_folder, kind):
+    trainer = {"parallel": {"context": 2}}
+    assert_like_one_process(two, family_folder(kind), trainer, LOSSES["token"], make_groups())
+    assert all("npu_fusion_attention_grad" in calls for calls in two(host_operators.take_calls))

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from families import write_family
 from huggingface_hub import constants
 from support import MOE, write_lines, write_model
 
@@ -30,6 +31,12 @@ def run_one_step(name, tokenizer_from, tmp_path, **more):
     model = write_model(
         tmp_path / "m", tokenizer_from, kind, max_position_embeddings=4096, **fields
     )
+    if "qwen3.5" in name:
+        model = write_family(
+            tmp_path / "3.5", "qwen3_5", tokenizer_from, max_position_embeddings=4096
+        )
+        with (model / "chat_template.jinja").open("a") as template:
+            template.write("{% if enable_thinking %}<think>{% endif %}")
     small = {
         "model.path": model,
         **parse_overrides(FOR_A_LAPTOP.split()),

@@ -1,0 +1,99 @@
+"""What is refused, and that it is refused from config.json alone."""
+
+import json
+import shutil
+
+import pytest
+from support import install, load_oracle
+from transformers import AutoConfig
+from typer.testing import CliRunner
+
+import agentrl
+from agentrl.cli import app
+from agentrl.config.training import ModelConfig
+from agentrl.model.families.general import TransformersFamily
+from agentrl.model.family_check import open_checked_family
+from agentrl.model.files import open_family, window
+from benchmarks.model_shapes import config_of
+
+
+def refusal(folder, *overrides):
+    """The folder holds no weights, so loading any would be another error."""
+    arguments = ["train", "wordle/tiny", f"model.path={folder}", f"run.dir={folder / 'run'}"]
+    result = CliRunner().invoke(app, [*arguments, *overrides], standalone_mode=False)
+    assert isinstance(result.exception, agentrl.InputError), result.exception
+    return str(result.exception)
+
+
+def config_alone(folder, kind, **fields):
+    AutoConfig.for_model(kind, **fields).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "reason"),
+    [
+        ("gpt_oss", {"num_hidden_layers": 2, "num_local_experts": 4}, "attention sinks"),
+        ("gemma2", {"num_hidden_layers": 2}, "capped attention scores"),
+        ("qwen3_next", {}, "layers of the type linear_attention"),
+        ("llama4_text", {}, "layers of the type chunked_attention"),
+        ("mamba", {}, "cannot be trained"),
+        ("gpt2", {"n_layer": 1}, "model.layers"),
+        ("qwen2_5_vl", {}, "no causal language model"),
+        ("gemma3_text", {"num_hidden_layers": 2, "use_bidirectional_attention": True}, "masks"),
+    ],
+)
+def test_an_unsupported_model_is_refused_with_the_reason(kind, fields, reason, tmp_path):
+    assert reason in refusal(config_alone(tmp_path, kind, **fields))
+
+
+@pytest.mark.parametrize("degrees", ["{tensor: 2}", "{fsdp: 2, expert: 2}"])
+@pytest.mark.parametrize("kind", ["qwen3_5_moe", "glm4_moe"])
+def test_a_degree_that_the_family_lacks_is_refused(kind, degrees, tmp_path):
+    name = "tensor" if "tensor" in degrees else "expert"
+    said = refusal(config_alone(tmp_path, kind), f"trainer.parallel={degrees}")
+    assert f"{kind} has no {name} parallelism" in said
+
+
+class Trusting(TransformersFamily):
+    """It takes Qwen3.5's recurrent layers as they are, and they run across packed rows."""
+
+    layer_types = ("full_attention", "linear_attention")
+
+    @property
+    def cache(self):
+        return super().cache._replace(attention_layers=[1])
+
+
+class Untied(TransformersFamily):
+    is_tied = False
+
+
+def test_a_plugin_that_lets_rows_reach_each_other_is_refused(family_folder, tmp_path, monkeypatch):
+    install(tmp_path, {"qwen3_5": f"{__name__}:Trusting"}, "agentrl.families")
+    monkeypatch.syspath_prepend(tmp_path)
+    shutil.copy(family_folder("qwen3_5") / "config.json", tmp_path)
+    assert "packed rows reach each other" in refusal(tmp_path)
+
+
+def test_a_plugin_replaces_the_family_of_its_model_type(recipe, tmp_path, monkeypatch):
+    """Here TorchTitan's Qwen3 gives way to transformers' own."""
+    native = agentrl.train(recipe, run={"dir": tmp_path / "native"})
+    install(tmp_path, {"qwen3": f"{__name__}:Untied"}, "agentrl.families")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert type(open_family(ModelConfig(**recipe["model"]))) is Untied
+    general = agentrl.train(recipe)
+    expected = load_oracle(native["model"]).state_dict()
+    for name, weight in load_oracle(general["model"]).state_dict().items():
+        assert (weight - expected[name]).abs().mean() < 1e-5, name
+
+
+def test_a_released_config_passes_at_its_full_depth(tmp_path):
+    config_of("Qwen3.5-2B").save_pretrained(tmp_path)
+    assert len(open_checked_family(ModelConfig(path=str(tmp_path))).cache.recurrent_layers) == 18
+
+
+def test_longrope_ends_where_its_frequencies_would_change(family_folder):
+    folder = family_folder("phi3")
+    assert json.loads((folder / "config.json").read_text())["max_position_embeddings"] == 1024
+    assert window(open_family(ModelConfig(path=str(folder))).source) == 256
