@@ -13,7 +13,9 @@ from typing import Any
 
 import torch
 
+from agentrl.model.building import Build, skeleton
 from agentrl.model.cpu import linear
+from agentrl.model.families import family_of
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _CPU = torch.device("cpu")
@@ -55,13 +57,16 @@ def matmul_rate(
 
 def forward_operations(config: Any, tokens: float, head_positions: float) -> float:
     """Of the matmuls with weights. Attention is left out; a backward pass takes twice this."""
-    width, head = config.hidden_size, config.head_dim
-    attention = 2 * head * (config.num_attention_heads + config.num_key_value_heads)
-    inner = config.intermediate_size
-    if config.model_type == "qwen3_moe":
-        inner = config.moe_intermediate_size * config.num_experts_per_tok
-    layers = config.num_hidden_layers * (attention + 3 * inner)
-    return float(2 * width * (tokens * layers + head_positions * config.vocab_size))
+    family = family_of(config)
+    parts = family.parts(skeleton(family, Build(2)))
+
+    def weights(module: Any) -> int:
+        return sum(weight.numel() for weight in module.parameters() if weight.ndim > 1)
+
+    idle = 1 - config.num_experts_per_tok / family.experts if family.experts else 0
+    routed = sum(weights(experts) for experts in parts.experts if experts is not None)
+    in_layers = weights(parts.body.layers) - idle * routed
+    return float(2 * (tokens * in_layers + head_positions * config.hidden_size * config.vocab_size))
 
 
 def peak_bytes(device: torch.device = _CPU) -> int:

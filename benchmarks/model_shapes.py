@@ -14,6 +14,7 @@ _FIELDS = (
 )
 _EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 _SHAPES = {
+    "Qwen3.5-0.8B": ("qwen3_5_text", (24, 1024, 3584, 8, 2, True)),
     "Qwen3.5-2B": ("qwen3_5_text", (24, 2048, 6144, 8, 2, True)),
     "Qwen3.5-9B": ("qwen3_5_text", (32, 4096, 12288, 16, 4, False)),
     "Qwen3-1.7B": ("qwen3", (28, 2048, 6144, 16, 8, True)),
@@ -35,5 +36,5 @@ def config_of(name: str, **changes: object) -> Any:
         fields |= _EXPERTS | {"norm_topk_prob": True}
     elif kind == "qwen3_5_text":
         fields |= {"vocab_size": 248320, "head_dim": 256, "max_position_embeddings": 262144}
-        fields["linear_num_value_heads"] = 16 if name.endswith("2B") else 32
+        fields["linear_num_value_heads"] = 32 if name.endswith("9B") else 16
     return AutoConfig.for_model(kind, **fields | changes)

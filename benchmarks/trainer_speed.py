@@ -1,14 +1,18 @@
 """The trainer alone, on made-up episodes, with prefixes shared and not.
 
-python -m benchmarks.trainer_speed [--model NAME] [--work NAME] [trainer.KEY=VALUE ...]
+python -m benchmarks.trainer_speed [--model NAME | --qwen3.5] [--work NAME] [trainer.KEY=VALUE ...]
 
 It runs on one NPU, else one GPU, else the CPU, with that device's default precision and kernels.
 """
 
 import argparse
+from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 
+from agentrl_recipes.tiny_model import write_tiny_model
 from omegaconf import OmegaConf
+from transformers import AutoModelForCausalLM
 
 from agentrl.config.loss import LossConfig
 from agentrl.config.training import ModelConfig, TrainerConfig
@@ -25,6 +29,7 @@ from benchmarks.machine import (
     with_spread,
 )
 from benchmarks.made_up_episodes import Shape, made_up_groups
+from benchmarks.model_shapes import config_of
 
 SHAPES = {
     "tools": Shape(1, 8, turns=4, prompt=2000, reply=32, feedback=55),
@@ -71,10 +76,20 @@ def compare(rank: Rank, config: TrainerConfig, shape: Shape, repeats: int, rate:
     )
 
 
+def write_hybrid(folder: Path) -> str:
+    """A random sixth of Qwen3.5-0.8B: four of its layers, and that share of its vocabulary."""
+    write_tiny_model("wordle", folder)  # for a tokenizer
+    config = config_of("Qwen3.5-0.8B", num_hidden_layers=4, vocab_size=248320 // 6)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return str(folder)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", metavar="trainer.KEY=VALUE")
-    parser.add_argument("--model", default=MODEL)
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--model", default=MODEL)
+    which.add_argument("--qwen3.5", dest="hybrid", action="store_true", help=write_hybrid.__doc__)
     parser.add_argument("--work", action="append", choices=SHAPES)
     parser.add_argument("--repeats", type=int, choices=range(1, 101), metavar="N", default=3)
     args = parser.parse_args()
@@ -84,11 +99,14 @@ def main() -> None:
         parser.error("this benchmark runs on one device")
     shapes = {name: SHAPES[name] for name in args.work or SHAPES}
     context = max(shape.tokens for shape in shapes.values())
-    model = ModelConfig(path=args.model)
-    rank = Rank(RankSetup(model, config, LossConfig(), context, find_device(None)))
+    with TemporaryDirectory() as folder:
+        model = ModelConfig(
+            path=write_hybrid(Path(folder, "qwen3.5")) if args.hybrid else args.model
+        )
+        rank = Rank(RankSetup(model, config, LossConfig(), context, find_device(None)))
     device, dtype = rank.model.device, rank.model.build.compute_dtype
     rate = matmul_rate(device, dtype)
-    print(f"{args.model} in {dtype} on {describe_machine(device)}: {rate / 1e9:,.0f} GFLOP/s")
+    print(f"{model.path} in {dtype} on {describe_machine(device)}: {rate / 1e9:,.0f} GFLOP/s")
     for name, shape in shapes.items():
         print(f"{name}: {shape}", flush=True)
         compare(rank, config, shape, args.repeats, rate)

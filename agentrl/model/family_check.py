@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
+from transformers.utils import logging
 
 from agentrl.config.training import ModelConfig, ParallelConfig
 from agentrl.errors import InputError, describe
@@ -57,6 +58,8 @@ def open_checked_family(model: ModelConfig, degrees: ParallelConfig | None = Non
 def _check(family: Family) -> None:
     if (key := (type(family), family.source.to_json_string())) in _passed:
         return
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()  # its advice on kernels is for the plain pass, not for the run
     try:
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             torch.default_generator.manual_seed(0)
@@ -67,6 +70,8 @@ def _check(family: Family) -> None:
         fault = f"{error}."
     except Exception as error:
         fault = f"a small copy of it does not run on packed rows. {describe(error)}"
+    finally:
+        logging.set_verbosity(verbosity)
     if fault:
         family.refuse(fault)
     _passed.add(key)

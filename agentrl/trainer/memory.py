@@ -7,7 +7,7 @@ import torch
 
 from agentrl.config.cluster import DeviceKind
 from agentrl.config.training import TrainerConfig
-from agentrl.model.devices import kernels_for
+from agentrl.model.devices import Kernels, kernels_for
 from agentrl.model.families import Family
 from agentrl.model.sdpa import SdpaAttention
 from agentrl.trainer.head import logits_per_chunk
@@ -19,6 +19,8 @@ _LEAST_TOKENS_ON_CPUS = 2048
 # On each rank that shares a micro-batch. A longer one would hardly run faster.
 _AMPLE_TOKENS = 16384
 _TOKEN_STEP = 1024
+# What the plain kernel and its layer save for each of a token's values.
+_DELTA_RULE_BYTES = 100
 
 
 class Parameters(NamedTuple):
@@ -120,6 +122,8 @@ class Footprint:
         queries, keys = heads.queries * heads.size, heads.keys * heads.size
         routed = width * family.config.num_experts_per_tok if family.experts else 0
         kernels = kernels_for(self.device, self._size == 2, self.trainer.kernels)
+        if not family.has_fused_layers:
+            kernels = Kernels(kernels.attention)
         gathered = 2 * keys * (max_keys(tokens) if self.trainer.share_prefixes else tokens)
         if kernels.attention is SdpaAttention and self.device != "cpu":
             gathered *= 1 + queries // keys  # it repeats the key heads, and has masks
@@ -129,7 +133,10 @@ class Footprint:
         if self._size == 2 and not self._is_sharded:  # autocast copies an fp32 input for each use
             per_token += (5 if kernels.rms_norm else 3) * width
         per_token += 3 * width * (self.trainer.parallel.tensor - 1)  # inputs, gathered whole
-        saved = tokens * (per_token + 6 * queries + 4 * keys + 3 * routed) + gathered
+        mixing = tokens * (6 * queries + 4 * keys) + gathered
+        for count, _, size in {shape.state for shape in family.cache.recurrent_layers.values()}:
+            mixing = max(mixing, tokens * count * size * _DELTA_RULE_BYTES / self._size)
+        saved = tokens * (per_token + 3 * routed) + mixing
         working = max(tokens * (2 * width + 2 * inner + 6 * routed), gathered)
         return self._size * saved / self._token_ranks, self._size * working / self._token_ranks
 

@@ -2,4 +2,4 @@
 extends: dapo-qwen3-8b.yaml
 model:
   path: Qwen/Qwen3.5-9B
-  template_options: {enable_thinking: false}  # or it reasons past a reply's 2,048 tokens
+  template_options: {enable_thinking: false}  # a reply's 2,048 tokens leave no room for it

@@ -2,4 +2,4 @@
 extends: qwen3-1.7b.yaml
 model:
   path: Qwen/Qwen3.5-2B
-  template_options: {enable_thinking: false}  # or it reasons past a turn's 512 tokens
+  template_options: {enable_thinking: false}  # a turn's 512 tokens leave no room for it

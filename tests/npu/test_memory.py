@@ -35,10 +35,15 @@ def estimate_over_trace(name, kind, layers, **changes):
 
 
 @pytest.mark.parametrize("kind", ["npu", "cuda"])
-@pytest.mark.parametrize("name", LARGE)
+@pytest.mark.parametrize("name", [name for name in LARGE if "3.5" not in name])
 def test_each_large_recipe(name, kind):
-    layers = 4 if "3.5" in name else 2  # so that there is one of each kind
-    assert 1 <= estimate_over_trace(name, kind, layers) <= 1.2
+    assert 1 <= estimate_over_trace(name, kind, layers=2) <= 1.2
+
+
+@pytest.mark.parametrize("name", [name for name in LARGE if "3.5" in name])
+def test_each_recipe_with_recurrent_layers(name):
+    """It takes four layers to have both kinds. The devices differ only in their attention."""
+    assert 1 <= estimate_over_trace(name, "npu", layers=4) <= 1.2
 
 
 @pytest.mark.parametrize(

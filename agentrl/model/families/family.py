@@ -56,6 +56,9 @@ class Parts(NamedTuple):
 class Family(ABC):
     """One model's config, and what follows from it. Making one refuses what it cannot build."""
 
+    has_fused_layers = False
+    """Whether it builds its norms, rotary embedding and SwiGLU on `Build.kernels`."""
+
     def __init__(self, source: Any) -> None:
         self.source = source
         """transformers' config, with any vision tower's."""

@@ -79,7 +79,14 @@ class TransformersFamily(Family):
         write_fields(folder / "config.json", fields)
 
     def vllm_flags(self) -> dict[str, Any]:
-        return {} if self.source is self.config else {"language_model_only": True}
+        kind = self.config.model_type
+        flags: dict[str, Any] = {} if self.source is self.config else {"language_model_only": True}
+        if kind in ("mistral", "ministral", "ministral3", "mixtral"):
+            # Their folders also hold the model in Mistral's own format, which vLLM would prefer.
+            flags |= {"config_format": "hf", "load_format": "safetensors", "tokenizer_mode": "hf"}
+        if kind == "deepseek_v3":  # transformers routes so, whatever config.json says
+            flags["hf_overrides"] = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+        return flags
 
 
 class _AsStored(WeightNames):

@@ -70,6 +70,8 @@ class _Names(WeightNames):
 
 
 class TorchTitanFamily(Family):
+    has_fused_layers = True
+
     def __init__(self, source: Any) -> None:
         super().__init__(source)
         rope = source.rope_parameters

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
+from agentrl.errors import InputError
 from agentrl.model.families.family import CacheShape, StateShape
 from agentrl.model.families.general import TransformersFamily
 from agentrl.model.mixing import Mixing
@@ -36,7 +37,12 @@ class Qwen35Family(TransformersFamily):
             body.layers[number] = _DeltaLayer(body.layers[number], number)
 
     def vllm_flags(self) -> dict[str, Any]:
-        return super().vllm_flags() | {"mamba_cache_mode": "align"}  # or it caches no prefix
+        if self.source is self.config:
+            raise InputError(
+                f"model.path: vLLM 0.23 cannot serve a {self.source.model_type}. Use the model as "
+                "it was released, with its vision tower, or engine.kind=embedded."
+            )
+        return super().vllm_flags() | {"mamba_cache_mode": "align"}  # its one way to cache prefixes
 
 
 class _DeltaLayer(nn.Module):
