@@ -9,13 +9,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import torch
 
-from agentrl.model.building import Build, skeleton
 from agentrl.model.cpu import linear
-from agentrl.model.families import family_of
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _CPU = torch.device("cpu")
@@ -53,20 +50,6 @@ def matmul_rate(
     left, right = torch.randn(2, size, size, device=device, dtype=dtype)
     times = [seconds_of(partial(way, left, right), device) for way in [*ways] * 20]
     return 2 * size**3 / min(times)
-
-
-def forward_operations(config: Any, tokens: float, head_positions: float) -> float:
-    """Of the matmuls with weights. Attention is left out; a backward pass takes twice this."""
-    family = family_of(config)
-    parts = family.parts(skeleton(family, Build(2)))
-
-    def weights(module: Any) -> int:
-        return sum(weight.numel() for weight in module.parameters() if weight.ndim > 1)
-
-    idle = 1 - config.num_experts_per_tok / family.experts if family.experts else 0
-    routed = sum(weights(experts) for experts in parts.experts if experts is not None)
-    in_layers = weights(parts.body.layers) - idle * routed
-    return float(2 * (tokens * in_layers + head_positions * config.hidden_size * config.vocab_size))
 
 
 def peak_bytes(device: torch.device = _CPU) -> int:
