@@ -1,4 +1,4 @@
-"""What the machine can do, and what a model's work takes of it."""
+"""What the machine can do, and how long a job takes on it."""
 
 import platform
 import re

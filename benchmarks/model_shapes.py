@@ -1,8 +1,11 @@
-"""The shapes of the models that the large recipes name, from their published configs."""
+"""The shapes of the models that the large recipes name, and the work that a model does."""
 
 from typing import Any
 
 from transformers import AutoConfig
+
+from agentrl.model.building import Build, skeleton
+from agentrl.model.families import family_of
 
 _FIELDS = (
     "num_hidden_layers",
@@ -38,3 +41,17 @@ def config_of(name: str, **changes: object) -> Any:
         fields |= {"vocab_size": 248320, "head_dim": 256, "max_position_embeddings": 262144}
         fields["linear_num_value_heads"] = 32 if name.endswith("9B") else 16
     return AutoConfig.for_model(kind, **fields | changes)
+
+
+def forward_operations(config: Any, tokens: float, head_positions: float) -> float:
+    """Of the matmuls with weights. Attention is left out; a backward pass takes twice this."""
+    family = family_of(config)
+    parts = family.parts(skeleton(family, Build(2)))
+
+    def weights(module: Any) -> int:
+        return sum(weight.numel() for weight in module.parameters() if weight.ndim > 1)
+
+    idle = 1 - config.num_experts_per_tok / family.experts if family.experts else 0
+    routed = sum(weights(experts) for experts in parts.experts if experts is not None)
+    in_layers = weights(parts.body.layers) - idle * routed
+    return float(2 * (tokens * in_layers + head_positions * config.hidden_size * config.vocab_size))

@@ -22,14 +22,13 @@ from agentrl.trainer.report import TrainerCounters
 from benchmarks.machine import (
     MODEL,
     describe_machine,
-    forward_operations,
     matmul_rate,
     peak_bytes,
     seconds_of,
     with_spread,
 )
 from benchmarks.made_up_episodes import Shape, made_up_groups
-from benchmarks.model_shapes import config_of
+from benchmarks.model_shapes import config_of, forward_operations
 
 SHAPES = {
     "tools": Shape(1, 8, turns=4, prompt=2000, reply=32, feedback=55),

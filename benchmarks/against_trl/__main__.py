@@ -18,7 +18,8 @@ import torch
 from agentrl.config.training import ModelConfig
 from agentrl.model.files import open_model
 from benchmarks.against_trl.workloads import WORKLOADS, Measured
-from benchmarks.machine import MODEL, describe_machine, forward_operations, matmul_rate, with_spread
+from benchmarks.machine import MODEL, describe_machine, matmul_rate, with_spread
+from benchmarks.model_shapes import forward_operations
 
 
 def measure(

@@ -13,12 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
-from transformers import TrainerCallback
+from transformers import AutoConfig, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from agentrl import Message
 from agentrl.config.training import ModelConfig
-from agentrl.model.files import open_model
+from agentrl.model.files import open_tokenizer
+from agentrl.model.hub import locate_model
 from agentrl.rollout.chat_format import ChatFormat
 from agentrl.rollout.transcript import Transcript
 from benchmarks.against_trl.workloads import LEARNING_RATE, WORKLOADS, Measured, Workload
@@ -97,9 +98,11 @@ def _earned(earned: list[float], **_: Any) -> list[float]:
 
 
 def main(name: str, model: str, steps: int, output: Path, micro_batch: int, is_trial: bool) -> None:
-    work, files = WORKLOADS[name], open_model(ModelConfig(path=model))
-    bench = _Bench(work, ChatFormat(files.tokenizer, files.eos_ids, {}), output, is_trial)
-    never_sampled = files.config.vocab_size
+    work, folder = WORKLOADS[name], locate_model(named := ModelConfig(path=model))
+    config = AutoConfig.from_pretrained(folder)
+    tokenizer, eos_ids = open_tokenizer("--model", folder, named, config)
+    bench = _Bench(work, ChatFormat(tokenizer, eos_ids, {}), output, is_trial)
+    never_sampled = config.vocab_size
     config = GRPOConfig(
         output_dir=str(output.with_suffix("")),
         use_cpu=True,
@@ -120,7 +123,7 @@ def main(name: str, model: str, steps: int, output: Path, micro_batch: int, is_t
         disable_tqdm=True,
     )
     trainer = GRPOTrainer(
-        str(files.folder),
+        str(folder),
         reward_funcs=_earned,
         args=config,
         train_dataset=Dataset.from_dict({"prompt": list(map(str, range(steps * work.tasks)))}),

@@ -10,9 +10,8 @@ from agentrl_recipes.tiny_model import write_tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from agentrl.config.cluster import DeviceKind
-from benchmarks.machine import forward_operations
 from benchmarks.made_up_episodes import Shape
-from benchmarks.model_shapes import config_of
+from benchmarks.model_shapes import config_of, forward_operations
 
 Figures = Iterator[tuple[str, object]]
 """A part yields them, and raises if they are wrong."""
