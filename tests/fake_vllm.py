@@ -41,7 +41,7 @@ class FakeVllm:
         self.worker = WeightSync()
         self.worker.rank, self.worker.device = 0, torch.device("cpu")
         self.worker.model_runner = self
-        self.worker.model_config = SimpleNamespace(hf_config=self.model.config)
+        self.worker.model_config = SimpleNamespace(hf_text_config=self.model.config)
         port, ready = free_port(), threading.Event()
         self._thread = threading.Thread(target=asyncio.run, args=[self._serve(port, ready)])
         self._thread.start()

@@ -2,9 +2,11 @@
 
 import logging
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 
 import torch
+from torch import Tensor
 from torch._C._distributed_c10d import TCPStore
 
 from agentrl.engines.vllm.standalone.agentrl_sync import Channel, Manifest
@@ -35,15 +37,21 @@ def serve_store(host: str) -> TCPStore:
 
 
 def manifest_of(model: Decoder, bucket_bytes: int) -> Manifest:
-    dtype = model.build.compute_dtype
+    config = model.config
+    buckets = list(_buckets(model.manifest(model.build.compute_dtype).items(), bucket_bytes))
     return Manifest(
-        config={field: getattr(model.config, field, None) for field in _SAME_IN_THE_ENGINE},
-        dtype=str(dtype).removeprefix("torch."),
-        buckets=[
-            {name: list(tensor.shape) for name, tensor in bucket.items()}
-            for bucket in in_buckets(model.manifest(dtype).items(), bucket_bytes)
-        ],
+        config={
+            name: getattr(config, name) for name in _SAME_IN_THE_ENGINE if hasattr(config, name)
+        },
+        dtypes=[str(next(iter(each.values())).dtype).removeprefix("torch.") for each in buckets],
+        buckets=[{name: list(tensor.shape) for name, tensor in each.items()} for each in buckets],
     )
+
+
+def _buckets(tensors: Iterable[tuple[str, Tensor]], size: int) -> Iterator[dict[str, Tensor]]:
+    """Each of one dtype, since it travels as one tensor."""
+    for _, alike in groupby(tensors, lambda item: item[1].dtype):
+        yield from in_buckets(alike, size)
 
 
 class Broadcaster:
@@ -66,7 +74,7 @@ class Broadcaster:
     def send(self, model: Decoder, names: Sequence[str], bucket_bytes: int) -> None:
         """Ranks with no channel only help to gather each tensor."""
         open_names = list(names)
-        for bucket in in_buckets(model.whole_tensors(model.build.compute_dtype), bucket_bytes):
+        for bucket in _buckets(model.whole_tensors(model.build.compute_dtype), bucket_bytes):
             if not open_names:
                 continue
             flat = torch.cat([tensor.flatten() for tensor in bucket.values()])

@@ -31,9 +31,9 @@ from tests.engines.test_vllm_faults import engine_on
 
 
 @contextmanager
-def as_a_user_starts_it(arguments, log):
+def as_a_user_starts_it(arguments, log, of_family=None, bf16=False):
     launch = plan_launch(
-        EngineConfig(kind="vllm", python=VLLM_PYTHON), "", 256, "cpu", False, False
+        EngineConfig(kind="vllm", python=VLLM_PYTHON), "", 256, "cpu", bf16, False, of_family
     )
     path = f"{Path(VLLM_PYTHON).parent}:{os.environ['PATH']}"
     variables = launch.variables | {

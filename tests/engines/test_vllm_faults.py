@@ -15,6 +15,7 @@ from fake_vllm import FakeVllm
 from ranks import make_rank
 from safetensors.torch import load_file, save_file
 from support import MOE, load_oracle, oracle_logprobs, read_metrics, write_model
+from transformers import AutoConfig
 
 import agentrl
 from agentrl import InputError, RunError
@@ -26,6 +27,7 @@ from agentrl.engines.vllm.engine import VllmEngine
 from agentrl.engines.vllm.launch import plan_launch
 from agentrl.engines.vllm.sync import WeightSender
 from agentrl.model.compute import ComputeThread
+from agentrl.model.families import family_of
 from agentrl.run import launcher
 from agentrl.trainer.group_weights import GroupWeights
 from agentrl.trainer.rank import LocalTrainerGroup
@@ -421,11 +423,32 @@ def test_flags_pass_through_and_ascend_gets_what_it_needs(monkeypatch):
         ({"flags": {"additional_config": {"weight_nz_mode": 1}}}, "NZ"),
         ({"variables": {"PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True"}}, "cannot sleep"),
         ({"variables": {"TASK_QUEUE_ENABLE": 2}}, "cannot capture its graphs"),
+        ({"flags": {"additional_config": {"multistream_overlap_shared_expert": True}}}, "shared"),
         ({"flags": {"tensor-parallel-size": 2}}, r"engine\.tensor_parallel"),
         ({"flags": {"seed": 2}}, r"engine\.seed_requests"),
     ]:
         with pytest.raises(InputError, match=said):
             plan_launch(EngineConfig(**VLLM | options), "m", 99, "npu", bf16=True, colocated=True)
+
+
+def test_qwen3_5_gets_its_flags_and_what_vllm_cannot_serve_is_refused():
+    def command(kind="qwen3_5", device="npu", bf16=True, **flags):
+        config = EngineConfig(**VLLM, flags=flags)
+        of_family = family_of(AutoConfig.for_model(kind)).vllm_flags()
+        return " ".join(plan_launch(config, "m", 99, device, bf16, False, of_family).command)
+
+    assert "--language-model-only --mamba-cache-mode align" in command()
+    assert "--enable-chunked-prefill" in command(device="cpu", bf16=False)
+    command(enable_chunked_prefill=False, enable_prefix_caching=False)
+    for options, said in [
+        ({"kind": "qwen3_5_text"}, "with its vision tower"),
+        ({"kind": "qwen3_5_moe_text"}, "with its vision tower"),
+        ({"bf16": False}, "no fp32 kernels"),
+        ({"enable_chunked_prefill": False}, "to cache this model's prefixes"),
+        ({"kind": "mistral", "device": "cpu", "enable_chunked_prefill": True}, "kills vLLM"),
+    ]:
+        with pytest.raises(InputError, match=said):
+            command(**options)
 
 
 @pytest.mark.parametrize(

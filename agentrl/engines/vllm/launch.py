@@ -24,7 +24,12 @@ _VARIABLES = {
     "VLLM_HOST_IP": LOOPBACK,
 }
 _VARIABLES_BY_DEVICE = {
-    "cpu": {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"},
+    "cpu": {
+        "VLLM_CPU_KVCACHE_SPACE": "1",
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "VLLM_MLA_DISABLE": "1",  # a CPU has no kernel for latent attention
+        "TORCH_COMPILE_DISABLE": "1",  # even an eager vLLM compiles a few functions, slowly
+    },
     "cuda": {},
     # Weights in Ascend's NZ format cannot be updated in place.
     "npu": {"VLLM_ASCEND_ENABLE_NZ": "0", "VLLM_WORKER_MULTIPROC_METHOD": "spawn"},
@@ -105,13 +110,15 @@ def plan_launch(
         "enable_expert_parallel": config.expert_parallel or None,
         "gpu_memory_utilization": config.memory_share,
     }
+    of_family = of_family or {}
+    is_recurrent = "mamba_cache_mode" in of_family
     if device == "cpu":
-        flags |= {"enforce_eager": True, "enable_chunked_prefill": False}
+        flags |= {"enforce_eager": True, "enable_chunked_prefill": is_recurrent}
     else:
         flags["gpu_memory_utilization"] = config.memory_share or (0.5 if colocated else 0.9)
         flags["enable_sleep_mode"] = colocated or None
-    flags |= {**(of_family or {}), **users}
-    if overrides := (of_family or {}).get("hf_overrides"):
+    flags |= {**of_family, **users}
+    if overrides := of_family.get("hf_overrides"):
         own = users.get("hf_overrides") or {}
         flags["hf_overrides"] = overrides | (json.loads(own) if isinstance(own, str) else own)
     # vLLM logs its flags, and the log is in the run folder.
@@ -122,6 +129,10 @@ def plan_launch(
     variables = _VARIABLES | _VARIABLES_BY_DEVICE[device] | token
     variables |= {name: os.environ.get(name, value) for name, value in defaults.items()}
     variables |= {name: str(value) for name, value in config.variables.items()}
+    if is_recurrent:
+        _refuse_for_recurrent_layers(device, flags)
+    elif device == "cpu" and flags["enable_chunked_prefill"]:
+        raise InputError("engine.flags: on a CPU, a chunked prefill with a seed kills vLLM.")
     _refuse_what_breaks(device, flags, os.environ | variables)
     python = os.path.expanduser(config.python or "python")  # noqa: PTH111 (Path drops a ./)
     server = [python, "-m", "vllm.entrypoints.openai.api_server"]
@@ -142,11 +153,22 @@ def refuse_sleeping_experts(device: DeviceKind, colocated: bool, experts: int) -
         )
 
 
+def _refuse_for_recurrent_layers(device: DeviceKind, flags: Mapping[str, Any]) -> None:
+    if device != "cpu" and flags["dtype"] == "float32":
+        raise InputError(
+            "trainer.precision: vLLM has no fp32 kernels for this model's linear attention. "
+            "Use bf16, or engine.kind=embedded."
+        )
+    if flags["enable_prefix_caching"] and flags.get("enable_chunked_prefill") is False:
+        raise InputError(
+            "engine.flags.enable_chunked_prefill: vLLM needs it to cache this model's prefixes. "
+            "Leave it on, or set engine.flags.enable_prefix_caching=false too."
+        )
+
+
 def _refuse_what_breaks(
     device: DeviceKind, flags: Mapping[str, Any], variables: Mapping[str, str]
 ) -> None:
-    if device == "cpu" and flags["enable_chunked_prefill"]:
-        raise InputError("engine.flags: on a CPU, a chunked prefill with a seed kills vLLM.")
     for name in ("PYTORCH_NPU_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
         if flags.get("enable_sleep_mode") and "expandable_segments:True" in variables.get(name, ""):
             raise InputError(
@@ -166,6 +188,11 @@ def _refuse_what_breaks(
         raise InputError(
             "Weights in the NZ format cannot be synced. Leave VLLM_ASCEND_ENABLE_NZ and "
             "weight_nz_mode at 0."
+        )
+    if isinstance(additional, dict) and additional.get("multistream_overlap_shared_expert"):
+        raise InputError(
+            "With multistream_overlap_shared_expert, vLLM-Ascend runs the shared expert in the "
+            "middle of a sync, while it has no weights. Leave it off."
         )
 
 

@@ -26,8 +26,9 @@ if "AGENTRL_SERVER_KEY" in os.environ:  # a worker imports this file before it m
 
 class Manifest(TypedDict):
     config: dict[str, Any]
-    """Fields of the model's config that the engine's must equal."""
-    dtype: str
+    """Fields of the model's text config that the engine's must equal."""
+    dtypes: list[str]
+    """Of each bucket."""
     buckets: list[dict[str, list[int]]]
     """The name and shape of every tensor, in the order of a broadcast."""
 
@@ -88,7 +89,7 @@ class WeightSync:
             if not wanted["buckets"]:  # nothing is to come, so it asks whether anything has
                 return int(self._agentrl_was_changed)
             for field, value in wanted["config"].items():
-                if (own := getattr(self.model_config.hf_config, field, None)) != value:
+                if (own := getattr(self.model_config.hf_text_config, field, None)) != value:
                     raise ValueError(f"its model's {field} is {own}, and the trainer's {value}")
             shapes = {name: shape for bucket in wanted["buckets"] for name, shape in bucket.items()}
             if folder:
@@ -116,12 +117,9 @@ class WeightSync:
 
     def agentrl_receive(self, manifest: str) -> dict[str, Any]:
         def received(wanted: Manifest) -> Iterator[tuple[str, Tensor]]:
-            for bucket in wanted["buckets"]:
-                sizes, dtype = (
-                    list(map(math.prod, bucket.values())),
-                    getattr(torch, wanted["dtype"]),
-                )
-                flat = torch.empty(sum(sizes), dtype=dtype, device=self.device)
+            for bucket, dtype in zip(wanted["buckets"], wanted["dtypes"], strict=True):
+                sizes = list(map(math.prod, bucket.values()))
+                flat = torch.empty(sum(sizes), dtype=getattr(torch, dtype), device=self.device)
                 self._agentrl_channel.broadcast(flat)
                 for (name, shape), part in zip(bucket.items(), flat.split(sizes), strict=True):
                     yield name, part.view(shape)
