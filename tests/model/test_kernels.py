@@ -1,5 +1,9 @@
 """The CPU's kernels, and CUDA's as far as a CPU can run them. Ascend's are in tests/npu."""
 
+import sys
+from importlib.machinery import ModuleSpec
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -76,6 +80,30 @@ def test_cudas_call_fits_this_torch(flash_attention_on_the_cpu, heads):
     findings = list(check_kernels(kernels, CPU, torch.bfloat16, heads, needs=["window"]))
     assert [finding.is_right for finding in findings] == [True] * 2, findings
     assert kernels != kernels_for("cuda", False, KernelsConfig())
+
+
+def test_an_installed_fla_kernel_is_used_on_a_device(monkeypatch):
+    """transformers' plain form of it stands in, a sequence at a time."""
+
+    qwen = pytest.importorskip("transformers.models.qwen3_5.modeling_qwen3_5")
+
+    def kernel(*inputs, initial_state, cu_seqlens, **options):
+        parts = (each.split(cu_seqlens.diff().tolist(), dim=1) for each in inputs)
+        results = [
+            qwen.torch_chunk_gated_delta_rule(*own, initial_state=first[None], **options)
+            for first, *own in zip(initial_state, *parts, strict=True)
+        ]
+        outputs, lasts = zip(*results, strict=True)
+        return torch.cat(outputs, dim=1), torch.cat(lasts)
+
+    plain, module = Kernels().delta_rule, SimpleNamespace(chunk_gated_delta_rule=kernel)
+    assert kernels_for("cuda", True, KernelsConfig()).delta_rule is plain
+    monkeypatch.setitem(sys.modules, "fla", SimpleNamespace(__spec__=ModuleSpec("fla", None)))
+    monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", module)
+    assert kernels_for("cuda", True, KernelsConfig(delta_rule=False)).delta_rule is plain
+    tuned = Kernels(delta_rule=kernels_for("cuda", True, KernelsConfig()).delta_rule)
+    _, finding = check_kernels(tuned, CPU, torch.bfloat16, (2, 2, 32), needs=["delta_rule"])
+    assert tuned.delta_rule is not plain and finding.is_right, finding.detail
 
 
 @pytest.mark.parametrize("onednn", [False, True])
