@@ -118,22 +118,41 @@ class Batcher:
         while place < len(self.running) or (budget and self._admit_next()):
             generation = self.running[place]
             place += 1
-            known = len(generation.path)
-            added = self._trie.extend(generation.path, generation.ids, budget)
-            reached = len(generation.path)
-            generation.slots[known:reached] = [node.slot for node in generation.path[known:]]
-            if not added:
-                continue
-            again = 0
             if self._states is not None:
-                is_decoding = len(generation.logprobs) > 1
-                again = self._states.claim(generation.slots[:reached], added, is_decoding)
-            # Two segments, so that a state is kept where this sequence left the known ones.
-            work += [_Work(generation, again, reached - added)] * bool(again)
-            work.append(_Work(generation, added, reached))
-            budget = max(0, budget - added - again)
-            self._counters.prefilled_tokens += again + (0 if generation.logprobs else added)
+                budget -= self._catch_up(generation, self._states, budget, work)
+            if added := self._extend(generation, budget):
+                reached = len(generation.path)
+                work.append(_Work(generation, added, reached))
+                budget -= added
+                if not generation.logprobs:
+                    self._counters.prefilled_tokens += added
+                if self._states is not None:
+                    self._states.join_pass(generation.path, reached - added, reached)
         return work
+
+    def _extend(self, generation: Generation, budget: int) -> int:
+        known, added = (
+            len(generation.path),
+            self._trie.extend(generation.path, generation.ids, budget),
+        )
+        reached = len(generation.path)
+        generation.slots[known:reached] = [node.slot for node in generation.path[known:]]
+        return added
+
+    def _catch_up(
+        self, generation: Generation, states: RecurrentStates, budget: int, work: list[_Work]
+    ) -> int:
+        """Cached tokens past the nearest state are computed again. Returns how many in this step.
+
+        They are a segment of their own, so that a state is kept where the sequence leaves them.
+        """
+        self._extend(generation, 0)
+        start, known = states.nearest(generation.path), len(generation.path)
+        if again := min(known - start, budget) if known < len(generation.ids) else 0:
+            work.append(_Work(generation, again, start + again))
+            states.join_pass(generation.path, start, start + again)
+            self._counters.prefilled_tokens += again
+        return again
 
     def _admit_next(self) -> bool:
         """Admit only what is sure to fit to its last token, so nothing is ever pre-empted."""

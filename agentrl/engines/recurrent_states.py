@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from agentrl.model.attention import Ints
+from agentrl.engines.token_trie import Node
 from agentrl.model.families.family import StateShape
 
 TOKENS_PER_STATE = 256
@@ -49,22 +49,24 @@ class RecurrentStates:
         self._in_pass: set[int] = set()
         self._spent: list[int] = []
 
-    def claim(self, slots: Ints, new: int, is_decoding: bool) -> int:
-        """For a sequence whose last `new` tokens join the pass: how many more must join them."""
-        known = start = len(slots) - new
-        self._forget(slots[known:].tolist())  # a slot may have held another token
-        while start and not (
-            (slot := int(slots[start - 1])) in self._in_pass or slot in self._rows
-        ):
-            start -= 1
-        if start and slot in self._rows:
-            self._rows.move_to_end(slot)
-            self._spent += [slot] * is_decoding
-        self._in_pass.update(slots[start:].tolist())
-        return known - start
+    def nearest(self, path: Sequence[Node]) -> int:
+        """How much of `path` a state covers, one from this pass included."""
+        for length in range(len(path), 0, -1):
+            if (slot := path[length - 1].slot) in self._in_pass or slot in self._rows:
+                return length
+        return 0
+
+    def join_pass(self, path: Sequence[Node], start: int, stop: int) -> None:
+        """Those tokens are computed next, from the state before them."""
+        slots = [node.slot for node in path[start:stop]]
+        self._forget(slots)  # a slot may have held another token
+        self._in_pass.update(slots)
+        if start and (last := path[start - 1]).slot in self._rows:
+            self._rows.move_to_end(last.slot)
+            self._spent += [last.slot] * (len(last.children) == 1)
 
     def end_pass(self) -> None:
-        """States from the middle of a reply are the first to go."""
+        """A state that its only sequence has gone on from is the first to go."""
         for slot in filter(self._rows.__contains__, self._spent):
             self._rows.move_to_end(slot, last=False)
         self._in_pass, self._spent = set(), []

@@ -97,7 +97,11 @@ class Decoder:
     def manifest(self, dtype: torch.dtype) -> dict[str, Tensor]:
         """What `whole_tensors` gives, on the meta device."""
         empty = partial(torch.empty, dtype=dtype, device="meta")
-        own = {n: empty(each.shape) for n, each in self.weights().items() if not is_adapter(n)}
+        own = {
+            n: empty(w.shape, dtype=_kept(n, dtype))
+            for n, w in self.weights().items()
+            if not is_adapter(n)
+        }
         own |= {name: each.to("meta") for name, each in self._buffers().items()}
         stored = dict(item for name in own for item in self.names.stored_as(name, own[name]))
         return stored | {name: empty(shape) for name, shape in self._carried.items()}
@@ -113,10 +117,10 @@ class Decoder:
                 )
                 yield from stored_as(name, base.addmm(b, a, alpha=self.build.lora.scale).to(dtype))
             elif not is_adapter(name):
-                yield from stored_as(name, whole(weight, self.device, dtype))
+                yield from stored_as(name, whole(weight, self.device, _kept(name, dtype)))
         for name, buffer in self._buffers().items():  # in bf16, a router's bias picks other experts
             yield from stored_as(name, buffer)
-        if self._carried:
+        if self._carried and self.mesh.rank == 0:  # the others only help to gather
             for name, tensor in read_tensors(self._folder, self._carried):
                 yield name, tensor.to(self.device, dtype)
 
@@ -143,3 +147,8 @@ class Decoder:
 
 def _plain_name(name: str) -> str:
     return name.replace("_checkpoint_wrapped_module.", "")
+
+
+def _kept(name: str, dtype: torch.dtype) -> torch.dtype:
+    """A recurrent layer's rate of decay is released and served in fp32."""
+    return torch.float32 if name.endswith(".A_log") else dtype

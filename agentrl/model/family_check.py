@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
 from transformers.utils import logging
 
 from agentrl.config.training import ModelConfig, ParallelConfig
@@ -120,9 +119,7 @@ def _fault(family: Family) -> str | None:
 
 
 def _random_model(family: Family) -> Any:
-    plain: Any = AutoModelForCausalLM.from_config(
-        copy.deepcopy(family.config), attn_implementation="eager", dtype=torch.float32
-    )
+    plain = family.plain_model()
     for weight in plain.parameters():
         if weight.ndim == 1:
             weight.add_(0.1 * torch.randn_like(weight))

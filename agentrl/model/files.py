@@ -11,7 +11,14 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer
 from agentrl.config.training import ModelConfig
 from agentrl.errors import InputError, describe
 from agentrl.model.families import Family, family_class
-from agentrl.model.hub import DESCRIPTION, locate, locate_model, refuse_adapters
+from agentrl.model.hub import (
+    DESCRIPTION,
+    PROCESSORS_TEMPLATE,
+    locate,
+    locate_model,
+    refuse_adapters,
+    weight_files,
+)
 from agentrl.model.json_files import read_fields
 from agentrl.textfiles import read_text
 
@@ -81,7 +88,11 @@ def open_tokenizer(
 
 
 def _read_tokenizer(folder: Path) -> Any:
-    tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    # mistral-common's tokenizer, which that file would pick, runs no chat template.
+    options = {"mistral_format": False} if (folder / "tekken.json").exists() else {}
+    tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **options)
+    if not tokenizer.chat_template and (folder / PROCESSORS_TEMPLATE).is_file():
+        tokenizer.chat_template = read_fields(folder / PROCESSORS_TEMPLATE)["chat_template"]
     if not ((file := folder / "tokenizer.json").is_file() and tokenizer.is_fast):
         return tokenizer
     # A model's class builds these anew, and so garbles a file that only borrows its name.
@@ -119,8 +130,10 @@ def _read_family(folder: Path) -> Family:
         raise InputError(f"model.path: {folder} has no config.json, so it is not a model's folder.")
     try:
         fields = read_fields(folder / "config.json")
+        if "model_type" not in fields:
+            raise InputError(f"model.path: {folder / 'config.json'} names no model_type.")
         # A plugin is imported first, since it may register its config with transformers.
-        make = family_class(kind := str(fields.get("model_type")))
+        make = family_class(kind := str(fields["model_type"]))
         if kind not in CONFIG_MAPPING:
             raise InputError(
                 f"model.path: transformers {transformers.__version__} does not know the model_type "
@@ -131,6 +144,16 @@ def _read_family(folder: Path) -> Family:
         raise
     except Exception as error:
         raise InputError(f"model.path: cannot read {folder}. {describe(error)}") from error
-    if "tie_word_embeddings" in fields:  # beside a vision tower, either level may say it
-        config.get_text_config().tie_word_embeddings = fields["tie_word_embeddings"]
+    if (text := config.get_text_config()) is not config:
+        text.tie_word_embeddings = _is_tied(config, text, folder)
     return make(config)
+
+
+def _is_tied(whole: Any, text: Any, folder: Path) -> bool:
+    """Beside a vision tower, two configs say it. Where they disagree, the weights decide."""
+    from agentrl.model.weights import HEAD, stored_shapes  # it imports TorchTitan
+
+    outer, inner = (getattr(each, "tie_word_embeddings", False) for each in (whole, text))
+    if outer == inner or not all((folder / name).is_file() for name in weight_files(folder)):
+        return bool(inner)
+    return not any(name.endswith(HEAD) for name in stored_shapes(folder))

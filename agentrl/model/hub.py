@@ -16,6 +16,7 @@ from agentrl.errors import AbsentError, InputError
 ONE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
 PROCESSORS = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
 """They go with a vision tower."""
+PROCESSORS_TEMPLATE = "chat_template.json"
 DESCRIPTION = (
     "config.json",
     "generation_config.json",
@@ -29,6 +30,7 @@ DESCRIPTION = (
     "tokenizer.model",
     "chat_template.jinja",
     *PROCESSORS,
+    PROCESSORS_TEMPLATE,
 )
 
 
@@ -59,7 +61,11 @@ def weight_files(folder: Path) -> list[str]:
 def model_files(folder: Path) -> list[Path]:
     """Those that decide what it is. A cache may lack a vocabulary that tokenizer.json replaces."""
     unread = ("vocab.json", "merges.txt", "tokenizer.model") * (folder / "tokenizer.json").exists()
-    names = [n for n in (*DESCRIPTION, *weight_files(folder)) if n not in unread + PROCESSORS]
+    if not any((folder / name).exists() for name in PROCESSORS):
+        unread += (PROCESSORS_TEMPLATE,)
+    names = [
+        name for name in (*DESCRIPTION, *weight_files(folder)) if name not in unread + PROCESSORS
+    ]
     return [folder / name for name in names if (folder / name).is_file()]
 
 

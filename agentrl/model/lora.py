@@ -11,8 +11,6 @@ from agentrl.config.training import LoraConfig
 from agentrl.model.weights import save_tensors
 from agentrl.seeds import derive_seed
 
-NO_TARGETS = "trainer.lora.targets: this model has none of those outside its experts."
-
 
 def is_adapter(name: str) -> bool:
     return ".lora_" in name

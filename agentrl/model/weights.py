@@ -89,7 +89,8 @@ def load_weights(
                 stored |= _apart(name, stored.pop(name))
         if surplus := sorted(stored.keys() - wanted):
             raise InputError(
-                f"{folder} holds {surplus[0]}, for which its config.json has no place."
+                f"{folder} holds {surplus[0]}, for which its config.json has no place. Either "
+                "the config is another model's, or this layout of weights is not supported."
             )
         if missing := sorted(wanted - stored.keys()):
             raise InputError(f"{folder} lacks {len(missing)} tensors, among them {missing[0]}.")

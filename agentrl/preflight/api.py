@@ -24,10 +24,10 @@ from agentrl.store import atomic
 
 def dry_run(source: RecipeSource, overrides: Mapping[str, Any]) -> None:
     recipe, absent = load_recipe(source, overrides), []
-    steps = recipe.run.steps
+    steps, agents = recipe.run.steps, []
     try:
         with closing(run_interruptibly(make_setup("train", recipe, "run"))) as setup:
-            steps = setup.steps
+            steps, agents = setup.steps, [each.make_agent() for each in setup.members.values()]
     except AbsentError as error:
         absent.append(str(error))
         if objection := next(to_training(recipe), None):
@@ -40,7 +40,7 @@ def dry_run(source: RecipeSource, overrides: Mapping[str, Any]) -> None:
         require_compiler(recipe.cluster.device or find_device(None), recipe.trainer.compile)
     except AbsentError as error:
         absent.append(str(error))
-    print(redacted("\n".join(describe_run(recipe, steps, absent))))
+    print(redacted("\n".join(describe_run(recipe, steps, agents, absent))))
 
 
 def doctor(source: RecipeSource | None, overrides: Mapping[str, Any]) -> None:

@@ -17,7 +17,10 @@ from agentrl.errors import AbsentError
 from agentrl.model.devices import device_count, find_device
 from agentrl.model.families import Family
 from agentrl.model.family_check import open_checked_family
+from agentrl.model.files import open_tokenizer, tokenizer_folder
 from agentrl.preflight.memory_estimate import TrainerEstimate, engine_bytes
+from agentrl.rollout.agent import Agent
+from agentrl.rollout.chat_format import ChatFormat
 from agentrl.run.runtime import max_context
 from agentrl.run.setup_checks import needs_critic, refuse_idle_keys
 from agentrl.trainer.losses import PolicyLoss
@@ -26,7 +29,9 @@ from agentrl.trainer.memory import RESERVE
 _ASSUMED_CAPACITY = 64 * 2**30
 
 
-def describe_run(recipe: Recipe, steps: int | None, absent: list[str]) -> Iterator[str]:
+def describe_run(
+    recipe: Recipe, steps: int | None, agents: list[Agent], absent: list[str]
+) -> Iterator[str]:
     """`absent` has what could not be found on this machine, and was left unchecked."""
     refuse_idle_keys(recipe)
     PolicyLoss(recipe.loss)
@@ -43,14 +48,31 @@ def describe_run(recipe: Recipe, steps: int | None, absent: list[str]) -> Iterat
     if family is not None:
         refuse_sleeping_experts(device, placement.colocated, family.experts)
         context = max_context(recipe, family.config)
+        absent = [*absent, *_check_template(recipe, family, agents)]
 
     yield recipe_text(recipe)
+    if family is not None:
+        passed = f"{family.source.model_type}: packed and shared rows give what plain ones do"
+        yield from _section("Model", iter([passed]))
     yield from _section("Placement", _placement(recipe, placement, device, context, family))
     yield from _section("Tokens", _budget(recipe, steps, context))
     if family is not None:
         yield from _section("Memory", _memory(recipe, family, teachers, device, context))
     if absent:
         yield from _section("Not checked", iter(absent))
+
+
+def _check_template(recipe: Recipe, family: Family, agents: list[Agent]) -> Iterator[str]:
+    """Yields what it could not check."""
+    model = recipe.model
+    if not ((folder := tokenizer_folder(model)) / "tokenizer_config.json").is_file():
+        yield f"{model.path} has no tokenizer here, so its chat template was not checked."
+        return
+    chat = ChatFormat(
+        *open_tokenizer("model.path", folder, model, family.source), model.template_options
+    )
+    for agent in agents:
+        agent.adopt(chat.call_format)  # which may refuse it
 
 
 def _section(title: str, lines: Iterator[str]) -> Iterator[str]:

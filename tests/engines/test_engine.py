@@ -147,6 +147,23 @@ def test_a_recurrent_model_goes_on_from_the_nearest_state(family_folder):
         assert prefilled([*PROMPT[:30], 2])[0] == 1
 
 
+def test_few_states_serve_many_episodes_and_catching_up_keeps_to_a_step(family_folder, monkeypatch):
+    decoder, passes = load_decoder(family_folder("qwen3_5")), []
+    decoder.module.model.norm.register_forward_hook(lambda _, x, __: passes.append(x[0].shape[1]))
+    contexts = [[n + 1] * 5 for n in range(40)]
+    with ComputeThread() as compute:
+        engine = EmbeddedEngine(decoder, str, compute, 256, 4096)  # with 64 states
+        generate(engine, request([99] * 200, 1))
+        monkeypatch.setattr(batcher, "_TOKENS_PER_STEP", 50)
+        for turn in range(4):
+            engine.take_counters()
+            replies = generate(engine, *(request(context, 3) for context in contexts))
+            assert engine.take_counters().prefilled_tokens == 40 * (3 if turn else 5)
+            contexts = [[*c, *r.ids, 1, 2] for c, r in zip(contexts, replies, strict=True)]
+        generate(engine, request([99] * 199 + [1], 1))
+    assert engine.take_counters().prefilled_tokens == 200 and max(passes[1:]) == 50
+
+
 def test_a_full_cache_evicts_what_was_used_least_recently(make_engine):
     engine = make_engine(cache=100)
     old, recent, new = ([token] * 40 for token in (1, 2, 3))

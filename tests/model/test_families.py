@@ -47,7 +47,8 @@ def test_logprobs_equal_transformers_and_the_export_is_the_model(kind, family_fo
     assert [(n, t.shape, t.dtype) for n, t in synced.items()] == [
         (n, t.shape, t.dtype) for n, t in manifest.items()
     ]
-    assert all((t.dtype == torch.float32) == ("correction_bias" in n) for n, t in synced.items())
+    for name, tensor in synced.items():
+        assert (tensor.dtype == torch.float32) == name.endswith(("correction_bias", "A_log"))
 
 
 def test_gradients_equal_transformers_with_sharing_on_and_off(kind, family_folder):
@@ -114,4 +115,8 @@ def test_bf16_stays_near_fp32(kind, family_folder):
         for precision in ("fp32", "bf16")
     ]
     assert 0 < np.median(np.abs(np.subtract(*(rank.logprobs_of(IDS) for rank in ranks)))) < 0.05
+    for part in ranks[1].model.module.modules():
+        if hasattr(part, "e_score_correction_bias"):
+            with torch.autocast("cpu"):
+                assert part(torch.ones(1, 32))[1].dtype == torch.float32
     assert ranks[1].update(make_groups(), 1.0).counters.updates == 1

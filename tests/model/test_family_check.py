@@ -4,16 +4,18 @@ import json
 import shutil
 
 import pytest
-from support import install, load_oracle
+from families import write_family
+from support import install, load_decoder, load_oracle, real_template
 from transformers import AutoConfig
 from typer.testing import CliRunner
 
 import agentrl
 from agentrl.cli import app
-from agentrl.config.training import ModelConfig
+from agentrl.config.training import LoraConfig, ModelConfig
 from agentrl.model.families.general import TransformersFamily
 from agentrl.model.family_check import open_checked_family
 from agentrl.model.files import open_family, window
+from agentrl.preflight.api import dry_run
 from benchmarks.model_shapes import config_of
 
 
@@ -97,3 +99,25 @@ def test_longrope_ends_where_its_frequencies_would_change(family_folder):
     folder = family_folder("phi3")
     assert json.loads((folder / "config.json").read_text())["max_position_embeddings"] == 1024
     assert window(open_family(ModelConfig(path=str(folder))).source) == 256
+
+
+def test_a_dry_run_checks_the_family_and_the_templates_calls(
+    recipe, family_folder, tmp_path, capsys
+):
+    recipe["model"]["path"], recipe["agent"] = str(family_folder("mistral")), {"id": "tool_calling"}
+    dry_run(recipe, {"model.chat_template": str(real_template("qwen3"))})
+    assert "mistral: packed and shared rows" in capsys.readouterr().out
+    (odd := tmp_path / "odd.jinja").write_text(
+        "{{ tools }}{% for m in messages %}{{ m.content }}{{ m.tool_calls }}<|end|>{% endfor %}"
+    )
+    with pytest.raises(agentrl.InputError, match="another form"):
+        dry_run(recipe, {"model.chat_template": str(odd)})
+
+
+def test_lora_leaves_out_no_projection_and_no_target_in_silence(tiny_model, tmp_path):
+    folder = write_family(tmp_path, "starcoder2", tiny_model)
+    names = load_decoder(folder, lora=LoraConfig(rank=1)).weights()
+    adapted = {name.split(".")[-3] for name in names if ".lora_" in name}
+    assert adapted == {"q_proj", "k_proj", "v_proj", "o_proj", "c_fc", "c_proj"}
+    with pytest.raises(agentrl.InputError, match="no gate_proj to adapt"):
+        load_decoder(folder, lora=LoraConfig(rank=1, targets=["up_proj", "gate_proj"]))

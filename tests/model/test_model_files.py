@@ -6,7 +6,9 @@ import shutil
 import stat
 
 import pytest
-from support import SMOLLM, write_model
+import torch
+import transformers
+from support import SMOLLM, load_decoder, write_model
 from tokenizers import Tokenizer
 from transformers import GenerationConfig
 
@@ -95,3 +97,24 @@ def test_offline_a_pinned_revision_loads_from_a_partial_cache(tiny_model, tmp_pa
     assert agentrl.evaluate(recipe, model={"revision": commit})["failed"] == 0
     with pytest.raises(InputError, match="did not provide it"):
         agentrl.evaluate(recipe)
+
+
+def test_mistral_small_as_transformers_saves_it(tiny_model, tmp_path):
+    """Its two configs disagree on tying, and its chat template is the processor's."""
+    pytest.importorskip("transformers", "5.27")
+    text = {"vocab_size": 400, "hidden_size": 32, "intermediate_size": 32, "head_dim": 8}
+    text |= {"model_type": "mistral", "num_hidden_layers": 1, "num_attention_heads": 8}
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
+    config = transformers.AutoConfig.for_model(
+        "mistral3", text_config=text, vision_config=tower | {"num_attention_heads": 2}
+    )
+    config.tie_word_embeddings = False
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    model.config.tie_word_embeddings = True
+    model.save_pretrained(tmp_path)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(tiny_model / name, tmp_path)
+    template = (tiny_model / "chat_template.jinja").read_text()
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    assert open_model(ModelConfig(path=str(tmp_path))).tokenizer.chat_template == template
+    assert torch.equal(load_decoder(tmp_path).weights()["lm_head.weight"], model.lm_head.weight)

@@ -21,9 +21,9 @@ def family_class(model_type: str) -> type[Family]:
     """An installed entry point of that name comes first."""
     is_installed = model_type in entry_points(group=_GROUP).names
     built_in = f"{__name__}.{_BUILT_IN.get(model_type, 'general:TransformersFamily')}"
-    found = load_plugin("model.path", model_type if is_installed else built_in, _GROUP)
+    found = load_plugin(f"{_GROUP}.{model_type}", model_type if is_installed else built_in, _GROUP)
     if not (isinstance(found, type) and issubclass(found, Family)):
-        raise InputError(f"model.path: the entry point {model_type} of {_GROUP} is no Family.")
+        raise InputError(f"{_GROUP}.{model_type}: that entry point is no subclass of Family.")
     return found
 
 

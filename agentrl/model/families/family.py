@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
+import torch
+import transformers
+
 from agentrl.config.training import ParallelConfig
-from agentrl.errors import InputError
+from agentrl.errors import InputError, describe
 
 if TYPE_CHECKING:
     from agentrl.model.building import Build
@@ -104,6 +108,15 @@ class Family(ABC):
                     f"trainer.parallel.{name}: {self.source.model_type} has no {name} "
                     "parallelism. Use trainer.parallel.fsdp and trainer.parallel.context."
                 )
+
+    def plain_model(self) -> Any:
+        """transformers' own, with random weights. The start-up check compares with it."""
+        try:
+            return transformers.AutoModelForCausalLM.from_config(
+                copy.deepcopy(self.config), attn_implementation="eager", dtype=torch.float32
+            )
+        except Exception as error:
+            self.refuse(f"transformers cannot build it from config.json. {describe(error)}")
 
     @abstractmethod
     def skeleton(self, build: Build) -> Any:

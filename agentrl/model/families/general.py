@@ -1,13 +1,13 @@
 """Any decoder that transformers implements: its own module, with our attention plugged in."""
 
-import copy
 import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+import transformers
+from packaging.version import Version
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from agentrl.model.building import Build
 from agentrl.model.families.family import CacheShape, Family, Parts
@@ -21,6 +21,8 @@ _PREFIXES = {
     "language_model.model.": "language_model.lm_head.",
     "model.": "lm_head.",
 }
+# Earlier ones may take a token's place in the batch for its position, which only long rows show.
+_LEAST_VERSION = "5.27"
 _MIXTRALS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 
@@ -31,6 +33,8 @@ class TransformersFamily(Family):
     def __init__(self, source: Any) -> None:
         super().__init__(source)
         config = self.config
+        if Version(transformers.__version__) < Version(_LEAST_VERSION):
+            self.refuse(f"it needs transformers {_LEAST_VERSION} or newer.")
         if source.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
             self.refuse("transformers has no causal language model for it.")
         if others := set(getattr(config, "layer_types", None) or ()) - set(self.layer_types):
@@ -45,9 +49,7 @@ class TransformersFamily(Family):
         return super().cache._replace(window=window or None)
 
     def skeleton(self, build: Build) -> Network:
-        plain: Any = AutoModelForCausalLM.from_config(
-            copy.deepcopy(self.config), attn_implementation="eager", dtype=torch.float32
-        )
+        plain = self.plain_model()
         if not (hasattr(plain, "lm_head") and hasattr(getattr(plain, "model", None), "layers")):
             self.refuse("its module is not made of model.layers and lm_head.")
         network = Network(plain, self.is_tied, build.value_head)

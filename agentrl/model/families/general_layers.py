@@ -1,17 +1,18 @@
 """What is put into a transformers module so that it trains on prefix trees."""
 
+import re
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers import AttentionInterface
 
-from agentrl.config.training import LoraConfig
+from agentrl.config.training import LoraConfig, Projection
 from agentrl.errors import InputError
 from agentrl.model.cpu import linear
-from agentrl.model.lora import NO_TARGETS
 from agentrl.model.mixing import Mixing, Read
 
 _QKV = ("q_proj", "k_proj", "v_proj")
@@ -20,13 +21,16 @@ _STANDS_FOR = {
     "qkv_proj": _QKV,
     "in_proj_qkv": _QKV,
     "in_proj_z": ("o_proj",),
-    "out_proj": ("o_proj",),
+    **dict.fromkeys(["out_proj", "dense"], ("o_proj",)),
     "q_a_proj": ("q_proj",),
     "q_b_proj": ("q_proj",),
     "kv_a_proj_with_mqa": ("k_proj",),
     "kv_b_proj": ("k_proj",),
     "gate_up_proj": ("gate_proj", "up_proj"),
+    **dict.fromkeys(["c_fc", "fc1"], ("up_proj",)),
+    **dict.fromkeys(["c_proj", "fc2"], ("down_proj",)),
 }
+_NEVER_ADAPTED = re.compile(r"expert|router|\.(gate|in_proj_[ab])$")
 
 
 class Network(nn.Module):
@@ -44,6 +48,8 @@ class Network(nn.Module):
                 part.__class__ = _Linear
             elif has_experts(part):
                 part.forward = partial(_run_experts, part)
+            elif hasattr(part, "e_score_correction_bias") and hasattr(part, "weight"):
+                part.forward = partial(_without_autocast, part.forward)  # this router asks for fp32
 
     def forward(self, tokens: Tensor, positions: Tensor, mixing: Mixing, read: Read) -> Any:
         output = self.model(tokens, position_ids=positions, use_cache=False, mixing=mixing)
@@ -112,16 +118,19 @@ class _AdaptedLinear(_Linear):
 
 def adapt(network: Network, lora: LoraConfig) -> None:
     network.requires_grad_(False)
-    for name, part in list(network.model.named_modules()):
+    unmatched = set(lora.targets)
+    wants_all = unmatched == set(get_args(Projection))
+    for name, part in list(network.model.layers.named_modules()):
         own = name.rpartition(".")[2]
-        is_target = not set(lora.targets).isdisjoint(_STANDS_FOR.get(own, [own]))
-        if isinstance(part, _Linear) and is_target and "expert" not in name:
+        targets = set(lora.targets).intersection(_STANDS_FOR.get(own, [own]))
+        if isinstance(part, _Linear) and (wants_all or targets) and not _NEVER_ADAPTED.search(name):
+            unmatched -= targets
             part.__class__ = _AdaptedLinear
             part.lora_a = _Linear(part.in_features, lora.rank, bias=False)
             part.lora_b = _Linear(lora.rank, part.out_features, bias=False)
             vars(part)["_lora_scaling"] = lora.scale
-    if not any(weight.requires_grad for weight in network.parameters()):
-        raise InputError(NO_TARGETS)
+    if unmatched and not wants_all:
+        raise InputError(f"trainer.lora.targets: this model has no {min(unmatched)} to adapt.")
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -150,6 +159,11 @@ def _attend(
 
 
 AttentionInterface.register("agentrl", _attend)
+
+
+def _without_autocast(forward: Callable[..., Any], x: Tensor) -> Any:
+    with torch.autocast(x.device.type, enabled=False):
+        return forward(x)
 
 
 def has_experts(part: Any) -> bool:

@@ -15,7 +15,6 @@ from agentrl.model.building import Build
 from agentrl.model.families.architecture import Architecture
 from agentrl.model.families.family import Family, Parts
 from agentrl.model.json_files import read_fields, write_fields
-from agentrl.model.lora import NO_TARGETS
 from agentrl.model.weights import HEAD, Piece, WeightNames
 
 _MODULE_NAMES = {
@@ -179,7 +178,7 @@ def _spell_out_yarn_scale(config: Any) -> None:
 def _with_adapters(config: Any, lora: LoraConfig) -> Any:
     present = {name.rpartition(".")[2] for name, *_ in config.traverse(titan.Linear.Config)}
     if not (targets := present.intersection(_CONFIG_NAMES[name] for name in lora.targets)):
-        raise InputError(NO_TARGETS)
+        raise InputError("trainer.lora.targets: this model has those only in its experts.")
     converter = titan.LoRAConverter.Config(
         rank=lora.rank, alpha=lora.scale * lora.rank, target_modules=sorted(targets)
     )
