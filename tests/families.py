@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-_SMALL = {
+SMALL = {
     "vocab_size": 400,
     "hidden_size": 32,
     "intermediate_size": 48,
@@ -16,8 +16,6 @@ _SMALL = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 256,
     "initializer_range": 0.15,
-    "bos_token_id": None,
-    "pad_token_id": None,
     "eos_token_id": 0,
 }
 _QWEN3_5 = {
@@ -111,7 +109,8 @@ _TOWERS = {
 
 
 def write_family(folder, kind, tokenizer_from, **changes):
-    fields, make = _SMALL | FAMILIES.get(kind, {}) | changes, AutoModelForCausalLM
+    fields = SMALL | {"bos_token_id": None, "pad_token_id": None} | FAMILIES.get(kind, {}) | changes
+    make = AutoModelForCausalLM
     if kind in _TOWERS:
         tower = _TOWERS[kind] | {"out_hidden_size": fields["hidden_size"]}
         tied = fields.get("tie_word_embeddings", kind == "gemma3")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 from agentrl_agents.chat import ChatAgent
+from families import SMALL
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tokenizers import Regex
@@ -44,19 +45,8 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def write_model(folder, tokenizer_from, model_type="qwen3", shard_size="1GB", **fields):
     """A random model with no default left in it: norms and biases are random too."""
-    small = {
-        "vocab_size": 400,
-        "hidden_size": 32,
-        "intermediate_size": 48,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": 256,
-        "initializer_range": 0.15,
-        "eos_token_id": 0,
-    }
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **small | fields))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **SMALL | fields))
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.ndim == 1:
