@@ -114,7 +114,7 @@ class Batcher:
 
     def _schedule(self) -> list[_Work]:
         """Who computes how many tokens in this step. Tokens that the trie has are not computed."""
-        work, budget, place = [], _TOKENS_PER_STEP, 0
+        work, budget, place = list[_Work](), _TOKENS_PER_STEP, 0
         while place < len(self.running) or (budget and self._admit_next()):
             generation = self.running[place]
             place += 1

@@ -64,7 +64,7 @@ class ChunkedDeltaRule:
     def _cut(self, x_TNH: Tensor) -> Tensor:
         """As CNLH. The zeros that fill a chunk up leave the state as it is."""
         chunks: Tensor = pad(x_TNH.float(), (0, 0, 0, 0, 0, 1)).index_select(0, self._index)
-        return chunks.unflatten(0, (-1, len(self._future))).transpose(1, 2).contiguous()
+        return chunks.view(-1, len(self._future), *x_TNH.shape[1:]).transpose(1, 2).contiguous()
 
     def _solved(self, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, rate: Tensor) -> list[Tensor]:
         """All about each chunk that does not depend on the state before it."""

@@ -133,7 +133,7 @@ class Footprint:
         if self._size == 2 and not self._is_sharded:  # autocast copies an fp32 input for each use
             per_token += (5 if kernels.rms_norm else 3) * width
         per_token += 3 * width * (self.trainer.parallel.tensor - 1)  # inputs, gathered whole
-        mixing = tokens * (6 * queries + 4 * keys) + gathered
+        mixing: float = tokens * (6 * queries + 4 * keys) + gathered
         for count, _, size in {shape.state for shape in family.cache.recurrent_layers.values()}:
             mixing = max(mixing, tokens * count * size * _DELTA_RULE_BYTES / self._size)
         saved = tokens * (per_token + 3 * routed) + mixing
