@@ -31,11 +31,12 @@ quickstart: .venv/installed
 	$(BIN)/agentrl train wordle/quickstart
 
 test: .venv/installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not slow" --numprocesses auto --maxprocesses 4 --dist worksteal
 
 test-integration: .venv/installed .venv-are/installed .venv-vllm/installed \
 		.venv/transformers-4/installed
 	$(BIN)/pytest tests/integration
+	$(BIN)/pytest -m slow
 
 test-cluster: .venv/installed .venv-vllm/installed
 	$(BIN)/python scripts/loopback_only.py $(BIN)/pytest tests/cluster

@@ -8,6 +8,7 @@ import shlex
 import sys
 from pathlib import Path
 
+import pytest
 from support import command
 
 from agentrl.viewer import server
@@ -27,6 +28,7 @@ def blocks(language):
     return re.findall(f"```{language}\n(.*?)```", TUTORIAL.read_text(), re.S)
 
 
+@pytest.mark.slow
 def test_the_tutorial_leads_from_an_idea_to_a_compared_curve(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("idea.py").write_text(*blocks("python"))

@@ -186,6 +186,7 @@ def test_what_an_agent_spells_it_parses(agent, arguments):
     ]
 
 
+@pytest.mark.slow
 def test_a_model_learns_to_call_a_tool_from_the_teacher_and_then_by_rl(recipe, tmp_path):
     recipe |= {
         "env": {"id": f"{PLUGINS}:Adder"},

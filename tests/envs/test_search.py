@@ -90,6 +90,7 @@ def test_every_kinds_answer_equals_an_sql_querys(people):
 
 
 @pytest.mark.parametrize("reward", ["outcome", "stepwise"])
+@pytest.mark.slow
 def test_over_2000_questions_the_teacher_wins_all_and_shortcuts_do_not(reward):
     def spammer(env, turn):
         return Action("", [search(app, page=turn + 1) for app in APPS]) if turn < 2 else "Oslo"

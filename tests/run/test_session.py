@@ -345,6 +345,7 @@ while not session.finished:
 
 
 @pytest.mark.parametrize("ending", ["kill", "pipe", "terminal"])
+@pytest.mark.slow
 def test_a_script_that_never_closes_resumes_as_train_after_any_ending(ending, recipe, tmp_path):
     recipe["run"] |= {"steps": 3, "save_every": 1 if ending == "kill" else 10}
     theirs, ours = pty.openpty()[::-1] if ending == "terminal" else os.pipe()[::-1]

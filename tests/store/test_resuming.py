@@ -43,6 +43,7 @@ def train_until_signal(recipe, tmp_path, name, at_task):
     return subprocess.run(train, env=environment, capture_output=True, text=True, timeout=300)
 
 
+@pytest.mark.slow
 def test_a_run_killed_again_and_again_ends_as_the_unbroken_one(long_recipe, tmp_path):
     said = []
     for at_task in (3, 5, 3, 5, 3):  # during steps 2 to 6
@@ -56,6 +57,7 @@ def test_a_run_killed_again_and_again_ends_as_the_unbroken_one(long_recipe, tmp_
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
+@pytest.mark.slow
 def test_a_polite_signal_saves_the_last_whole_step(name, long_recipe, tmp_path):
     result = train_until_signal(long_recipe, tmp_path, name, at_task=7)
     assert result.returncode == 1 and "Interrupted" in result.stderr
