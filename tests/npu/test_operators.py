@@ -17,7 +17,7 @@ from agentrl.model.sdpa import SdpaAttention
 from tests.trainer.test_gradients import assert_same_gradients, gradients_of, oracle_gradients
 
 CPU = torch.device("cpu")
-NAMES = list(KernelsConfig.model_fields)
+NAMES = list(FORWARD)
 ASCEND = kernels_for("npu", True, KernelsConfig())
 GROUPS = [[episode_of((list(range(1, 20)), [30 + n] * n, n - 2.5)) for n in (1, 2, 5)]]
 
