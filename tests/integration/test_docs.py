@@ -30,6 +30,7 @@ HAS_ITS_OWN_TEST = ROOT / "docs/estimator-tutorial.md"
 WITH_CODE = [p for p in PAGES if "```" in p.read_text() and p not in (NEEDS_NPUS, HAS_ITS_OWN_TEST)]
 NOT_CODE = ("mermaid", "text")
 BRIEF = ["run.steps=1", "eval.tasks=1", "rollout.tasks_per_step=1", "rollout.group_size=2"]
+SHRUNK_IN_SWEEPS = ("run.seed=", "run.steps=")
 
 
 @pytest.fixture(scope="module")
@@ -74,6 +75,10 @@ class Reader:
                     brief = brief[any("run.fork_from" in each for each in overrides) :]
                     shown = command(name, recipe, f"model.path={self.model}", *overrides, *brief)
                     assert not re.search(r"\bfailed", shown)
+                case ["agentrl", "sweep", *arguments]:
+                    own = (each for each in arguments if not each.startswith(SHRUNK_IN_SWEEPS))
+                    brief = [f"model.path={self.model}", *BRIEF[:3], "rollout.max_turn_tokens=4"]
+                    command("sweep", *own, *brief)
                 case ["agentrl", *arguments]:
                     command(*arguments, typed="4\n")
                 case ["make", target, *settings]:  # CI runs them
