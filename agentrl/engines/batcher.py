@@ -131,10 +131,8 @@ class Batcher:
         return work
 
     def _extend(self, generation: Generation, budget: int) -> int:
-        known, added = (
-            len(generation.path),
-            self._trie.extend(generation.path, generation.ids, budget),
-        )
+        known = len(generation.path)
+        added = self._trie.extend(generation.path, generation.ids, budget)
         reached = len(generation.path)
         generation.slots[known:reached] = [node.slot for node in generation.path[known:]]
         return added
@@ -170,12 +168,11 @@ class Batcher:
     def _forward(self, work: list[_Work]) -> None:
         if not work:
             return
-        segments = [Segment(count, g.slots[:stop]) for g, count, stop in work]
+        layout = Layout.of([Segment(count, g.slots[:stop]) for g, count, stop in work])
         tokens = np.array(
             [node.token for g, count, stop in work for node in g.path[stop - count : stop]]
         )
-        new_slots = np.concatenate([path[-count:] for count, path in segments])
-        slots = torch.as_tensor(new_slots, device=self._model.device)
+        slots = torch.as_tensor(layout.own_slots(), device=self._model.device)
         contiguous = self._contiguous_for(work)
 
         def store(layer: int, k_TNH: Tensor, v_TNH: Tensor) -> tuple[Tensor, Tensor]:
@@ -185,7 +182,7 @@ class Batcher:
             return contiguous.store(place, k_TNH, v_TNH) if contiguous else (keys, values)
 
         cache = Cache(store, contiguous.attend if contiguous else None, self._states)
-        self._hidden[slots] = self._model.hidden(tokens, Layout.of(segments), cache).float()
+        self._hidden[slots] = self._model.hidden(tokens, layout, cache).float()
         if self._states is not None:
             self._states.end_pass()
 

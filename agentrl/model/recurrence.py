@@ -98,7 +98,8 @@ class Recurrence:
         for level, *own in zip(self._levels, *parts, strict=True):
             result, state = level.rule(*own, state.index_select(0, level.parents))
             results.append(result)
-            finals += [state] * (states is not None)
+            if states is not None:
+                finals.append(state)
         if states is not None:
             states.write(layer, self._last_slots, inputs_LKC[endings], torch.cat(finals))
         return torch.cat(results).index_select(0, self._back).view(len(v), heads, -1)

@@ -102,8 +102,10 @@ def load_weights(
                 raise InputError(
                     f"{folder}: {piece.name} has shape {found}, but config.json implies {shape}."
                 )
+        # Once for each weight, since a stack has a piece for every expert.
+        regions = {id(weight): local_region(weight) for weight in weights.values()}
         for piece, weight in pieces:
-            region, target = _own_part(piece, weight)
+            region, target = _own_part(piece, regions[id(weight)], local(weight))
             if not target.numel():
                 continue
             target.copy_(part := stored[piece.name][region])
@@ -111,9 +113,8 @@ def load_weights(
                 raise InputError(f"{folder}: tie_word_embeddings is set, but {head} is different.")
 
 
-def _own_part(piece: Piece, weight: Tensor) -> tuple[Region, Tensor]:
+def _own_part(piece: Piece, region: Region, shard: Tensor) -> tuple[Region, Tensor]:
     """What this rank takes from the stored tensor, and where it goes."""
-    region, shard = local_region(weight), local(weight)
     if piece.expert is None:
         return region, shard
     (experts, held, columns), rows = region, piece.rows
@@ -129,25 +130,30 @@ class _Expert:
     """One projection in a stored stack, to be read as if it were stored alone."""
 
     stack: Any
-    number: int
-    rows: range
+    piece: Piece
 
     def get_shape(self) -> list[int]:
-        return [len(self.rows), self.stack.get_shape()[2]]
+        return [len(self.piece.rows), self.stack.get_shape()[2]]
 
     def __getitem__(self, region: Region) -> Any:
-        rows = self.rows[region[0]]
-        return self.stack[self.number, rows.start : rows.stop, region[1]]
+        rows = self.piece.rows[region[0]]
+        return self.stack[self.piece.expert, rows.start : rows.stop, region[1]]
 
 
 def _apart(name: str, stack: Any) -> dict[str, _Expert]:
     """A stack of experts, as transformers 5 holds them in memory."""
     (experts, _, projection), (count, rows, _) = name.rpartition("."), stack.get_shape()
-    return {
-        f"{experts}.{number}.{own}.weight": _Expert(stack, number, part)
+    pieces = expert_pieces(experts, count, projections_in(projection, rows))
+    return {piece.name: _Expert(stack, piece) for piece in pieces}
+
+
+def expert_pieces(experts: str, count: int, projections: Mapping[str, range]) -> list[Piece]:
+    """Of a stack that is stored as a tensor for each expert and projection."""
+    return [
+        Piece(f"{experts}.{number}.{projection}.weight", number, rows)
         for number in range(count)
-        for own, part in projections_in(projection, rows).items()
-    }
+        for projection, rows in projections.items()
+    ]
 
 
 def projections_in(stack: str, rows: int) -> dict[str, range]:

@@ -13,7 +13,7 @@ from agentrl.model.building import Build
 from agentrl.model.families.family import CacheShape, Family, Parts
 from agentrl.model.families.general_layers import Network, adapt, has_experts
 from agentrl.model.json_files import read_fields, write_fields
-from agentrl.model.weights import HEAD, Piece, WeightNames, projections_in
+from agentrl.model.weights import HEAD, Piece, WeightNames, expert_pieces, projections_in
 
 # Where checkpoints keep the decoder, and its head. The first two have a vision tower beside it.
 _PREFIXES = {
@@ -117,11 +117,7 @@ class _AsStored(WeightNames):
         rows = projections_in(stack, shape[1])
         if self._is_mixtral:
             rows = {_MIXTRALS[projection]: part for projection, part in rows.items()}
-        return [
-            Piece(f"{experts}.{number}.{projection}.weight", number, part)
-            for number in range(shape[0])
-            for projection, part in rows.items()
-        ]
+        return expert_pieces(experts, shape[0], rows)
 
     def is_carried(self, name: str) -> bool:
         """A vision tower, and the layers that predict further tokens."""

@@ -168,9 +168,10 @@ def _without_autocast(forward: Callable[..., Any], x: Tensor) -> Any:
 
 def has_experts(part: Any) -> bool:
     """As a stack of gated feed-forward layers without biases."""
+    if not hasattr(part, "_apply_gate") or getattr(part, "is_transposed", False):
+        return False
     names = {name for name, _ in part.named_parameters(recurse=False)}
-    is_usual = hasattr(part, "_apply_gate") and not getattr(part, "is_transposed", False)
-    return is_usual and names == {"gate_up_proj", "down_proj"}
+    return names == {"gate_up_proj", "down_proj"}
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

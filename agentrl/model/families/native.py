@@ -15,7 +15,7 @@ from agentrl.model.building import Build
 from agentrl.model.families.architecture import Architecture
 from agentrl.model.families.family import Family, Parts
 from agentrl.model.json_files import read_fields, write_fields
-from agentrl.model.weights import HEAD, Piece, WeightNames
+from agentrl.model.weights import HEAD, Piece, WeightNames, expert_pieces
 
 _MODULE_NAMES = {
     "tok_embeddings": "embed_tokens",
@@ -64,8 +64,7 @@ class _Names(WeightNames):
         if len(shape) < 3:
             return super().pieces(name, shape)
         experts, _, projection = self.stored_name(name).rpartition(".")
-        rows = range(shape[1])
-        return [Piece(f"{experts}.{n}.{projection}.weight", n, rows) for n in range(shape[0])]
+        return expert_pieces(experts, shape[0], {projection: range(shape[1])})
 
 
 class TorchTitanFamily(Family):
