@@ -16,13 +16,16 @@ from agentrl.episode import Action, Message
 from agentrl.errors import InputError, describe
 from agentrl.rollout.call_format import CallFormat
 from agentrl.rollout.call_values import Tools as Tools
-from agentrl.rollout.encoder import REPLY_SLOT, ChatEncoder, ContextFullError
+from agentrl.rollout.encoder import ChatEncoder, ContextFullError
 from agentrl.rollout.family_calls import HERMES
 from agentrl.rollout.reply_format import THINK_TAGS, Reply, reply_format_of
 from agentrl.rollout.template_calls import A_CALL, SOME_TOOLS, Fields, TemplateCalls
 
 REPLY = Message("assistant", "")
 """In a chat that is given to `ChatFormat`, this very object stands for a sampled reply."""
+
+Tokenized = dict[tuple[bool, str], list[int]]
+"""The ids of a chat's pieces, by whether a piece follows a reply, and its text."""
 
 _QUESTION = Message("user", "question")
 _RESULT = Message("tool", "a sample result", A_CALL.id)
@@ -91,9 +94,12 @@ class ChatFormat:
             return True
 
     def around_replies(
-        self, chat: Sequence[Message], keep_reasoning: bool, tools: Tools
+        self, chat: Sequence[Message], keep_reasoning: bool, tools: Tools, known: Tokenized
     ) -> list[list[int]]:
-        """The ids before the first reply, between replies, and from the last to the next."""
+        """The ids before the first reply, between replies, and from the last to the next.
+
+        Only text that is not `known` is tokenized. That is left with the pieces of this chat.
+        """
         if tools and not self._calls.presents_tools and not self._format.instructions(()):
             raise InputError("The model's chat template ignores tools. Set agent.id to react.")
         self._refuse_hidden_results(chat)
@@ -103,14 +109,15 @@ class ChatFormat:
             earlier = list(map(self._as_prompted, earlier, follow))
         else:
             earlier = [piece.removesuffix(self._lead) for piece in earlier]
-        text = self._marker.join([*earlier, last])
-        pieces: list[list[int]] = [[]]
-        for token in self._encoder.encode(text):
-            if token == REPLY_SLOT:
-                pieces.append([])
-            else:
-                pieces[-1].append(token)
-        return pieces
+        # No token spans a reply, so the ids of a piece depend on nothing around it.
+        keys = [(place > 0, text) for place, text in enumerate([*earlier, last])]
+        for unused in known.keys() - keys:
+            del known[unused]
+        for follows, text in keys:
+            if (follows, text) not in known:
+                encode = self._encoder.continuation if follows else self._encoder.encode
+                known[follows, text] = encode(text)
+        return [known[key] for key in keys]
 
     def after_reply(
         self, new: Sequence[Message], system: Message | None, has_tools: bool

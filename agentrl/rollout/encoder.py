@@ -16,8 +16,8 @@ from tokenizers import AddedToken, Tokenizer
 
 from agentrl.errors import InputError
 
-REPLY_SLOT = -1
-"""Stands in the encoded ids wherever `reply_marker` stood in the text."""
+_REPLY_SLOT = -1
+"""The id of `reply_marker`."""
 _CHUNK = 2**16
 """Characters. Tokenizing takes about 300 bytes for each."""
 
@@ -46,7 +46,7 @@ class ChatEncoder:
         plain.update(added_tokens=[], truncation=None, padding=None, post_processor=None)
         self._copy = Tokenizer.from_str(json.dumps(plain))
         aliases = {i: self._aliased(i, token) for i, token in added.items()}
-        aliases[REPLY_SLOT] = AddedToken(self.reply_marker, normalized=False)
+        aliases[_REPLY_SLOT] = AddedToken(self.reply_marker, normalized=False)
         self._copy.add_tokens(list(aliases.values()))
         self._real_id = {self._copy.token_to_id(t.content): i for i, t in aliases.items()}
         self._max_tokens = max_tokens

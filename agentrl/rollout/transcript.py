@@ -2,11 +2,10 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from itertools import chain
 from typing import Any, NamedTuple
 
 from agentrl.episode import Message
-from agentrl.rollout.chat_format import REPLY, ChatFormat, Tools
+from agentrl.rollout.chat_format import REPLY, ChatFormat, Tokenized, Tools
 from agentrl.rollout.reply_format import Reply
 
 
@@ -49,6 +48,7 @@ class Transcript:
         # Where the messages after the last reply start, while the history has only grown.
         self._unseen: int | None = None
         self._pieces: dict[tuple[Message | None, ...], list[int] | None] = {}
+        self._tokenized: Tokenized = {}
 
     def rewrite(self, messages: Sequence[Message]) -> None:
         self.messages, self._unseen = list(messages), None
@@ -92,11 +92,12 @@ class Transcript:
         replies = [self._replies[id(m)].ids for m in self.messages if id(m) in self._replies]
         pieces = self._known_pieces(chat) if replies and self._keep_reasoning else None
         first, *suffixes = pieces or self._chat.around_replies(
-            chat, self._keep_reasoning, self._tools
+            chat, self._keep_reasoning, self._tools, self._tokenized
         )
         ids = list(first)
         for reply, suffix in zip(replies, suffixes, strict=True):
-            ids += chain(*self._chat.joined(reply, suffix))
+            for part in self._chat.joined(reply, suffix):
+                ids += part
         return ids
 
     def _known_pieces(self, chat: list[Message]) -> list[list[int]] | None:
@@ -116,7 +117,7 @@ class Transcript:
                 self._pieces[key] = (
                     self._chat.after_reply(stretch, system, has_tools=bool(self._tools))
                     if pieces
-                    else self._chat.around_replies(stretch, True, self._tools)[0]
+                    else self._chat.around_replies(stretch, True, self._tools, {})[0]
                 )
             if (piece := self._pieces[key]) is None:
                 return None

@@ -20,6 +20,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 import agentrl
 from agentrl import Ending, Message
 from agentrl.rollout.chat_rows import Chat
+from agentrl.rollout.encoder import ChatEncoder
 from agentrl.rollout.written_chats import written_turns
 from agentrl.trainer.rows import mini_batch
 
@@ -215,6 +216,20 @@ def test_dropping_reasoning_keeps_the_answers_own_ids(template):
     reply = [*tokenizer.encode("<think>x</think>"), *letters, tokenizer.eos_token_id]
     first, second = run(template, [reply], ["Go.", "No."], keep=False).turns
     assert second.context_ids[first.context_length :][:6] == [*letters, tokenizer.eos_token_id]
+
+
+@on("tiny", "smollm", "numbered", "qwen2_5", *REASONING, "emptied_reasoning")
+def test_dropping_reasoning_tokenizes_no_history_again(template, monkeypatch):
+    real, texts = ChatEncoder.encode, []
+    monkeypatch.setattr(ChatEncoder, "encode", lambda *both: texts.append(both[1]) or real(*both))
+    observations = [OPENING, *(f"Clue {letter}." for letter in "ABCDEFG"), "Same.", "Same."]
+    reply = template[2].written_reply("<think>Hmm.</think>crane")
+    episode = run(template, [reply], observations, keep=False)
+    assert len(episode.turns) == len(observations)
+    for number, turn in enumerate(episode.turns):
+        assert turn.context_ids == whole_chat(template, observations, ["crane"] * number)
+    # Once as the latest message, and again where the template shows it otherwise in the history.
+    assert {sum(clue in text for text in texts) for clue in observations[1:8]} <= {1, 2}
 
 
 @on("moving_system")
