@@ -4,6 +4,7 @@ import asyncio
 import shutil
 import signal
 import threading
+import time
 from collections import Counter
 from contextlib import aclosing, asynccontextmanager
 from itertools import count
@@ -23,6 +24,7 @@ from agentrl.config.engine import EngineConfig
 from agentrl.config.loading import load_recipe
 from agentrl.config.loss import LossConfig
 from agentrl.engines.protocol import Request, Sampling
+from agentrl.engines.vllm import replica
 from agentrl.engines.vllm.engine import VllmEngine
 from agentrl.engines.vllm.launch import plan_launch
 from agentrl.engines.vllm.sync import WeightSender
@@ -264,13 +266,40 @@ def test_errors_and_hangs_are_retried_but_a_refusal_is_not(tiny_model, tmp_path)
             script.extend([lambda: asyncio.sleep(60), lambda: web.json_response(nonsense)])
             assert await engine.generate(request()) == expected
             counters = engine.take_counters()
-            assert (counters.retries, counters.restarts) == (3, 1)  # for the silence
+            assert (counters.retries, counters.restarts) == (2, 1)  # one for the silence
             script.extend([lambda: web.Response(status=400, text="too long")] * 2)
             with pytest.raises(RunError, match="400: too long"):
                 await engine.generate(request())
             assert len(script) == 1
 
     asyncio.run(run())
+
+
+@pytest.mark.parametrize(("computes", "restarts"), [(True, 0), (False, 1)])
+def test_a_slow_reply_is_no_timeout_while_the_server_computes(
+    tiny_model, tmp_path, monkeypatch, computes, restarts
+):
+    monkeypatch.setattr(replica, "_WATCH_SECONDS", 0.05)
+    looks = []
+
+    async def fault(route, body):
+        if route == "/metrics":
+            looks.append(time.monotonic())
+            tokens = float(len(looks) if computes else 7)
+            return web.Response(text=f'vllm:generation_tokens_total{{engine="0"}} {tokens}\n')
+        while body and "logprobs" in body and server.starts == 1:
+            if computes and looks and looks[-1] > looks[0] + 2.5:
+                break
+            await asyncio.sleep(0.01)
+
+    async def run():
+        async with engine_on([server], tmp_path, timeout=2) as (engine, _):
+            assert len((await engine.generate(request())).ids) == 4
+            assert engine.take_counters().restarts == restarts
+
+    server = FakeVllm(tiny_model, fault)
+    asyncio.run(run())
+    assert len(server.samples()) == 1 + restarts
 
 
 def test_a_server_that_comes_back_talking_nonsense_fails_the_requests(tiny_model, tmp_path):

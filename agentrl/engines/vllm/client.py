@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from agentrl.engines.sampling import estimate_drawn
 from agentrl.errors import RunError, describe
 
 _HEALTH_SECONDS = 60
+_TOKEN_COUNTS = re.compile(r"^vllm:(?:prompt|generation)_tokens_total\b.* (\S+)$", re.MULTILINE)
 
 
 class UnavailableError(Exception):
@@ -42,10 +44,18 @@ class Client:
 
     async def is_healthy(self) -> bool:
         try:
-            await self._request("GET", "/health", timeout=min(self._timeout, _HEALTH_SECONDS))
+            await self._text("GET", "/health", min(self._timeout, _HEALTH_SECONDS))
         except (UnavailableError, RunError):
             return False
         return True
+
+    async def tokens_computed(self) -> float | None:
+        """It grows while replies are being written. None if the server does not say."""
+        try:
+            text = await self._text("GET", "/metrics", min(self._timeout, _HEALTH_SECONDS))
+        except (UnavailableError, RunError):
+            return None
+        return sum(map(float, counts)) if (counts := _TOKEN_COUNTS.findall(text)) else None
 
     async def window(self) -> int:
         return int((await self._request("GET", "/v1/models"))["data"][0]["max_model_len"])
@@ -56,9 +66,10 @@ class Client:
         return list(dict.fromkeys(m[key] for m in served for key in ("root", "id") if m.get(key)))
 
     async def sample(self, request: Request, salt: str, seeded: bool) -> Stretch:
+        """It has no deadline: only the whole server shows whether a reply is slow or stuck."""
         seed = request.seed if seeded else None
         tops = TOP_LOGPROBS * request.wants_drawn
-        answer = await self._complete(request, salt, seed=seed, logprobs=tops)
+        answer = await self._complete(request, salt, None, seed=seed, logprobs=tops)
         (choice,) = answer["choices"]
         ids = choice.get("token_ids") or []
         logprobs = (choice.get("logprobs") or {}).get("token_logprobs") or []
@@ -76,7 +87,8 @@ class Client:
 
     async def logprobs_of(self, ids: Sequence[int], salt: str) -> list[float]:
         """Of each token but the first."""
-        answer = await self._complete(Request(ids, 1, 0, Sampling()), salt, prompt_logprobs=0)
+        request = Request(ids, 1, 0, Sampling())
+        answer = await self._complete(request, salt, self._timeout, prompt_logprobs=0)
         try:
             return prompt_logprobs(answer, ids)
         except (LookupError, TypeError, ValueError) as error:
@@ -106,7 +118,9 @@ class Client:
         except (RunError, UnavailableError):  # it has no way to take weights
             return False
 
-    async def _complete(self, request: Request, salt: str, **wanted: int | None) -> Any:
+    async def _complete(
+        self, request: Request, salt: str, timeout: float | None, **wanted: int | None
+    ) -> Any:
         sampling = request.sampling
         # Every field is spelt out, since a missing one comes from the checkpoint's settings.
         body = {
@@ -131,12 +145,16 @@ class Client:
             "return_tokens_as_token_ids": True,
             "cache_salt": salt,
         }
-        return await self._request("POST", "/v1/completions", body | wanted)
+        route = "/v1/completions"
+        return _parsed(route, await self._text("POST", route, timeout, body | wanted))
 
-    async def _request(
-        self, method: str, route: str, body: Any = None, query: Any = None, timeout: float = 0
-    ) -> Any:
-        deadline = aiohttp.ClientTimeout(total=timeout or self._timeout)
+    async def _request(self, method: str, route: str, body: Any = None, query: Any = None) -> Any:
+        return _parsed(route, await self._text(method, route, self._timeout, body, query))
+
+    async def _text(
+        self, method: str, route: str, timeout: float | None, body: Any = None, query: Any = None
+    ) -> str:
+        deadline = aiohttp.ClientTimeout(total=timeout)
         try:
             async with self._session.request(
                 method,
@@ -148,8 +166,8 @@ class Client:
             ) as response:
                 text = await response.text(errors="replace")
             if response.ok:
-                return json.loads(text) if text else None
-        except (aiohttp.ClientError, TimeoutError, json.JSONDecodeError) as error:
+                return text
+        except (aiohttp.ClientError, TimeoutError) as error:
             raise UnavailableError(f"{route}: {describe(error)}") from error
         problem = f"{route} answered {response.status}: {text[:400]}"
         if response.status >= 500 or response.status in (408, 429):
@@ -157,6 +175,13 @@ class Client:
         if response.status == 404 and not route.startswith("/v1"):
             problem += " Was it started with VLLM_SERVER_DEV_MODE=1?"
         raise RunError(f"vLLM at {self.url}: {problem}")
+
+
+def _parsed(route: str, text: str) -> Any:
+    try:
+        return json.loads(text) if text else None
+    except json.JSONDecodeError as error:
+        raise UnavailableError(f"{route}: {describe(error)}") from error
 
 
 def _drawn(given: dict[str, Any], sampling: Sampling) -> list[float]:

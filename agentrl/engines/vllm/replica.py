@@ -29,7 +29,10 @@ class Replica:
         self.channel: str | None = None
         self.last_probe: tuple[list[float], list[float]] | None = None
         """Its own log-probs, and the trainer's."""
-        self.load = self.groups = self._answers = 0
+        self.load = self.groups = 0
+        self._worked_at = 0.0
+        """When it last showed progress, or was last given work after having none."""
+        self._tokens: float | None = None
         self.room = asyncio.Semaphore(config.max_requests)
         self._under_way: set[asyncio.Task[Stretch]] = set()
         self._given_up = asyncio.Event()
@@ -57,6 +60,20 @@ class Replica:
                 await asyncio.wait_for(self._given_up.wait(), _WATCH_SECONDS)
             except TimeoutError:
                 await self.check()
+                if await self._is_stuck():  # whatever its /health says
+                    self.give_up()
+
+    async def _is_stuck(self) -> bool:
+        """A reply may take any time, so long as the server computes tokens meanwhile."""
+        if self._silent_seconds > _WATCH_SECONDS:
+            tokens = await self.client.tokens_computed()
+            if tokens not in (None, self._tokens):
+                self._tokens, self._worked_at = tokens, time.monotonic()
+        return self._silent_seconds > max(self._config.timeout, _WATCH_SECONDS)
+
+    @property
+    def _silent_seconds(self) -> float:
+        return time.monotonic() - self._worked_at if self._under_way and self.serving else 0
 
     async def check(self) -> None:
         client = self.client
@@ -73,8 +90,9 @@ class Replica:
     async def sample(self, request: Request, salt: str) -> Stretch | None:
         """None if it was withdrawn, and should be sent again."""
         sent = asyncio.create_task(self.client.sample(request, salt, self._seeded))
+        if not self._under_way:
+            self._worked_at = time.monotonic()
         self._under_way.add(sent)
-        answers = self._answers
         try:
             await asyncio.wait([sent])
         finally:
@@ -82,10 +100,8 @@ class Replica:
             self._under_way.discard(sent)
         if sent.cancelled():
             return None
-        if (error := sent.exception()) is None:
-            self._answers += 1
-        elif isinstance(error.__cause__, TimeoutError) and self._answers == answers:
-            self.give_up()  # it has answered nothing all that time, whatever its /health says
+        if sent.exception() is None:
+            self._worked_at = time.monotonic()
         return sent.result()
 
     async def pause(self) -> None:
