@@ -29,7 +29,7 @@ class _Clock(selectors.DefaultSelector):
         return super().select(0)
 
 
-class _SimulatedLoop(asyncio.SelectorEventLoop):
+class SimulatedLoop(asyncio.SelectorEventLoop):
     def __init__(self) -> None:
         self._clock = _Clock()
         super().__init__(self._clock)
@@ -63,14 +63,15 @@ def simulate(
         tasks = TaskStream(None, seed, None)
         for step in range(1, steps + 1):
             ahead = TASKS * steps_ahead(step, version, staleness, steps)
-            groups = await scheduler.play(tasks.take(TASKS), step, tasks.peek(ahead))
+            scheduler.start(tasks.peek(TASKS + ahead), step, version)
+            groups = await scheduler.play(tasks.take(TASKS), step)
             oldest = min(episode.metrics["oldest"] for group in groups for episode in group)
             worst = max(worst, version - int(oldest))
             await asyncio.sleep(training)
             version = step
         return Result(asyncio.get_running_loop().time() / steps, worst)
 
-    with asyncio.Runner(loop_factory=_SimulatedLoop) as runner:
+    with asyncio.Runner(loop_factory=SimulatedLoop) as runner:
         return runner.run(run())
 
 

@@ -155,7 +155,7 @@ def agent_loop(chat, engine, make_env, make_agent=ChatAgent, context=4096, timeo
 
 
 def play(loop, size=1, row=None):
-    scheduler = Scheduler(loop.play, independently(size), loop.limits.concurrency)
+    scheduler = Scheduler(loop.play, independently(size), loop.limits.in_play())
     (group,) = asyncio.run(scheduler.play([Task("train", 0, 7, row)], step=1))
     return group if size > 1 else group[0]
 

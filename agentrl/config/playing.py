@@ -24,6 +24,7 @@ from agentrl.config.section import (
 from agentrl.redaction import without_secrets
 
 DEFAULT_CONTEXT = 4096
+_LEAST_CONCURRENCY = 256
 
 
 class EnvConfig(Section):
@@ -131,14 +132,20 @@ class RolloutConfig(Section):
     """Above 1, discourages tokens that are in the context or the reply. Not for `train`."""
     stop: list[Text] = []
     """Strings that end a reply. The reply's text includes the string."""
-    concurrency: PositiveInt = 256
-    """Episodes in play at once."""
+    concurrency: PositiveInt | None = None
+    """Episodes in play at once. By default `engine.max_requests` for each vLLM server, and at
+    least 256."""
     max_refills: NonNegativeInt = 3
-    """How often a step may draw new tasks in place of groups that failed or were dropped."""
+    """How often a step may draw new tasks in place of groups that failed or were dropped. On vLLM
+    they start ahead of need."""
     max_failed_share: Share = 0.25
     """Training stops once more than this share of the episodes has failed in 3 steps in a row."""
     max_staleness: NonNegativeInt = 0
     """Steps by which a trained turn may lag. Above 0, vLLM samples while the trainer works."""
+
+    def in_play(self, capacity: int | None = None) -> int:
+        """`capacity` is the engine's."""
+        return self.concurrency or max(_LEAST_CONCURRENCY, capacity or 0)
 
     @model_validator(mode="after")
     def _within_the_limit(self) -> Self:

@@ -13,6 +13,8 @@ _QUIET_LOOP_PASSES = 16
 
 
 class EmbeddedEngine:
+    capacity: int | None = None
+
     def __init__(
         self,
         model: Decoder,

@@ -86,6 +86,9 @@ class EngineCounters:
 
 
 class Engine(Protocol):
+    capacity: int | None
+    """The requests that it takes side by side. None if each one more slows all the others."""
+
     async def generate(self, request: Request) -> Completion: ...
 
     async def release(self) -> None:

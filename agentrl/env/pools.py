@@ -86,7 +86,7 @@ class _LoopHandle:
             raise
         except BaseException as error:
             if (task := asyncio.current_task()) and task.cancelling():
-                raise asyncio.CancelledError from error  # the run is stopping
+                raise asyncio.CancelledError from error  # the episode is no longer wanted
             if isinstance(error, DeadlineError | Overdue):
                 raise DeadlineError(error.frames) from None
             raise WorkerError(raised(error)) from error
@@ -165,9 +165,10 @@ class _ProcessHandle:
         self._strikes, self._has_failed = 0, False
 
     async def call(self, method: str, argument: Any) -> Any:
+        result = self._thread.submit(self._request, method, argument)
         if method == "close" and (task := asyncio.current_task()) and task.cancelling():
-            return None  # the run is stopping, and does not wait for a call under way
-        return await asyncio.wrap_future(self._thread.submit(self._request, method, argument))
+            return None  # it follows any call under way, which nobody waits for
+        return await asyncio.wrap_future(result)
 
     def close(self) -> None:
         self._worker.kill()

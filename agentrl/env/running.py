@@ -1,5 +1,6 @@
 """One environment instance in play: checked results, and typed failures."""
 
+import asyncio
 import copy
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import replace
@@ -82,8 +83,13 @@ class RunningEnv:
         return await self._call("demonstrate", {"skill": skill, "seed": seed}, teachers_action)
 
     async def close(self) -> None:
-        if self._built:
+        if not self._built:
+            return
+        try:
             await self._call("close", None, _ignore)
+        except asyncio.CancelledError:  # the run may go on, so nothing may stay half open
+            await self._call("close", None, _ignore)
+            raise
 
     async def _call(self, method: str, argument: Any, check: Callable[[Any], T]) -> T:
         where = f"{self._config.id}.{method}"

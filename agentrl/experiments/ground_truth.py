@@ -114,7 +114,7 @@ def _weights(run: SavedRun, version: int) -> Iterator[dict[str, str]]:
     from agentrl.run.exporting import export_checkpoint  # it imports torch
 
     with TemporaryDirectory(".partial", ".ground-truth-", run.folder.path) as folder:
-        model = export_checkpoint(run.folder.path, Path(folder, "model"), False, False, version)
+        model = export_checkpoint(run.folder.path, Path(folder, "model"), step=version)
         yield {"model.path": str(model)}
 
 
@@ -137,7 +137,7 @@ async def _measure(
             display.say(f"Playing {samples} continuations from each of {len(points)} points")
             display.phase("Playing", len(points))
             model, values = runtime.conversations, {}
-            at_once, keys = max(1, setup.recipe.rollout.concurrency // samples), list(points)
+            at_once, keys = max(1, runtime.concurrency // samples), list(points)
             for start in range(0, len(keys), at_once):
                 batch = keys[start : start + at_once]
                 playing = (_value(setup, model, *points[key], samples, display) for key in batch)
@@ -165,7 +165,7 @@ async def _value(
     sampled_with = setup.recipe.eval.applied_to(limits) if evaluated else limits
     replay = Replay(saved, turns, model(sampled_with))
     play = member.loop(replay, lambda: None).play
-    scheduler = Scheduler(play, independently(count), limits.concurrency)
+    scheduler = Scheduler(play, independently(count), limits.in_play())
     (played,) = await scheduler.play([task_of(saved)], saved.step)
     replay.check()
     display.advance()

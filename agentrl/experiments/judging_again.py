@@ -40,7 +40,7 @@ def judge_again(
     judges = {name: Judge(config) for name, config in configs.items()}
 
     async def write(folder: RunFolder) -> str:
-        room, count, failed = asyncio.Semaphore(recipe.rollout.concurrency), 0, list[Episode]()
+        room, count, failed = asyncio.Semaphore(recipe.rollout.in_play()), 0, list[Episode]()
         left = 0
         for file in files.values():
             episodes = read_step(file)

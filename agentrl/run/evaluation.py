@@ -15,12 +15,12 @@ from agentrl.run.setup import RunSetup
 
 
 async def play_evaluation(
-    setup: RunSetup, model: Model, display: Display, step: int
+    setup: RunSetup, model: Model, display: Display, step: int, capacity: int | None = None
 ) -> list[Episode]:
     samples = setup.recipe.eval.samples
     display.phase("Evaluating", len(setup.eval_tasks) * samples)
     play = setup.player(lambda own: model(setup.recipe.eval.applied_to(own)), display.advance)
-    scheduler = Scheduler(play, independently(samples), setup.recipe.rollout.concurrency)
+    scheduler = Scheduler(play, independently(samples), setup.recipe.rollout.in_play(capacity))
     groups = await scheduler.play(setup.eval_tasks, step)
     episodes = [episode for group in groups for episode in group]
     for member in setup.members:

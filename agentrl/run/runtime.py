@@ -72,6 +72,14 @@ class Runtime:
         for member in setup.members.values() if setup.is_new else ():
             member.make_agent().adopt(self.chat.call_format)  # which may refuse it
 
+    @property
+    def capacity(self) -> int | None:
+        return None if self.engine is None else self.engine.capacity
+
+    @property
+    def concurrency(self) -> int:
+        return self.setup.recipe.rollout.in_play(self.capacity)
+
     async def watching_ranks(self, playing: Awaitable[T]) -> T:
         """Episodes can take long, and a rank that is lost meanwhile ends the run at once."""
         if self.trainers is None or isinstance(self.trainers, LocalTrainerGroup):
@@ -99,7 +107,7 @@ class Runtime:
         return ModelPolicy(self.engine, sampling, wants_drawn=corrects and not sampling.is_plain)
 
     async def evaluate(self, step: int) -> list[Episode]:
-        playing = play_evaluation(self.setup, self.conversations, self.display, step)
+        playing = play_evaluation(self.setup, self.conversations, self.display, step, self.capacity)
         return await self.watching_ranks(playing)
 
     def _count_long_prompts(self) -> None:

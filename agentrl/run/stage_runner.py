@@ -90,7 +90,7 @@ class StageRunner:
             )
         finally:
             if self._record.progress.step > step:
-                await self.rollouts.end_step()
+                self.rollouts.begin_step()
 
     async def evaluate(self, is_last: bool = False) -> Evaluation:
         assert self._runtime.engine is not None

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import resource
 import uuid
 from bisect import bisect_left
 from collections import OrderedDict
@@ -25,6 +26,8 @@ _ATTEMPTS = 5
 _FIRST_PAUSE_SECONDS = 0.25
 _RESTARTS_IN_A_STEP = 3
 _REMEMBERED_GROUPS = 2**16
+_SOCKETS_PER_REQUEST = 3  # its own, and both ends of a call to the gateway
+_OTHER_FILES = 256
 _log = logging.getLogger(__name__)
 
 
@@ -48,6 +51,8 @@ class VllmEngine:
         self._config, self._decode, self._max_context = config, decode, max_context
         self._sleep_level, self._model = sleep_level, model
         self.sync: WeightSender | None = None
+        self.capacity: int | None = config.max_requests * len(servers)
+        _allow_open_files(_OTHER_FILES + _SOCKETS_PER_REQUEST * self.capacity)
         # Shorter than the server's five seconds, so that it never closes a connection in use.
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
         self._session = aiohttp.ClientSession(connector=connector)
@@ -243,3 +248,10 @@ class VllmEngine:
     def _announce(self) -> None:
         self._news.set()
         self._news = asyncio.Event()
+
+
+def _allow_open_files(count: int) -> None:
+    """The usual soft limit of 1,024 is less than the requests of four servers."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count:  # a negative one is no limit
+        resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))

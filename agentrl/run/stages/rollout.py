@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
 
@@ -16,6 +16,7 @@ from agentrl.rollout.branching import branched
 from agentrl.rollout.conversations import Model
 from agentrl.rollout.groups import Play, PlayEpisode, PlayGroup, independently
 from agentrl.rollout.loop import AgentLoop
+from agentrl.rollout.oversampling import UsableRate
 from agentrl.rollout.policies import Policy, TeacherPolicy
 from agentrl.rollout.scheduler import Scheduler, steps_ahead
 from agentrl.rollout.written_chats import WrittenChats
@@ -30,19 +31,23 @@ _log = logging.getLogger(__name__)
 class Rollouts:
     """A step may have several. All that they play is kept until its update, to be stored."""
 
-    def __init__(self, runtime: Runtime, given_tasks: int = 0) -> None:
+    def __init__(self, runtime: Runtime, given_tasks: int = 0, rate: Sequence[float] = ()) -> None:
         self._runtime, self._setup = runtime, runtime.setup
         self._limits, self._is_rl = self._setup.recipe.rollout, self._setup.command == "train"
         self._size = self._limits.group_size if self._is_rl else 1
         play_group = _group_player(runtime) if self._is_rl else independently(1)
-        self.scheduler = Scheduler(_player(runtime), play_group, self._limits.concurrency)
+        self.scheduler = Scheduler(_player(runtime), play_group, runtime.concurrency)
+        self._staleness = self._limits.max_staleness if self._is_rl else 0
+        self._tries = 1 + self._limits.max_refills
+        self._oversamples = self._is_rl and runtime.capacity is not None
+        self.rate = UsableRate(*rate)
         self._failures, self._gave_back = FailureWatch(self._limits), False
         self.given_tasks = given_tasks
         """How many tasks the user has passed in the whole run."""
-        self._begin_step()
+        self.begin_step()
 
-    def _begin_step(self) -> None:
-        self.has_begun = self._took_tasks = False
+    def begin_step(self) -> None:
+        self.has_begun = False
         self.played: list[Group] = []
         self.seconds = defaultdict[str, float](float, {"time/syncing": 0})
         """What the step has taken so far, by cause."""
@@ -55,21 +60,30 @@ class Rollouts:
         """If it raises, its tasks have been given back."""
         source, started = self._setup.tasks, time.monotonic()
         own = None if tasks is None else numbered_tasks(self._setup, tasks, self.given_tasks)
-        before, self.scheduler.seconds, engine = source.state(), 0, self._runtime.engine
+        tasks_before, rate_before, engine = source.state(), self.rate, self._runtime.engine
         if self._gave_back and engine is not None:
             engine.take_counters()  # they are of episodes that no step has
         self._gave_back = False
         try:
             if own is None:
-                groups, kept = await self._fill(step, version, keep or self._worth_training)
+                groups, kept, rounds = await self._fill(step, version, keep or self._worth_training)
             else:
-                kept = _kept(groups := await self._groups(own, step), keep or self._worth_training)
+                self._runtime.display.phase("Playing", len(own) * self._size)
+                groups, rounds = await self._groups(own, step), 1
+                kept = _kept(groups, keep or self._worth_training)
             self._check(step, groups, has_nothing=not kept and own is None and keep is None)
+            # Too stale for the next step. Their tasks were never taken, so they come again.
+            cancelled = await self.scheduler.cancel_older(step - self._staleness)
         except BaseException:
-            source.restore(before)
-            self._gave_back = True
+            source.restore(tasks_before)
+            self.rate, self._gave_back = rate_before, True
+            await self.scheduler.aclose()
             raise
-        self.has_begun, self._took_tasks = True, self._took_tasks or own is None
+        finally:
+            sampling_seconds = self.scheduler.take_seconds()
+        if own is None:
+            self._start_next_steps(step, version)
+        self.has_begun = True
         self.played += groups
         self.given_tasks += len(own or ())
         self.seconds["time/waiting"] += time.monotonic() - started
@@ -78,40 +92,55 @@ class Rollouts:
             self._probe_gap = counters.pop("probe_gap")
             # The engine's own count has those of later steps, and an evaluation resets it.
             counters["sampled_tokens"] = sum(ep.sampled_tokens for group in groups for ep in group)
+            counters |= {"rounds": rounds, "cancelled_groups": cancelled}
             self.counts.update({f"engine/{name}": count for name, count in counters.items()})
-            self.counts.update({"time/sampling": self.scheduler.seconds})
+            self.counts.update({"time/sampling": sampling_seconds})
         return kept
 
     def metrics(self) -> Metrics:
         return {**self.counts, "engine/probe_gap": self._probe_gap} if self._is_rl else {}
 
-    async def end_step(self) -> None:
-        took_tasks = self._took_tasks
-        self._begin_step()
-        if not took_tasks:  # what was played ahead counted on this step, and would be too stale
-            await self.scheduler.aclose()
+    async def _fill(
+        self, step: int, version: int, keep: Keep
+    ) -> tuple[list[Group], list[Group], int]:
+        """Take tasks in order until a step's groups are usable, or the refills are used up.
 
-    async def _fill(self, step: int, version: int, keep: Keep) -> tuple[list[Group], list[Group]]:
-        """Play until a step's groups are usable, or the refills are used up."""
+        What is started early changes how long that takes, and never which tasks are taken.
+        Returns all groups, the usable ones, and how often it had to start groups and wait for them.
+        """
         source, wanted = self._setup.tasks, self._setup.tasks_per_step
-        staleness = self._limits.max_staleness if self._is_rl else 0
-        # Each step takes at least `wanted` groups, so none waits for more steps than these.
-        ahead = wanted * steps_ahead(step, version, staleness, self._setup.steps)
-        groups, kept = list[Group](), list[Group]()
-        for _ in range(1 + self._limits.max_refills):
-            if not (tasks := source.take(wanted - len(kept))):
+        later = wanted * self._steps_ahead(step, version)
+        groups, kept, rounds = list[Group](), list[Group](), 0
+        self.rate = self.rate.faded()
+        for tries in range(self._tries, 0, -1):
+            if not (needed := source.peek(wanted - len(kept))):
                 break
-            groups += (new := await self._groups(tasks, step, source.peek(ahead)))
-            kept += _kept(new, keep)
-        return groups, kept
+            now, count = self.rate.demand(len(needed), tries), len(needed)
+            if is_new := not self.scheduler.has_started(needed):
+                rounds, count = rounds + 1, now.most if self._oversamples else count
+            if is_new or not groups:
+                self._runtime.display.phase("Playing", count * self._size)
+            if later:
+                count = max(count, now.least + self.rate.demand(later, self._tries).least)
+            self.scheduler.start(source.peek(count), step, version)
+            groups += (new := await self._groups(source.take(len(needed)), step))
+            kept += (usable := _kept(new, keep))
+            self.rate = self.rate.after(len(usable), len(new))
+        return groups, kept, rounds
 
-    async def _groups(
-        self, tasks: list[Task], step: int, upcoming: list[Task] | None = None
-    ) -> list[Group]:
-        self._runtime.display.phase("Playing", len(tasks) * self._size)
-        groups = await self._runtime.watching_ranks(
-            self.scheduler.play(tasks, step, upcoming or ())
-        )
+    def _start_next_steps(self, step: int, version: int) -> None:
+        """All that the next step may need, but of later ones little that could grow too stale."""
+        if ahead := self._steps_ahead(step, version):
+            wanted = self._setup.tasks_per_step
+            next_step = self.rate.demand(wanted, self._tries).most
+            count = max(next_step, self.rate.demand(wanted * ahead, self._tries).least)
+            self.scheduler.start(self._setup.tasks.peek(count), step, version)
+
+    def _steps_ahead(self, step: int, version: int) -> int:
+        return steps_ahead(step, version, self._staleness, self._setup.steps)
+
+    async def _groups(self, tasks: list[Task], step: int) -> list[Group]:
+        groups = await self._runtime.watching_ranks(self.scheduler.play(tasks, step))
         for group in groups if self._is_rl else ():
             self._setup.charge_cuts(group)
         return groups
