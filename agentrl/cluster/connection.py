@@ -14,7 +14,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from agentrl.config.placement import place
 from agentrl.config.schema import Recipe
@@ -145,8 +144,8 @@ class _Connection:
 
 
 def _require_interface_for_broadcasts(recipe: Recipe) -> None:
-    hosts = {urlsplit(url).hostname for url in recipe.engine.urls} - {LOOPBACK, "localhost"}
-    if hosts and recipe.engine.sync == "broadcast" and os.environ.keys().isdisjoint(_INTERFACES):
+    broadcasts = recipe.engine.has_remote_urls and not recipe.engine.syncs_by_files
+    if broadcasts and os.environ.keys().isdisjoint(_INTERFACES):
         raise InputError(
             "The ranks stay on loopback, where the servers of engine.urls cannot reach them. For a "
             f"broadcast, name a network card in {' and '.join(_INTERFACES)}."

@@ -17,7 +17,7 @@ from agentrl.errors import InputError, RunError, describe
 from agentrl.model.ascend_setup import users_variables
 from agentrl.model.compute import explaining_memory
 from agentrl.model.devices import claim_device
-from agentrl.trainer.broadcasting import serve_store
+from agentrl.trainer.outlet import serve_store
 from agentrl.trainer.rank import Rank, RankSetup, join_ranks
 
 P = ParamSpec("P")

@@ -43,6 +43,8 @@ class Reservation:
             raise InputError(
                 f"This recipe needs {count} {resource}s, and other jobs hold too many."
             )
+        self.own_address: str = ray.util.get_node_ip_address()
+        """Of the node that runs the loop."""
         locate: Any = ray.remote(_locate)
         places = [locate.options(**self._placing(i)).remote(resource, i) for i in range(count)]
         self.devices: list[Device] = sorted(

@@ -1,6 +1,7 @@
 """Recipe keys for the engine that samples."""
 
 from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
@@ -9,6 +10,7 @@ from agentrl.config.section import Options, Section, SmallCount, Text, Url
 
 _FOR_STARTING = ("python", "replicas", "tensor_parallel", "expert_parallel", "memory_share")
 _FOR_BOTH_KINDS = ("kind", "cache_tokens", "max_logprob_gap")
+_THIS_HOST = ("127.0.0.1", "localhost", "::1", "0.0.0.0")
 
 
 class EngineConfig(Section):
@@ -44,12 +46,23 @@ class EngineConfig(Section):
     """Seconds for a request or a weight sync."""
     start_timeout: PositiveFloat = 1800
     """Seconds for a server to start, or to come back."""
-    sync: Literal["files", "broadcast"] = "files"
-    """How weights reach vLLM. `broadcast` needs separate devices and matching NCCL or HCCL."""
+    sync: Literal["auto", "shared_memory", "broadcast", "files"] = "auto"
+    """How weights reach vLLM. `auto` takes a handle to a shared device's memory, else a shared
+    machine's memory, else a broadcast; but `files` with `sync_dir`, or `urls` on other hosts."""
     sync_dir: Text | None = None
     """For `files`: a folder that the trainer and the servers all see. By default the run folder."""
     bucket_mb: PositiveFloat = 512
-    """Weights travel in files or broadcasts of this size. A larger tensor goes alone."""
+    """Weights travel in buckets of this size. A larger tensor goes alone."""
+
+    @property
+    def has_remote_urls(self) -> bool:
+        return any(urlsplit(url).hostname not in _THIS_HOST for url in self.urls)
+
+    @property
+    def syncs_by_files(self) -> bool:
+        # A broadcast to another host opens ports without a key, so it has to be asked for.
+        is_implied = self.sync_dir is not None or self.has_remote_urls
+        return self.sync == "files" or (self.sync == "auto" and is_implied)
 
     @property
     def default_correction(self) -> Literal["none", "cap"]:
@@ -78,6 +91,6 @@ class EngineConfig(Section):
             raise ValueError(f"{starting[0]} is for servers that AgentRL starts, not for urls")
         if not self.urls and self.python is None:
             raise ValueError("kind: vllm needs python (one that has vLLM) or urls")
-        if self.sync_dir is not None and self.sync != "files":
+        if self.sync_dir is not None and not self.syncs_by_files:
             raise ValueError("sync_dir needs sync: files")
         return self

@@ -51,8 +51,7 @@ def place(recipe: Recipe, device: DeviceKind, trains: bool = True) -> Placement:
 
     size, devices = engine.tensor_parallel, written.get("engine")
     if devices is None:
-        takes_turns = not recipe.rollout.max_staleness and engine.sync == "files"
-        if (takes_turns and device != "cpu") or not trains:
+        if (not recipe.rollout.max_staleness and device != "cpu") or not trains:
             count = (
                 least if engine.replicas or device == "cpu" else max(least, ranks // size * size)
             )
@@ -66,9 +65,10 @@ def place(recipe: Recipe, device: DeviceKind, trains: bool = True) -> Placement:
         )
     servers = [devices[start : start + size] for start in range(0, len(devices), size)]
     placement = Placement(trainer if trains else [], servers)
-    if placement.colocated and (recipe.rollout.max_staleness or engine.sync == "broadcast"):
-        key = "rollout.max_staleness" if recipe.rollout.max_staleness else "engine.sync: broadcast"
-        raise InputError(f"{key} needs the engine on devices of its own, in cluster.placement.")
+    if placement.colocated and recipe.rollout.max_staleness:
+        raise InputError(
+            "rollout.max_staleness needs the engine on devices of its own, in cluster.placement."
+        )
     return placement
 
 

@@ -1,7 +1,6 @@
 """Starting the trainer and the engine where a recipe places them, and ending them."""
 
 import os
-import shutil
 from contextlib import AsyncExitStack, ExitStack, aclosing
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -33,10 +32,12 @@ from agentrl.model.files import (
 )
 from agentrl.model.hub import refuse_adapters
 from agentrl.objects import objects_among
+from agentrl.processes import LOOPBACK
 from agentrl.rollout.chat_format import ChatFormat
 from agentrl.run.setup import RunSetup
 from agentrl.scorers.models import PROBE_ROOM
 from agentrl.seeds import derive_seed
+from agentrl.trainer.engine_copy import EngineCopy
 from agentrl.trainer.group_weights import GroupWeights
 from agentrl.trainer.rank import LocalTrainerGroup, Rank, RankSetup, TrainerGroup
 
@@ -185,17 +186,7 @@ class Launcher:
         return WeightSender(self._weights(trainers), config, self._sync_folder(), probe, limit)
 
     def _embedded(self, trainers: TrainerGroup | None) -> EmbeddedEngine:
-        recipe, folder = self._recipe, self._sync_folder()
-
-        async def refresh() -> None:
-            assert trainers is not None
-            try:
-                folder.mkdir(parents=True, exist_ok=True)
-                await self._weights(trainers).write(folder)
-                await self._compute.run(model.load, folder)
-            finally:
-                shutil.rmtree(folder, ignore_errors=True)
-
+        recipe = self._recipe
         is_own = isinstance(trainers, LocalTrainerGroup) and not recipe.trainer.offload.parameters
         if isinstance(trainers, LocalTrainerGroup) and is_own:
             model = trainers.rank.model
@@ -205,13 +196,17 @@ class Launcher:
             build = Build(self._max_context, self.bf16, device=claim_device(kind), kernels=kernels)
             model = Decoder(self._files, build)
         fitting = min(_DEFAULT_CACHE_BYTES // cache_bytes_per_token(model), _DEFAULT_CACHE_TOKENS)
+        refresh = None
+        if trainers is not None and not is_own:
+            here = LOOPBACK if self._reservation is None else self._reservation.own_address
+            refresh = EngineCopy(model, self._weights(trainers), here).refresh
         return EmbeddedEngine(
             model,
             self._chat.decode,
             self._compute,
             self._max_context,
             recipe.engine.cache_tokens or max(self._max_context, fitting),
-            refresh=None if is_own or trainers is None else refresh,
+            refresh=refresh,
         )
 
     def _weights(self, trainers: TrainerGroup) -> GroupWeights:

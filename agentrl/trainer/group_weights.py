@@ -1,15 +1,20 @@
 """The trainer's ranks, as an engine sees them in a weight sync."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import torch
+import torch.distributed as dist
 
 from agentrl.config.engine import EngineConfig
+from agentrl.engines.vllm.standalone.agentrl_routes import Address, Place, Route, locate
 from agentrl.engines.vllm.standalone.agentrl_sync import Manifest
 from agentrl.model.compute import ComputeThread
 from agentrl.trainer.rank import Rank, TrainerGroup
+
+T = TypeVar("T")
 
 # For one bucket. The receivers wait longer, since a dead one among them holds up the rest.
 _SENDER_SECONDS = 120
@@ -32,19 +37,40 @@ class GroupWeights:
         arguments = folder, self.dtype, self._bucket
         await self.compute.run(lambda: self.trainers.run(Rank.write_weights, *arguments))
 
-    async def yield_device(self) -> None:
-        await self.compute.run(lambda: self.trainers.run(Rank.park))
+    async def yield_device(self, but_policy: bool = False) -> None:
+        await self.compute.run(lambda: self.trainers.run(Rank.park, but_policy))
 
-    async def listen(self, engine_host: str) -> tuple[str, int]:
-        return await self.compute.run(lambda: self.trainers.run(Rank.listen, engine_host))
+    async def places(self) -> list[Place]:
+        return await self._of_each(lambda rank: locate(rank.model.device))
 
-    async def connect(self, channel: str, size: int) -> None:
-        seconds = min(self.config.timeout, _SENDER_SECONDS)
-        await self.compute.run(lambda: self.trainers.run(Rank.connect, channel, size, seconds))
+    async def listen(self, route: Route, engine_host: str) -> list[Address]:
+        return await self._of_each(lambda rank: rank.outlet.listen(route, engine_host))
 
-    async def broadcast(self, channels: Sequence[str]) -> None:
-        await self.compute.run(lambda: self.trainers.run(Rank.broadcast, channels, self._bucket))
+    async def connect(self, server: int) -> None:
+        seconds = self._seconds
+        await self._of_each(lambda rank: rank.outlet.connect(server, seconds))
+
+    async def admit(self, server: int) -> None:
+        seconds = self._seconds
+        await self._of_each(lambda rank: rank.outlet.admit(server, seconds))
+
+    async def send(self, servers: Sequence[int]) -> None:
+        await self.compute.run(lambda: self.trainers.run(Rank.send_weights, servers, self._bucket))
+
+    async def _of_each(self, action: Callable[[Rank], T]) -> list[T]:
+        return await self.compute.run(lambda: self.trainers.run(_gathered, action))
 
     @property
     def _bucket(self) -> int:
         return int(self.config.bucket_mb * 2**20)
+
+    @property
+    def _seconds(self) -> float:
+        return min(self.config.timeout, _SENDER_SECONDS)
+
+
+def _gathered(rank: Rank, action: Callable[[Rank], T]) -> list[T]:
+    results = [own := action(rank)] * rank.model.mesh.degrees.ranks
+    if len(results) > 1:
+        dist.all_gather_object(results, own)
+    return results

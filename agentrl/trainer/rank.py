@@ -31,10 +31,10 @@ from agentrl.model.parking import Parking
 from agentrl.model.weights import write_weights
 from agentrl.objects import OBJECTS
 from agentrl.processes import LOOPBACK_INTERFACE
-from agentrl.trainer.broadcasting import Broadcaster, manifest_of
 from agentrl.trainer.critic import Critic
 from agentrl.trainer.frozen import FrozenModel, score_rows
 from agentrl.trainer.head import score
+from agentrl.trainer.outlet import Outlet, manifest_of
 from agentrl.trainer.packing import Branch, expand
 from agentrl.trainer.report import UpdateReport
 from agentrl.trainer.rows import Floats, Targets
@@ -116,29 +116,30 @@ class Rank:
         if setup.has_critic:
             models.append(Decoder(files, replace(build, value_head=True)))
             self._critic = Critic(models[-1], config)
-        moments = [tensor for tensor in self._state().values() if tensor.ndim]
-        weights = [weight for model in models for weight in model.weights().values()]
-        self._parking = Parking([*weights, *moments], device)
-        self._broadcaster = Broadcaster(device)
+        critics = [weight for model in models[1:] for weight in model.weights().values()]
+        moments = [t for name, t in self._state().items() if "exp_avg" in name]
+        self._policy_parking = Parking(self.model.weights().values(), device)
+        self._parking = Parking([*critics, *moments], device)
+        self.outlet = Outlet(self.model)
         self._is_first = build.mesh.rank == 0
 
     def score(
         self, model: str, rows: Sequence[Targets], temperature: float
     ) -> tuple[list[Floats], int]:
         """As `score_rows`, under `policy`, `reference` or the model of that path."""
-        self._parking.fetch()
+        self._fetch()
         with self._models[model]() as decoder:
             return score_rows(decoder, rows, temperature, self._setup.trainer)
 
     def values(self, groups: Sequence[Group]) -> list[list[float]]:
         assert self._critic is not None
-        self._parking.fetch()
+        self._fetch()
         return self._critic.values(groups)
 
     def update(self, groups: Sequence[Group], schedule: float, version: int = 0) -> UpdateReport:
         """`schedule` is the share of the peak rates that this step uses."""
         self.trainer.optimizer.has_moved = False
-        self._parking.fetch()
+        self._fetch()
         config = self._setup.trainer
         report = self.trainer.update(groups, schedule * config.lr, version)
         if self._critic is not None and not report.gap_too_wide:
@@ -154,28 +155,30 @@ class Rank:
         return not (self.trainer.optimizer.has_moved or self._setup.is_sharded)
 
     def save(self, folder: Path) -> dict[str, str]:
-        self._parking.fetch()
+        self._fetch()
         return save_state(self._state(), folder, alone=not self._setup.is_sharded)
 
     def load(self, folder: Path) -> None:
-        self._parking.fetch()
+        self._fetch()
         # A fork may have a critic where its parent had none.
         load_state(self._state(), folder, not self._setup.is_sharded, optional="critic.")
 
-    def park(self) -> None:
+    def park(self, but_policy: bool = False) -> None:
         """Leave the device to the engine, until the next call that needs it."""
         self._parking.park()
+        if not but_policy:
+            self._policy_parking.park()
         for model in self._frozen:
             model.parking.park()
 
     @torch.no_grad()
     def logprobs_of(self, ids: Sequence[int]) -> list[float]:
-        self._parking.fetch()
+        self._fetch()
         row = Targets(TokenIds().continued(0, ids), np.arange(1, len(ids)))
         return list(score(self.model, expand([Branch(row, 0)]), 1.0).logprobs.tolist())
 
     def write_weights(self, folder: Path, dtype: torch.dtype, file_bytes: int) -> None:
-        self._parking.fetch()
+        self._fetch()
         tensors = self.model.whole_tensors(dtype)
         try:
             if self._is_first:
@@ -185,28 +188,27 @@ class Rank:
                 pass
 
     def write_adapter(self, folder: Path, base_model: str) -> None:
-        self._parking.fetch()
+        self._fetch()
         tensors, lora = self.model.whole_adapters(), self._setup.trainer.lora
         if self._is_first and lora is not None:
             write_adapter(tensors, lora, base_model, folder)
 
     def manifest(self, bucket_bytes: int) -> Manifest:
-        return manifest_of(self.model, bucket_bytes)
+        tensors = self.model.manifest(self.model.build.compute_dtype)
+        return manifest_of(self.model.config, tensors, bucket_bytes)
 
-    def listen(self, engine_host: str) -> tuple[str, int]:
-        return self._broadcaster.listen(engine_host) if self._is_first else ("", 0)
-
-    def connect(self, channel: str, size: int, seconds: float) -> None:
-        if self._is_first:
-            self._broadcaster.connect(channel, size, seconds)
-
-    def broadcast(self, channels: Sequence[str], bucket_bytes: int) -> None:
-        self._parking.fetch()
-        self._broadcaster.send(self.model, channels if self._is_first else [], bucket_bytes)
+    def send_weights(self, servers: Sequence[int], bucket_bytes: int) -> None:
+        self._policy_parking.fetch()  # the engine may have the rest of the device
+        self.outlet.send(servers, bucket_bytes)
 
     def close(self) -> None:
+        self.outlet.close()
         if self._owns_group:
             dist.destroy_process_group()
+
+    def _fetch(self) -> None:
+        self._policy_parking.fetch()
+        self._parking.fetch()
 
     @contextmanager
     def _without_adapters(self) -> Iterator[Decoder]:

@@ -124,6 +124,8 @@ def placed(placement, device="npu", **overrides):
 def test_placements():
     shared = ([0, 1, 2, 3], [[0, 1], [2, 3]], True)
     assert placed({"trainer, engine": "all"}) == placed(None) == shared
+    for sync in ("shared_memory", "broadcast", "files"):
+        assert placed(None, **{"engine.sync": sync}) == shared
     assert placed({"trainer": "0-2, 5", "engine": "6-7"}) == ([0, 1, 2, 5], [[6, 7]], False)
     apart = ([0, 1, 2, 3], [[4, 5]], False)
     assert placed(None, **{"rollout.max_staleness": 1}) == placed(None, "cpu") == apart
@@ -139,7 +141,6 @@ def test_placements():
         ({"engine": "4-6"}, {}, "does not fit"),
         ({"trainer": "all", "trainer,engine": "all"}, {}, "placed twice"),
         ({"trainer,engine": "all"}, {"rollout.max_staleness": 1}, "devices of its own"),
-        ({"trainer,engine": "all"}, {"engine.sync": "broadcast"}, "devices of its own"),
     ],
 )
 def test_a_wrong_placement(placement, overrides, said):

@@ -2,22 +2,53 @@
 
 import asyncio
 import json
+import logging
 import shutil
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
+from typing import Any, Protocol
 from urllib.parse import urlsplit
 
 import numpy as np
 
 from agentrl.config.engine import EngineConfig
-from agentrl.engines.protocol import Weights, gap_error
+from agentrl.engines.protocol import gap_error
 from agentrl.engines.vllm.client import UnavailableError
 from agentrl.engines.vllm.replica import Replica
+from agentrl.engines.vllm.standalone.agentrl_routes import Address, Place, Route, plan_route
+from agentrl.engines.vllm.standalone.agentrl_sync import Manifest
 from agentrl.errors import RunError
 
 # A move of the trainer's probe by this share of the gap's limit must show in the engine's.
 _VISIBLE_MOVE = 0.01
+_log = logging.getLogger(__name__)
+
+
+class Weights(Protocol):
+    """The trainer, as an engine with a copy of its own sees it."""
+
+    async def manifest(self) -> Manifest: ...
+
+    async def logprobs_of(self, ids: Sequence[int]) -> list[float]: ...
+
+    async def write(self, folder: Path) -> None: ...
+
+    async def yield_device(self, but_policy: bool = False) -> None: ...
+
+    async def places(self) -> list[Place]:
+        """Of each rank."""
+
+    async def listen(self, route: Route, engine_host: str) -> list[Address]:
+        """Where the route's workers can meet each rank."""
+
+    async def connect(self, server: int) -> None:
+        """While its workers join."""
+
+    async def admit(self, server: int) -> None:
+        """Once they have."""
+
+    async def send(self, servers: Sequence[int]) -> None: ...
 
 
 class WeightSender:
@@ -29,29 +60,35 @@ class WeightSender:
         self._folder: Path | None = None
         self._manifest, self._tensors = "", 0
         self._expected: list[float] = []
+        self._numbers: dict[Replica, int] = {}
+        self._shares_devices = False
+        self._streaming = asyncio.Lock()  # two replicas may come back at once
         self.gap: float | None = None
         """The widest of the replicas' mean gaps on the latest version's probe."""
 
     async def stage(self, yield_device: bool) -> None:
-        """The trainer's part, all but a broadcast. The engines may sample meanwhile."""
+        """What the trainer can do alone. The engines may sample meanwhile."""
         if not self._manifest:
             manifest = await self._weights.manifest()
             self._manifest, self._tensors = json.dumps(manifest), sum(map(len, manifest["buckets"]))
-        if self._config.sync == "files":
+        if self._config.syncs_by_files:
             self.discard()
             # A new name each time, so that no network file system can serve an old file.
             self._folder = self._root / uuid.uuid4().hex[:12]
             self._folder.mkdir(parents=True)
             await self._weights.write(self._folder)
         self._expected, self.gap = await self._weights.logprobs_of(self._probe), None
+        self._shares_devices = yield_device
         if yield_device:
-            await self._weights.yield_device()
+            await self._weights.yield_device(but_policy=self._folder is None)
 
     def discard(self) -> None:
         shutil.rmtree(self._root, ignore_errors=True)
 
     async def deliver(self, replicas: Sequence[Replica], version: int) -> None:
         """A replica that dies on the way is left out. Any other failure raises."""
+        for replica in replicas:  # the first delivery names them all
+            self._numbers.setdefault(replica, len(self._numbers))
         # One that comes up halfway through has missed a step, and gets a delivery of its own.
         clients = {replica: replica.client for replica in replicas if replica.is_up}
 
@@ -62,13 +99,25 @@ class WeightSender:
         if self._folder is not None:
             await for_each(present(), lambda replica: self._load(replica, "load", self._folder))
         else:
-            for replica in clients:
-                await for_each([replica] if replica in present() else [], self._connect)
-            await asyncio.gather(
-                for_each(present(), lambda replica: self._load(replica, "receive", self._manifest)),
-                self._weights.broadcast([replica.channel or "" for replica in present()]),
-            )
+            async with self._streaming:
+                await self._stream(present)
         await for_each(present(), lambda replica: self._verify(replica, version))
+
+    async def _stream(self, present: Callable[[], list[Replica]]) -> None:
+        for replica in present():
+            await for_each([replica] if replica in present() else [], self._connect)
+        receiving = present()
+        try:
+            await asyncio.gather(
+                for_each(receiving, lambda replica: self._load(replica, "receive", self._manifest)),
+                self._weights.send([self._numbers[replica] for replica in receiving]),
+            )
+        except BaseException:
+            for replica in receiving:  # its route may be left in the middle of a bucket
+                replica.channel = None
+            raise
+        if self._shares_devices:
+            await self._weights.yield_device()
 
     async def _prepare(self, replica: Replica) -> None:
         await replica.client.call_workers("agentrl_check", self._manifest, self._folder or "")
@@ -78,15 +127,29 @@ class WeightSender:
             await replica.pause()
 
     async def _connect(self, replica: Replica) -> None:
-        if replica.channel is None:
-            client, name, seconds = replica.client, uuid.uuid4().hex, self._config.timeout
-            size = 1 + len(await client.call_workers("agentrl_check", self._manifest, ""))
-            host, port = await self._weights.listen(urlsplit(client.url).hostname or "")
-            await asyncio.gather(
-                client.call_workers("agentrl_join", host, port, name, size, seconds),
-                self._weights.connect(name, size),
+        if replica.channel is not None:
+            return
+        client, number, config = replica.client, self._numbers[replica], self._config
+        workers: list[Any] = await client.call_workers("agentrl_locate")
+        ranks = await self._weights.places()
+        route = plan_route(ranks, workers, number, len(self._numbers), config.sync)
+        if route["through_host"]:
+            _log.warning(
+                "Weights reach vLLM at %s slowly, over gloo: its devices, with %s, cannot "
+                "receive a broadcast from the trainer's, with %s.",
+                client.url,
+                workers[0]["collectives"],
+                ranks[0]["collectives"],
             )
-            replica.channel = name
+        addresses = await self._weights.listen(route, urlsplit(client.url).hostname or "")
+        where = json.dumps(route), json.dumps(addresses)
+        await asyncio.gather(
+            client.call_workers("agentrl_join", *where, config.timeout),
+            self._weights.connect(number),
+        )
+        await self._weights.admit(number)
+        if replica.client is client:
+            replica.channel = route["secret"]
 
     async def _load(self, replica: Replica, how: str, source: object) -> None:
         for count in await replica.client.call_workers(f"agentrl_{how}", source):

@@ -7,18 +7,25 @@ import importlib
 import json
 import math
 import os
+import socket
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import torch
-import torch.distributed
 from safetensors import safe_open
 from torch import Tensor
+from torch._C._distributed_c10d import TCPStore
 
-_C10D: Any = torch.distributed  # its classes depend on how torch was built
+if TYPE_CHECKING or __package__:
+    from .agentrl_channel import Channel
+    from .agentrl_pipe import Reader, connect
+    from .agentrl_routes import Address, Route, locate
+else:  # vLLM's Python has this folder on its path, and no AgentRL
+    from agentrl_channel import Channel
+    from agentrl_pipe import Reader, connect
+    from agentrl_routes import Address, Route, locate
 
 if "AGENTRL_SERVER_KEY" in os.environ:  # a worker imports this file before it meets the others
     importlib.import_module("agentrl_guard").keep_the_store_on_loopback()
@@ -30,34 +37,67 @@ class Manifest(TypedDict):
     dtypes: list[str]
     """Of each bucket."""
     buckets: list[dict[str, list[int]]]
-    """The name and shape of every tensor, in the order of a broadcast."""
+    """The name and shape of every tensor, in the order in which they are sent."""
 
 
-class Channel:
-    """A process group of the trainer's rank 0 and one server's workers, apart from their own."""
+class Inlet:
+    """One worker's end of a route."""
 
-    def __init__(self, store: Any, name: str, rank: int, size: int, kind: str, seconds: float):
-        store, self._patience = _C10D.PrefixStore(name, store), timedelta(seconds=seconds)
-        if kind == "cpu":
-            self._group = _C10D.ProcessGroupGloo(store, rank, size, self._patience)
+    def __init__(
+        self,
+        route: Route,
+        addresses: list[Address],
+        worker: int,
+        device: torch.device,
+        seconds: float,
+    ) -> None:
+        self._device = device
+        self._pipe: socket.socket | None = None
+        self._channels: list[Channel] = []
+        if (feeder := route["feeders"][worker]) is not None:
+            self._pipe = connect(addresses[feeder]["pipe"], route["secret"], worker, seconds)
             return
-        if kind == "npu":
-            backend = importlib.import_module("torch_npu")._C._distributed_c10d.ProcessGroupHCCL
-            options = backend.Options()
-            options.group_id = name  # HCCL refuses a second communicator of one name
-        else:
-            backend, options = _C10D.ProcessGroupNCCL, _C10D.ProcessGroupNCCL.Options()
-        options._timeout = 2 * self._patience  # its watchdog ends the process, so we give up first
-        self._group = backend(store, rank, size, options)
+        if route["through_host"]:
+            self._device = torch.device("cpu")
+        far = [number for number, feeder in enumerate(route["feeders"]) if feeder is None]
+        member = 1 + far.index(worker), 1 + len(far), self._device.type
+        for sender in route["senders"]:
+            host, port = addresses[sender]["host"], addresses[sender]["port"]
+            store = TCPStore(host, port, timeout=timedelta(seconds=seconds))
+            self._channels.append(Channel(store, f"{route['secret']}-{sender}", *member, seconds))
 
-    def broadcast(self, flat: Tensor) -> None:
-        """From rank 0. Raises RuntimeError if a member is gone, and is of no use afterwards."""
+    def tensors(self, manifest: Manifest) -> Iterator[tuple[str, Tensor]]:
+        buckets = list(zip(manifest["buckets"], manifest["dtypes"], strict=True))
+        at_once = len(self._channels) or 1
         try:
-            self._group.broadcast([flat]).wait(self._patience)
-        except RuntimeError:
-            with suppress(AttributeError, RuntimeError):  # not every back end can
-                self._group.abort()
+            reader = None if self._pipe is None else Reader(self._pipe, self._device)
+            for start in range(0, len(buckets), at_once):
+                yield from self._round(buckets[start : start + at_once], reader)
+        except BaseException:
+            self.close()  # so that the ranks wait no longer
             raise
+
+    def close(self) -> None:
+        if self._pipe is not None:
+            self._pipe.close()
+        self._channels.clear()
+
+    def _round(
+        self, buckets: list[tuple[dict[str, list[int]], str]], reader: Reader | None
+    ) -> Iterator[tuple[str, Tensor]]:
+        tensors: list[tuple[str, Tensor]] = []
+        for lane, (shapes, dtype) in enumerate(buckets):
+            sizes = list(map(math.prod, shapes.values()))
+            flat = torch.empty(sum(sizes), dtype=getattr(torch, dtype), device=self._device)
+            if reader is None:
+                self._channels[lane].start(flat)
+            else:
+                reader.read_into(flat)
+            parts = zip(shapes.items(), flat.split(sizes), strict=True)
+            tensors += [(name, part.view(shape)) for (name, shape), part in parts]
+        for channel in self._channels[: len(buckets)]:
+            channel.wait()
+        yield from tensors
 
 
 def differences(found: dict[str, list[int]], wanted: dict[str, list[int]]) -> str:
@@ -82,7 +122,7 @@ class WeightSync:
     _agentrl_was_changed = False
 
     def agentrl_check(self, manifest: str, folder: str) -> dict[str, Any]:
-        """Changes nothing. `folder` is empty before a broadcast."""
+        """Changes nothing. `folder` is empty unless the weights come in files."""
 
         def check() -> int:
             wanted: Manifest = json.loads(manifest)
@@ -105,29 +145,23 @@ class WeightSync:
         tensors = ((name, file.get_tensor(name)) for name, file in _stored(folder))
         return _receipt(lambda: _reload(self.model_runner, tensors))
 
-    def agentrl_join(self, host: str, port: str, name: str, size: str, seconds: str) -> Any:
-        def join() -> int:
-            store = _C10D.TCPStore(host, int(port), timeout=timedelta(seconds=float(seconds)))
-            self._agentrl_channel = Channel(
-                store, name, 1 + self.rank, int(size), self.device.type, float(seconds)
-            )
-            return 0
+    def agentrl_locate(self) -> dict[str, Any]:
+        return _receipt(lambda: locate(self.device))
+
+    def agentrl_join(self, route: str, addresses: str, seconds: str) -> dict[str, Any]:
+        def join() -> None:
+            where = json.loads(route), json.loads(addresses)
+            self._agentrl_inlet = Inlet(*where, self.rank, self.device, float(seconds))
 
         return _receipt(join)
 
     def agentrl_receive(self, manifest: str) -> dict[str, Any]:
-        def received(wanted: Manifest) -> Iterator[tuple[str, Tensor]]:
-            for bucket, dtype in zip(wanted["buckets"], wanted["dtypes"], strict=True):
-                sizes = list(map(math.prod, bucket.values()))
-                flat = torch.empty(sum(sizes), dtype=getattr(torch, dtype), device=self.device)
-                self._agentrl_channel.broadcast(flat)
-                for (name, shape), part in zip(bucket.items(), flat.split(sizes), strict=True):
-                    yield name, part.view(shape)
-
         self._agentrl_was_changed = True
-        tensors = received(json.loads(manifest))
+        tensors = self._agentrl_inlet.tensors(json.loads(manifest))
         receipt = _receipt(lambda: _reload(self.model_runner, tensors))
         _receipt(lambda: sum(1 for _ in tensors))  # after a failure, the sender still waits
+        if self.device.type != "cpu":  # the buckets' memory is the KV cache's, or the trainer's
+            torch.get_device_module(self.device.type).empty_cache()
         return receipt
 
 
@@ -138,20 +172,25 @@ def _stored(folder: str) -> Iterator[tuple[str, Any]]:
 
 
 def _reload(runner: Any, tensors: Iterator[tuple[str, Tensor]]) -> int:
-    taken = []
+    taken, failures = [], []
 
     def counted() -> Iterator[tuple[str, Tensor]]:
-        for name, tensor in tensors:
-            taken.append(name)
-            yield name, tensor
+        try:
+            for name, tensor in tensors:
+                taken.append(name)
+                yield name, tensor
+        except Exception as error:  # or vLLM would mix this load's half layer into the next load
+            failures.append(error)
 
     # The runner's, not the worker's: vLLM-Ascend's worker has no such method.
     with torch.no_grad():
         runner.reload_weights(weights_iterator=counted())
+    if failures:
+        raise failures[0]
     return len(taken)
 
 
-def _receipt(action: Callable[[], int]) -> dict[str, Any]:
+def _receipt(action: Callable[[], object]) -> dict[str, Any]:
     try:
         return {"tensors": action()}
     except Exception as error:
