@@ -73,6 +73,8 @@ class KernelsConfig(Section):
     """Ascend's fused rotary embedding."""
     swiglu: bool = True
     """Ascend's fused SwiGLU."""
+    experts: bool = True
+    """One grouped matmul for all experts, on Ascend and in bf16 on CUDA. Off, a loop runs."""
     delta_rule: bool = True
     """flash-linear-attention's kernel for Qwen3.5, in bf16 on a device, where it is installed."""
 

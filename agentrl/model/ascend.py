@@ -1,7 +1,7 @@
 """Ascend's fused operators, behind the same signatures as the plain ones."""
 
 import importlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
@@ -9,11 +9,14 @@ import torch
 from torch import Tensor
 
 from agentrl.model.attention import Layout
+from agentrl.model.experts import Multiply, Restore
 
 # The most that one call of the fused attention takes.
 MAX_SEGMENTS = 1024
 _MAX_TOKENS = 10**6
 _BOTTOM_RIGHT_CAUSAL, _BOTTOM_RIGHT_BAND = 3, 4
+# What a grouped matmul cuts into groups: the left matrix's rows, or the axis that is summed over.
+_BY_ROWS, _BY_SUMMED_AXIS = {"group_type": 0, "split_item": 2}, {"group_type": 2, "split_item": 3}
 
 
 def _operators() -> Any:
@@ -93,3 +96,49 @@ def rope(x_BLNH: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     output: Tensor = _operators().npu_swiglu(torch.cat([gate, up], dim=-1), dim=-1)
     return output
+
+
+def permute(x_TD: Tensor, chosen_TK: Tensor) -> tuple[Tensor, Restore]:
+    x_RD, places_R = _operators().npu_moe_token_permute(x_TD, chosen_TK.int())
+
+    def restore(y_RD: Tensor, weights_TK: Tensor | None) -> Tensor:
+        probs = None if weights_TK is None else weights_TK.type_as(y_RD)
+        output: Tensor = _operators().npu_moe_token_unpermute(y_RD, places_R, probs)
+        return output
+
+    return x_RD, restore
+
+
+def grouped_matmul(counts_E: Tensor) -> Multiply:
+    ends_E = counts_E.cumsum(0)  # it takes counts too, but not of a lone expert
+    return lambda x_RD, stack_EFD: _grouped_matmul(x_RD, stack_EFD.type_as(x_RD), ends_E)
+
+
+def _in_groups(left: Tensor, right: Tensor, ends_E: Tensor, cut: dict[str, int]) -> Tensor:
+    outputs: list[Tensor] = _operators().npu_grouped_matmul(
+        [left], [right], group_list=ends_E, group_list_type=0, **cut
+    )
+    return outputs[0]
+
+
+class _GroupedMatmul(torch.autograd.Function):
+    """torch_npu has no derivative for it."""
+
+    @staticmethod
+    def forward(ctx: Any, x_RD: Tensor, stack_EFD: Tensor, ends_E: Tensor) -> Tensor:
+        x_RD = x_RD.contiguous()
+        ctx.save_for_backward(x_RD, stack_EFD, ends_E)
+        return _in_groups(x_RD, stack_EFD.mT, ends_E, _BY_ROWS)
+
+    @staticmethod
+    def backward(ctx: Any, gradient_RF: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        (x_RD, stack_EFD, ends_E), (for_x, for_stack, _) = ctx.saved_tensors, ctx.needs_input_grad
+        gradient_RF = gradient_RF.contiguous()
+        return (
+            _in_groups(gradient_RF, stack_EFD, ends_E, _BY_ROWS) if for_x else None,
+            _in_groups(gradient_RF.T, x_RD, ends_E, _BY_SUMMED_AXIS) if for_stack else None,
+            None,
+        )
+
+
+_grouped_matmul: Callable[[Tensor, Tensor, Tensor], Tensor] = _GroupedMatmul.apply

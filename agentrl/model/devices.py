@@ -3,7 +3,7 @@
 import importlib
 import importlib.util
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from agentrl.model import ascend, ascend_setup, cpu
 from agentrl.model.attention import Attend, Layout
 from agentrl.model.cuda import CudaAttention
 from agentrl.model.delta_rule import ChunkedDeltaRule, DeltaRule, FlaDeltaRule
+from agentrl.model.experts import ExpertKernels, grouped_mm
 from agentrl.model.sdpa import SdpaAttention
 
 BACKENDS: dict[DeviceKind, str] = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
@@ -29,10 +30,15 @@ class Kernels:
     rope: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
     swiglu: Callable[[Tensor, Tensor], Tensor] | None = None
     delta_rule: Callable[[Sequence[int], torch.device], DeltaRule] = ChunkedDeltaRule
+    experts: ExpertKernels = field(default_factory=ExpertKernels)
 
 
 def kernels_for(kind: DeviceKind, bf16: bool, wanted: KernelsConfig) -> Kernels:
     kernels = _of_the_device(kind, bf16, wanted)
+    if wanted.experts and kind == "npu":
+        kernels = replace(kernels, experts=ExpertKernels(ascend.permute, ascend.grouped_matmul))
+    elif wanted.experts and kind == "cuda" and bf16:
+        kernels = replace(kernels, experts=ExpertKernels(matmul=grouped_mm))
     if kind != "cpu" and bf16 and wanted.delta_rule and importlib.util.find_spec("fla"):
         return replace(kernels, delta_rule=FlaDeltaRule)
     return kernels

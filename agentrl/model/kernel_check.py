@@ -13,6 +13,7 @@ from agentrl.errors import RunError, describe
 from agentrl.model.attention import Layout, Segment
 from agentrl.model.delta_rule import DeltaRule
 from agentrl.model.devices import Kernels
+from agentrl.model.experts import ExpertKernels, rows_for_each
 from agentrl.model.families import Family
 
 _TOLERANCES = {torch.float32: 2e-3, torch.bfloat16: 5e-2}  # an NPU's fp32 matmul may round
@@ -28,12 +29,13 @@ class Deviation(NamedTuple):
 
 def needs_of(families: Iterable[Family]) -> list[str]:
     """What these models ask of the kernels, beyond the usual."""
-    caches = [family.cache for family in families]
-    has_windows, has_states = (
-        any(c.window for c in caches),
-        any(c.recurrent_layers for c in caches),
-    )
-    return ["window"] * has_windows + ["delta_rule"] * has_states
+    families = list(families)
+    needs = {
+        "window": any(family.cache.window for family in families),
+        "delta_rule": any(family.cache.recurrent_layers for family in families),
+        "experts": any(family.experts for family in families),
+    }
+    return [name for name, is_needed in needs.items() if is_needed]
 
 
 def require_right_kernels(
@@ -105,6 +107,19 @@ def check_kernels(
             *[tokens] * 4,
             (len(lengths), key_heads, size, size),
         )
+    if "experts" in needs:
+        # Experts 0, 3 and 7 get no row, and expert 5 gets one.
+        chosen = torch.tensor([1, 2, 4, 6])[
+            torch.rand(301, 4, generator=generator).argsort()[:, :3]
+        ]
+        chosen[150, 1] = 5
+        shapes = (301, 128), (8, 96, 128), (301, 3)
+        yield compare(
+            "experts",
+            partial(_experts, kernels.experts, chosen.to(device)),
+            partial(_plain_experts, chosen),
+            *shapes,
+        )
     if (rms_norm := kernels.rms_norm) is not None:
         yield compare(
             "rms_norm",
@@ -131,6 +146,25 @@ def _attention(
     kernels: Kernels, layout: Layout, scale: float, q: Tensor, k: Tensor, v: Tensor
 ) -> Tensor:
     return kernels.attention(layout, q.device)(q, k, v, scale)
+
+
+def _experts(
+    kernels: ExpertKernels, chosen: Tensor, x: Tensor, stack: Tensor, weights: Tensor
+) -> Tensor:
+    """Sorted twice, as under expert parallelism: first backwards, and then by expert."""
+    multiply = kernels.matmul(rows_for_each(len(stack), chosen))
+    owners = chosen.flatten().float().sort(descending=True).values.long()
+
+    def experts(rows: Tensor) -> Tensor:
+        rows, restore = kernels.permute(rows, owners[:, None])
+        return restore(multiply(rows, stack), None)
+
+    return kernels.run(x, len(stack) - chosen, weights, experts)
+
+
+def _plain_experts(chosen: Tensor, x: Tensor, stack: Tensor, weights: Tensor) -> Tensor:
+    shares = weights.new_zeros(len(x), len(stack)).scatter(1, chosen, weights)
+    return torch.einsum("td,efd,te->tf", x, stack, shares)
 
 
 def _gated(

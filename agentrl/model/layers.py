@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
-from torch.nn.functional import embedding, silu
+from torch.nn.functional import embedding
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from agentrl.model import titan
@@ -151,23 +151,3 @@ class FusedFeedForward(titan.FeedForward):  # type: ignore[misc]
 
     def forward(self, x: Tensor) -> Any:
         return self.w2(on_shards(self._kernel, self.w1(x), self.w3(x)))
-
-
-class Experts(titan.GroupedExperts):  # type: ignore[misc]
-    """The stock class casts to bf16, for a grouped matmul that only CUDA has."""
-
-    @dataclass(kw_only=True, slots=True)
-    class Config(titan.GroupedExperts.Config):  # type: ignore[misc]
-        pass
-
-    def forward(self, x_RD: Tensor, num_tokens_per_expert_E: Tensor) -> Any:
-        if x_RD.is_cuda and x_RD.dtype == torch.bfloat16:
-            return super().forward(x_RD, num_tokens_per_expert_E)
-        stacks = self.w1_EFD, self.w2_EDF, self.w3_EFD
-        weights = ((w.to_local() if isinstance(w, DTensor) else w).unbind() for w in stacks)
-        inputs = x_RD.split(num_tokens_per_expert_E.tolist())
-        outputs = [
-            linear(silu(linear(x, gate)) * linear(x, up), down)
-            for x, gate, down, up in zip(inputs, *weights, strict=True)
-        ]
-        return torch.cat(outputs).type_as(x_RD)

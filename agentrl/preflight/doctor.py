@@ -50,7 +50,7 @@ async def check_machine(recipe: Recipe | None, display: Display) -> AsyncIterato
 
 def _kernels(recipe: Recipe | None, kind: DeviceKind) -> Answer:
     trainer, heads = recipe.trainer if recipe else TrainerConfig(), _USUAL_HEADS
-    needs = ["window", "delta_rule"]
+    needs = ["window", "delta_rule", "experts"]
     if recipe is not None:
         family = open_family(recipe.model)
         heads, needs = family.heads, needs_of([family])

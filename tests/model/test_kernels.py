@@ -3,10 +3,12 @@
 import sys
 from importlib.machinery import ModuleSpec
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
+from support import MOE, load_decoder, write_model
 from torch.nn import functional
 from varlen_formula import attention, attention_gradients
 
@@ -30,9 +32,9 @@ def test_the_cpus_kernels_equal_their_formulas(heads, shares):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_plain_kernels_equal_their_formulas(dtype):
     findings = list(
-        check_kernels(Kernels(), CPU, dtype, (4, 2, 32), True, ["window", "delta_rule"])
+        check_kernels(Kernels(), CPU, dtype, (4, 2, 32), True, ["window", "delta_rule", "experts"])
     )
-    assert [finding.is_right for finding in findings] == [True] * 3, findings
+    assert [finding.is_right for finding in findings] == [True] * 4, findings
 
 
 def test_plain_attention_asks_an_accelerator_for_nothing_that_builds_all_scores(monkeypatch):
@@ -77,9 +79,25 @@ def flash_attention_on_the_cpu():
 @pytest.mark.parametrize("heads", [(4, 2, 32), (2, 2, 32)])
 def test_cudas_call_fits_this_torch(flash_attention_on_the_cpu, heads):
     kernels = kernels_for("cuda", True, KernelsConfig())
-    findings = list(check_kernels(kernels, CPU, torch.bfloat16, heads, needs=["window"]))
-    assert [finding.is_right for finding in findings] == [True] * 2, findings
+    findings = list(check_kernels(kernels, CPU, torch.bfloat16, heads, needs=["window", "experts"]))
+    assert [finding.is_right for finding in findings] == [True] * 3, findings
     assert kernels != kernels_for("cuda", False, KernelsConfig())
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "mixtral"])
+def test_one_rank_with_fp32_weights_takes_cudas_grouped_matmul(tiny_model, tmp_path, kind):
+    """torch has that operator for a CPU too."""
+    folder, gradients = write_model(tmp_path, tiny_model, kind, **MOE), []
+    for wanted in (True, False):
+        experts = kernels_for("cuda", True, KernelsConfig(experts=wanted)).experts
+        model = load_decoder(folder, bf16=True, kernels=Kernels(experts=experts))
+        with patch.object(torch, "_grouped_mm", wraps=torch._grouped_mm) as grouped:
+            model.hidden(np.arange(40), Layout.of([Segment(40, np.arange(40))])).sum().backward()
+        assert grouped.called == wanted
+        assert all(call.args[0].dtype == torch.bfloat16 for call in grouped.call_args_list)
+        stacks = [weight for weight in model.weights().values() if weight.ndim == 3]
+        gradients.append(torch.cat([stack.grad.flatten() for stack in stacks]))
+    assert (gradients[0] - gradients[1]).norm() < 0.01 * gradients[1].norm()
 
 
 def test_an_installed_fla_kernel_is_used_on_a_device(monkeypatch):

@@ -7,6 +7,7 @@ The assertions are the rules in Ascend's documentation, which only a device woul
 import inspect
 from collections import Counter
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import DefaultDeviceType
@@ -25,6 +26,13 @@ FORWARD = {
     "rms_norm": "npu_rms_norm",
     "rope": "npu_rotary_mul",
     "swiglu": "npu_swiglu",
+}
+EXPERTS = {
+    "npu_grouped_matmul",
+    "npu_moe_token_permute",
+    "npu_moe_token_permute_grad_v2",
+    "_npu_moe_token_unpermute",
+    "npu_moe_token_unpermute_grad_v2",
 }
 calls = Counter()
 _registry = torch.library.Library("npu", "IMPL")
@@ -56,18 +64,24 @@ def _kernel(formula):
         shapes = operator(**tree_map_only(torch.Tensor, lambda each: each.to("meta"), given))
         own = {key: given.pop(key) for key in wanted.args}
         assert wanted.varkw or all(value == defaults[key] for key, value in given.items()), given
-        outputs = list(shapes) if isinstance(shapes, tuple) else [shapes]
+        outputs = list(shapes) if isinstance(shapes, tuple | list) else [shapes]
         outputs = tree_map_only(torch.Tensor, lambda t: torch.zeros_like(t, device="cpu"), outputs)
         for output, result in zip(outputs, formula(**own), strict=False):
-            assert output.shape == result.shape, name
-            output.copy_(result)
-        return tuple(outputs) if isinstance(shapes, tuple) else outputs[0]
+            if output is not None:
+                assert output.shape == result.shape, name
+                output.copy_(result)
+        return type(shapes)(outputs) if isinstance(shapes, tuple | list) else outputs[0]
 
     _registry.impl(name, run, "CPU")
-    if name in FORWARD.values():  # the wheel registers its derivatives for the NPU alone
-        derivative = torch.library.get_kernel(operator, "AutogradPrivateUse1")
-        _registry.impl(name, derivative.call_boxed, "AutogradCPU", with_keyset=True)
+    _take_derivative(name)
     return formula
+
+
+def _take_derivative(name):
+    """The wheel registers them for the NPU alone."""
+    if torch._C._dispatch_has_kernel_for_dispatch_key(f"npu::{name}", "AutogradPrivateUse1"):
+        derivative = torch.library.get_kernel(f"npu::{name}", "AutogradPrivateUse1")
+        _registry.impl(name, derivative.call_boxed, "AutogradCPU", with_keyset=True)
 
 
 def _corner(atten_mask, sparse_mode, pre_tockens, next_tockens):
@@ -163,3 +177,55 @@ def npu_swiglu_backward(grad_output, input, dim):
     opened = gate.sigmoid()
     by_gate = grad_output * up * opened * (1 + gate * (1 - opened))
     return [torch.cat([by_gate, grad_output * gate * opened], dim)]
+
+
+@_kernel
+def npu_grouped_matmul(x, weight, group_list, split_item, group_type, group_list_type):
+    (left,), (right,), counts = x, weight, np.diff(group_list.tolist(), prepend=0).tolist()
+    assert left.dtype == right.dtype in _FLOATS and left.ndim == 2 and split_item in (2, 3)
+    assert group_list.dtype == torch.int64 and group_list_type == 0 and len(counts) <= 1024
+    assert left.numel()
+    if group_type == 0:  # only the weights may be transposed
+        assert left.is_contiguous() and (right.is_contiguous() or right.mT.is_contiguous())
+        return [torch.cat([a @ b for a, b in zip(left.split(counts), right, strict=True)])]
+    assert group_type == 2 and left.T.is_contiguous() and right.is_contiguous()
+    pairs = zip(left.split(counts, dim=1), right.split(counts), strict=True)
+    return [torch.stack([a @ b for a, b in pairs])]
+
+
+@_kernel
+def npu_moe_token_permute(tokens, indices):
+    assert tokens.dtype in _FLOATS and indices.dtype in (torch.int32, torch.int64)
+    assert len(tokens) == len(indices) and indices.shape[1] <= 512 and indices.min() >= 0
+    order = indices.flatten().argsort(stable=True)
+    return tokens[order // indices.shape[1]], order.argsort()
+
+
+@_kernel
+def npu_moe_token_permute_grad_v2(grad_permuted_tokens, sorted_indices, num_topK, **rest):
+    return [grad_permuted_tokens[sorted_indices].unflatten(0, (-1, num_topK)).sum(1)]
+
+
+@_kernel
+def _npu_moe_token_unpermute(permuted_tokens, sorted_indices, probs):
+    assert sorted_indices.dtype == torch.int32 and len(sorted_indices) == len(permuted_tokens) > 0
+    rows = permuted_tokens[sorted_indices].float()
+    if probs is not None:
+        assert probs.dtype == permuted_tokens.dtype
+        rows = (rows.unflatten(0, probs.shape) * probs[..., None]).sum(1)
+    return rows, permuted_tokens
+
+
+_take_derivative("npu_moe_token_unpermute")
+
+
+@_kernel
+def npu_moe_token_unpermute_grad_v2(
+    grad_unpermuted_tokens, sorted_indices, probs, permuted_tokens, **rest
+):
+    by_token, order = grad_unpermuted_tokens.float(), sorted_indices.argsort()
+    if probs is None:
+        return [by_token[order]]
+    rows = permuted_tokens[sorted_indices].unflatten(0, probs.shape)
+    by_rows = (by_token[:, None] * probs[..., None]).flatten(0, 1)[order]
+    return by_rows, (rows * by_token[:, None]).sum(2)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 import torch_npu
-from host_operators import FORWARD, take_calls
-from support import episode_of, load_decoder, load_oracle, write_model
+from host_operators import EXPERTS, FORWARD, take_calls
+from support import MOE, episode_of, load_decoder, load_oracle, write_model
 
 from agentrl import RunError
 from agentrl.config.loss import LossConfig
@@ -43,6 +43,20 @@ def test_gradients_through_ascends_operators_equal_transformers(folder, off):
     assert len(called) == 2 * len(set(NAMES) - {off})  # each with its backward operator
 
 
+@pytest.mark.parametrize("grouped", [True, False])
+def test_experts_gradients_equal_transformers(tiny_model, tmp_path, grouped):
+    folder = write_model(tmp_path, tiny_model, "qwen3_moe", **MOE | {"num_experts": 32})
+    kernels = kernels_for("npu", False, KernelsConfig(experts=grouped))
+    decoder = load_decoder(folder, kernels=kernels, checkpointing=True)
+    actual, _ = gradients_of(decoder, GROUPS, TrainerConfig(), LossConfig())
+    assert_same_gradients(actual, oracle_gradients(load_oracle(folder), GROUPS, LossConfig())[0])
+    assert (take_calls().keys() >= EXPERTS) == grouped
+    gradients_of(
+        load_decoder(folder, kernels=kernels, bf16=True), GROUPS, TrainerConfig(), LossConfig()
+    )
+    assert (take_calls().keys() >= EXPERTS) == grouped  # with fp32 weights, under autocast
+
+
 def test_bf16_and_unshared_prefixes_keep_the_operators_rules(folder, monkeypatch):
     real, lengths = torch_npu.npu_fusion_attention, []
 
@@ -71,8 +85,8 @@ def test_more_than_one_call_takes_is_split(segments, keys):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_check_passes_right_kernels(dtype):
-    findings = check_kernels(ASCEND, CPU, dtype, (4, 2, 32))
-    assert [(f.kernel, f.is_right) for f in findings] == [(name, True) for name in NAMES]
+    findings = check_kernels(ASCEND, CPU, dtype, (4, 2, 32), needs=["experts"])
+    assert {f.kernel: f.is_right for f in findings} == dict.fromkeys([*NAMES, "experts"], True)
 
 
 @pytest.mark.parametrize("off_by", [0, 1])
@@ -93,6 +107,13 @@ def no_gradient_for_keys(real, q, k, *rest, **options):
     return real(q, 0 * k + k.detach(), *rest, **options)
 
 
+def unused_experts_left_unwritten(real, *arguments, group_list, group_type, **options):
+    (output,) = real(*arguments, group_list=group_list, group_type=group_type, **options)
+    if group_type == 2:
+        output[1:][group_list.diff() == 0] = 1.0
+    return [output]
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
     ("operator", "fault", "named"),
@@ -106,13 +127,15 @@ def no_gradient_for_keys(real, q, k, *rest, **options):
         ("rotary_mul", lambda f, x, cos, sin, **o: f(x, cos, -sin), "rope"),
         ("swiglu", lambda f, x, dim: f(x, dim) * torch.nan, "swiglu"),
         ("swiglu", lambda f, x, dim: 1 / 0, "swiglu"),
+        ("grouped_matmul", unused_experts_left_unwritten, "experts"),
+        ("moe_token_unpermute", lambda f, y, at, probs: f(y, at.argsort().int(), probs), "experts"),
     ],
 )
 def test_the_check_names_a_wrong_kernel(monkeypatch, operator, fault, named, dtype):
     real = getattr(torch_npu, f"npu_{operator}")
     monkeypatch.setattr(torch_npu, f"npu_{operator}", lambda *a, **o: fault(real, *a, **o))
     with pytest.raises(RunError, match=rf"trainer\.kernels\.{named}=false"):
-        require_right_kernels(ASCEND, CPU, dtype)
+        require_right_kernels(ASCEND, CPU, dtype, needs=["experts"])
 
 
 def test_unshared_prefixes_get_past_a_kernel_that_needs_equal_lengths(monkeypatch):

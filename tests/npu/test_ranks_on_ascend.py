@@ -39,8 +39,8 @@ def two(two):
 )
 def test_fp32_gives_the_plain_gradients(two, folders, model, trainer):
     assert_like_one_process(two, folders[model], trainer, LOSSES["token"], make_groups())
-    for calls in two(host_operators.take_calls):  # forward and backward; experts have no SwiGLU
-        assert len(calls) == (6 if model == "experts" else 8)
+    for calls in two(host_operators.take_calls):  # forward and backward
+        assert len(calls) == 8 + len(host_operators.EXPERTS) * (model == "experts")
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,9 @@ def test_bf16_is_near_fp32(two, folders, trainer):
 
 
 @pytest.mark.parametrize("kind", ["qwen3_5", "gemma3_text", "deepseek_v3"])
-def test_other_families_attend_with_the_fused_operator(two, family_folder, kind):
+def test_other_families_take_the_fused_attention_and_experts(two, family_folder, kind):
     trainer = {"parallel": {"context": 2}}
     assert_like_one_process(two, family_folder(kind), trainer, LOSSES["token"], make_groups())
-    assert all("npu_fusion_attention_grad" in calls for calls in two(host_operators.take_calls))
+    for calls in two(host_operators.take_calls):
+        assert "npu_fusion_attention_grad" in calls
+        assert (calls.keys() >= host_operators.EXPERTS) == (kind == "deepseek_v3")

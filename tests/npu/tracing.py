@@ -100,11 +100,11 @@ def _stand_ins(allocations, family, kind, mesh):
             return propagate(*arguments)
 
     def made_up_list(tensor):
-        """The whole numbers that are read back are tokens for each expert: as many for each."""
+        """The whole numbers that are read back are rows for each expert or rank: as many each."""
         if tensor.is_floating_point():
             return [1.0] * len(tensor)
-        each, rest = divmod(allocations.routed_tokens, len(tensor))
-        return [each + 1] * rest + [each] * (len(tensor) - rest)
+        each, rest = divmod(allocations.routed_tokens, tensor.shape[-1])
+        return np.broadcast_to(each + (np.arange(tensor.shape[-1]) < rest), tensor.shape).tolist()
 
     def parked(parking):
         for storage in parking._storages if not parking._on_host else []:

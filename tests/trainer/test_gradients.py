@@ -84,7 +84,11 @@ def gradients_of(decoder, groups, config, loss, temperature=1.0, reference=None)
         return 0.0
 
     trainer.optimizer.step = record
-    return seen, trainer.update(groups, lr=0.0)
+    report = trainer.update(groups, lr=0.0)
+    for name in [name for name in seen if name.endswith("experts.gate_proj")]:  # one stack there
+        both = [seen.pop(name), seen.pop(name.replace("gate_proj", "up_proj"))]
+        seen[name.replace("gate_proj", "gate_up_proj")] = torch.cat(both, dim=1)
+    return seen, report
 
 
 def oracle_gradients(oracle, groups, loss, temperature=1.0, reference=None):

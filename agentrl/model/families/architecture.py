@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from agentrl.model import layers, titan
+from agentrl.model import expert_layers, layers, titan
 from agentrl.model.devices import Kernels
 from agentrl.model.families.family import Family
 
@@ -101,12 +101,14 @@ class Architecture:
                 score_func="softmax",
                 route_norm=source.norm_topk_prob,
             ),
-            routed_experts=titan.RoutedExperts.Config(
-                inner_experts=layers.Experts.Config(
+            routed_experts=expert_layers.RoutedExperts.Config(
+                inner_experts=expert_layers.Experts.Config(
                     dim=width,
                     hidden_dim=source.moe_intermediate_size,
                     num_experts=experts,
                     param_init=_LOADED,
+                    kernels=self._kernels.experts,
+                    swiglu=self._kernels.swiglu,
                 ),
                 token_dispatcher=titan.AllToAllTokenDispatcher.Config(**choice),
             ),

@@ -52,7 +52,7 @@ class TransformersFamily(Family):
         plain = self.plain_model()
         if not (hasattr(plain, "lm_head") and hasattr(getattr(plain, "model", None), "layers")):
             self.refuse("its module is not made of model.layers and lm_head.")
-        network = Network(plain, self.is_tied, build.value_head)
+        network = Network(plain, self.is_tied, build.value_head, build.kernels.experts)
         self.replace_layers(network.model)
         if build.lora is not None:
             adapt(network, build.lora)

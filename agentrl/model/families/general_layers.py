@@ -13,6 +13,7 @@ from transformers import AttentionInterface
 from agentrl.config.training import LoraConfig, Projection
 from agentrl.errors import InputError
 from agentrl.model.cpu import linear
+from agentrl.model.experts import ExpertKernels, rows_for_each
 from agentrl.model.mixing import Mixing, Read
 
 _QKV = ("q_proj", "k_proj", "v_proj")
@@ -36,7 +37,7 @@ _NEVER_ADAPTED = re.compile(r"expert|router|\.(gate|in_proj_[ab])$")
 class Network(nn.Module):
     """Its head is read within the forward pass, the only time that FSDP has the weights whole."""
 
-    def __init__(self, plain: Any, is_tied: bool, value_head: bool) -> None:
+    def __init__(self, plain: Any, is_tied: bool, value_head: bool, experts: ExpertKernels) -> None:
         super().__init__()
         self.model, self._is_tied = plain.model, is_tied and not value_head
         self.lm_head = _Head(plain.lm_head, plain.config, value_head)
@@ -47,7 +48,7 @@ class Network(nn.Module):
             if type(part) is nn.Linear:
                 part.__class__ = _Linear
             elif has_experts(part):
-                part.forward = partial(_run_experts, part)
+                part.forward = partial(_run_experts, part, experts)
             elif hasattr(part, "e_score_correction_bias") and hasattr(part, "weight"):
                 part.forward = partial(_without_autocast, part.forward)  # this router asks for fp32
 
@@ -175,20 +176,14 @@ def has_experts(part: Any) -> bool:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _run_experts(experts: Any, x_TD: Tensor, chosen_TK: Tensor, weights_TK: Tensor) -> Tensor:
+def _run_experts(
+    experts: Any, kernels: ExpertKernels, x_TD: Tensor, chosen_TK: Tensor, weights_TK: Tensor
+) -> Tensor:
     """transformers' own loop makes a gradient of the whole stack for each expert."""
-    chosen, order = chosen_TK.flatten().sort(stable=True)
-    counts = chosen.new_zeros(len(experts.down_proj)).index_add_(0, chosen, torch.ones_like(chosen))
-    tokens = order // chosen_TK.shape[1]
-    inner_RF = experts._apply_gate(
-        _by_expert(x_TD.index_select(0, tokens), experts.gate_up_proj, counts)
-    )
-    output_RD = _by_expert(inner_RF, experts.down_proj, counts).index_select(0, order.argsort())
-    return (output_RD.view(*chosen_TK.shape, -1) * weights_TK[..., None]).sum(1).type_as(x_TD)
+    multiply = kernels.matmul(rows_for_each(len(experts.down_proj), chosen_TK))
 
+    def run(x_RD: Tensor) -> Tensor:
+        inner_RF = experts._apply_gate(multiply(x_RD, experts.gate_up_proj))
+        return multiply(inner_RF, experts.down_proj)
 
-def _by_expert(x_RD: Tensor, stack_EFD: Tensor, counts_E: Tensor) -> Tensor:
-    if x_RD.is_cuda and x_RD.dtype == stack_EFD.dtype == torch.bfloat16:
-        return torch._grouped_mm(x_RD, stack_EFD.mT, offs=counts_E.cumsum(0, dtype=torch.int32))
-    pairs = zip(x_RD.split(counts_E.tolist()), stack_EFD.unbind(), strict=True)
-    return torch.cat([linear(x, weight) for x, weight in pairs if len(x)])
+    return kernels.run(x_TD, chosen_TK, weights_TK, run)
