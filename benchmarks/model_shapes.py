@@ -25,6 +25,7 @@ _SHAPES = {
     "Qwen3-8B": ("qwen3", (36, 4096, 12288, 32, 8, False)),
     "Qwen3-32B": ("qwen3", (64, 5120, 25600, 64, 8, False)),
     "Qwen3-30B-A3B": ("qwen3_moe", (48, 2048, 6144, 32, 4, False)),
+    "Qwen3-235B-A22B": ("qwen3_moe", (94, 4096, 12288, 64, 4, False)),
     "DeepSeek-R1-0528-Qwen3-8B": ("qwen3", (36, 4096, 12288, 32, 8, False)),
     "DeepSeek-R1-Distill-Qwen-1.5B": ("qwen2", (28, 1536, 8960, 12, 2, False)),
 }
@@ -37,6 +38,7 @@ def config_of(name: str, **changes: object) -> Any:
     fields |= dict(zip(_FIELDS, sizes, strict=True))
     if kind == "qwen3_moe":
         fields |= _EXPERTS | {"norm_topk_prob": True}
+        fields |= {"moe_intermediate_size": 1536} if name.endswith("A22B") else {}
     elif kind == "qwen3_5_text":
         fields |= {"vocab_size": 248320, "head_dim": 256, "max_position_embeddings": 262144}
         fields["linear_num_value_heads"] = 32 if name.endswith("9B") else 16

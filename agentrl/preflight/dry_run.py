@@ -3,8 +3,6 @@
 import shlex
 from collections.abc import Iterator, Mapping
 
-import torch
-
 from agentrl.config.cluster import DeviceKind
 from agentrl.config.engine import EngineConfig
 from agentrl.config.placement import Placement, needs_ray, place
@@ -14,19 +12,22 @@ from agentrl.config.stored import recipe_text
 from agentrl.config.training import TrainerConfig
 from agentrl.engines.vllm.launch import EXTENSION_FOLDER, plan_launch, refuse_sleeping_experts
 from agentrl.errors import AbsentError
-from agentrl.model.devices import device_count, find_device
+from agentrl.model.devices import find_device
 from agentrl.model.families import Family
 from agentrl.model.family_check import open_checked_family
 from agentrl.model.files import open_tokenizer, tokenizer_folder
-from agentrl.preflight.memory_estimate import TrainerEstimate, engine_bytes
+from agentrl.preflight.memory_estimate import (
+    TrainerEstimate,
+    device_capacity,
+    engine_bytes,
+    require_engines_room,
+)
 from agentrl.rollout.agent import Agent
 from agentrl.rollout.chat_format import ChatFormat
 from agentrl.run.runtime import max_context
 from agentrl.run.setup_checks import needs_critic, refuse_idle_keys
 from agentrl.trainer.losses import PolicyLoss
 from agentrl.trainer.memory import RESERVE
-
-_ASSUMED_CAPACITY = 64 * 2**30
 
 
 def describe_run(
@@ -57,7 +58,8 @@ def describe_run(
     yield from _section("Placement", _placement(recipe, placement, device, context, family))
     yield from _section("Tokens", _budget(recipe, steps, context))
     if family is not None:
-        yield from _section("Memory", _memory(recipe, family, teachers, device, context))
+        memory = _memory(recipe, family, teachers, device, context, placement.colocated)
+        yield from _section("Memory", memory)
     if absent:
         yield from _section("Not checked", iter(absent))
 
@@ -96,6 +98,7 @@ def _placement(
     yield from (f"vLLM server at {url}" for url in engine.urls)
     if placed.colocated:
         yield "colocated: the trainer and the engine take turns"
+    yield f"weights go by {_transport(engine, placed, device)}"
     if engine.urls:
         engine = EngineConfig(kind="vllm", python="python")
     bf16 = recipe.trainer.uses_bf16(device)
@@ -107,6 +110,17 @@ def _placement(
         f"{k}={'...' if k in engine.variables else shlex.quote(v)}" for k, v in variables.items()
     )
     yield f"a server starts as: {' '.join(shown)} {shlex.join(launch.command)}"
+
+
+def _transport(engine: EngineConfig, placed: Placement, device: DeviceKind) -> str:
+    if engine.syncs_by_files:
+        return f"files, in {engine.sync_dir or 'the run folder'}"
+    ways = ["broadcast"]
+    if engine.sync != "broadcast":
+        ways.insert(0, "shared memory on a trainer's node")
+    if engine.sync != "shared_memory" and placed.colocated and device != "cpu":
+        ways.insert(0, "memory handles on a trainer's device")
+    return ", or else ".join(ways)
 
 
 def _budget(recipe: Recipe, steps: int | None, context: int) -> Iterator[str]:
@@ -125,14 +139,16 @@ def _budget(recipe: Recipe, steps: int | None, context: int) -> Iterator[str]:
 
 
 def _memory(
-    recipe: Recipe, family: Family, teachers: list[Family], device: DeviceKind, context: int
+    recipe: Recipe,
+    family: Family,
+    teachers: list[Family],
+    device: DeviceKind,
+    context: int,
+    colocated: bool,
 ) -> Iterator[str]:
     capacity = None
     if device != "cpu":
-        capacity, source = _ASSUMED_CAPACITY, "assumed, since this machine has none"
-        if device_count(device):
-            capacity = torch.get_device_module(device).get_device_properties(0).total_memory
-            source = "as on this machine"
+        capacity, source = device_capacity(device)
         yield f"a device has {capacity / 2**30:.0f} GiB ({source})"
         yield f"{RESERVE:.0%} stays in reserve, which leaves {(1 - RESERVE) * capacity / 2**30:.1f}"
     trainer = TrainerEstimate.of(
@@ -149,6 +165,13 @@ def _memory(
     if recipe.engine.kind == "vllm" and not recipe.engine.urls:
         parts = engine_bytes(recipe, family, parameters, device, context)
         yield _sizes("each engine device, at least", parts)
+        if recipe.cluster.device != "cpu":  # a laptop may be checking a cluster's recipe
+            require_engines_room(recipe.engine, parts, device, colocated)
+        if capacity is not None and colocated and not recipe.engine.syncs_by_files:
+            both = {"trainer": trainer.parts.get("weights", 0), "engine": parts["weights"]}
+            yield _sizes("the weights on a shared device, in a sync", both)
+            if sum(both.values()) > (1 - RESERVE) * capacity:
+                yield "that does not fit: try engine.sync=files, a higher engine.tensor_parallel"
 
 
 def _ways_to_save(trainer: TrainerConfig) -> list[str]:

@@ -4,12 +4,28 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
+import torch
+
 from agentrl.config.cluster import DeviceKind
+from agentrl.config.engine import EngineConfig
 from agentrl.config.schema import Recipe
 from agentrl.engines.recurrent_states import state_bytes
+from agentrl.engines.vllm.launch import memory_share
+from agentrl.errors import InputError
 from agentrl.model.building import Build, skeleton
+from agentrl.model.devices import device_count
 from agentrl.model.families import Family
 from agentrl.trainer.memory import RESERVE, Footprint, Parameters
+
+_ASSUMED_CAPACITY = 64 * 2**30
+
+
+def device_capacity(device: DeviceKind) -> tuple[int, str]:
+    """An accelerator's bytes, and how they are known."""
+    if device == "cpu" or not device_count(device):
+        return _ASSUMED_CAPACITY, "assumed, since this machine has none"
+    properties = torch.get_device_module(device).get_device_properties(0)
+    return properties.total_memory, "as on this machine"
 
 
 @dataclass(frozen=True)
@@ -73,3 +89,18 @@ def engine_bytes(
         "weights": size * parameters.total / devices,
         "cache of one full context": 2 * keys + states,
     }
+
+
+def require_engines_room(
+    engine: EngineConfig, parts: dict[str, float], device: DeviceKind, colocated: bool
+) -> None:
+    """`parts` is what `engine_bytes` gives. vLLM does not start with less."""
+    share, (capacity, source) = memory_share(engine, colocated), device_capacity(device)
+    if (needed := sum(parts.values())) > share * capacity:
+        apart = ", or give the engine devices of its own in cluster.placement" if colocated else ""
+        raise InputError(
+            f"vLLM needs {needed / 2**30:.1f} GiB on each device, of which "
+            f"{parts['weights'] / 2**30:.1f} are weights. Its share is {share:g} of a device of "
+            f"{capacity / 2**30:.0f} GiB ({source}). Raise engine.tensor_parallel "
+            f"({engine.tensor_parallel}) or engine.memory_share{apart}."
+        )

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import PLUGINS, read_metrics
+from support import MOE, PLUGINS, read_metrics, write_model
 from watching import VLLM_PYTHON, running
 
 import agentrl
@@ -34,12 +34,31 @@ def two_nodes():
         yield address
 
 
-def test_two_ranks_and_vllm_on_two_nodes(two_nodes, wordle):
-    wordle["trainer"]["parallel"] = {"fsdp": 2}
-    wordle["engine"] = {"kind": "vllm", "python": VLLM_PYTHON, "sync": "broadcast"}
-    placement = {"trainer": "0,2", "engine": "3"}  # a rank on each node
-    wordle["cluster"] = {"address": two_nodes, "device": "cpu", "placement": placement}
-    with running(wordle) as run:
+def test_the_235b_recipe_shrunk_with_a_server_across_two_nodes(
+    two_nodes, recipe, tiny_model, tmp_path
+):
+    """Each node has a rank and a worker."""
+    sizes = MOE | {"head_dim": 64, "moe_intermediate_size": 64, "max_position_embeddings": 4096}
+    model = write_model(tmp_path / "m", tiny_model, "qwen3_moe", **sizes)
+    placement = {"trainer": "0,2", "engine": "1,3"}
+    shrunk = {
+        "extends": "math/dapo-qwen3-235b-a22b",
+        "model": {"path": str(model)},
+        "env": recipe["env"],  # a random model solves no sum
+        "tasks": None,
+        "rollout": {"tasks_per_step": 2, "group_size": 4, "max_turn_tokens": 8},
+        "advantage": {"overlong_buffer": 2},
+        # vLLM has no expert parallelism on a CPU. Both nodes are one machine, so `auto` would
+        # share memory.
+        "engine": {"python": VLLM_PYTHON, "tensor_parallel": 2, "expert_parallel": False}
+        | {"memory_share": 0.1, "sync": "broadcast", "bucket_mb": 0.05, "seed_requests": False},
+        "trainer": {"precision": "fp32", "lr": 1e-2, "mini_batch_tasks": 1}
+        | {"parallel": {"fsdp": 2, "expert": 2}},
+        "cluster": {"address": two_nodes, "device": "cpu", "placement": placement},
+        "eval": {"tasks": 0},
+        "run": {"dir": str(tmp_path / "run"), "steps": 3},
+    }
+    with running(shrunk) as run:
         run.wait_for_step(1)
         everything = psutil.Process().children(recursive=True)
         ranks = [
@@ -51,12 +70,21 @@ def test_two_ranks_and_vllm_on_two_nodes(two_nodes, wordle):
         assert run.seen and run.survivors() == []
     metrics = read_metrics(run.folder)
     assert [line["step"] for line in metrics] == [1, 2, 3]
-    assert all(line["logprob_gap_max"] < 1e-3 and line["grad_norm"] > 0 for line in metrics)
+    assert all(line["engine/probe_gap"] < 1e-3 and line["logprob_gap"] < 1e-3 for line in metrics)
+    assert all(line["grad_norm"] > 0 for line in metrics)
 
 
-def test_npus_are_numbered_node_by_node(two_nodes):
+def test_npus_are_numbered_node_by_node_and_a_servers_nodes_end_together(two_nodes, tmp_path):
+    python = tmp_path / "python"
+    python.write_text(
+        '#!/bin/sh\necho "$$ $ASCEND_RT_VISIBLE_DEVICES $*"\n'
+        'case "$*" in *--headless*) sleep 1; echo MemoryError;; *) exec sleep 200;; esac'
+    )
+    python.chmod(0o755)
     code = f"""
-import os
+import os, pathlib, time, psutil
+from agentrl.config.engine import EngineConfig
+from agentrl.engines.vllm.launch import plan_launch
 from agentrl.cluster.connection import connected
 from agentrl.config.loading import load_recipe
 with connected(load_recipe({{"model": {{"path": "m"}}, "cluster": {{"address": "{two_nodes}"}}}})):
@@ -66,15 +94,27 @@ with connected(load_recipe({{"model": {{"path": "m"}}, "cluster": {{"address": "
     held = Reservation(cluster_device_kind(), 4)
     actors = [held.actor("a", device) for device in range(4)]
     print([a.call(lambda _: os.environ["ASCEND_RT_VISIBLE_DEVICES"]) for a in actors])
-    for refused in (lambda: RayServer(held, None, [1, 2], None), lambda: Reservation("npu", 5)):
+    for refused in (lambda: RayServer(held, None, [0, 1, 2], None), lambda: Reservation("npu", 5)):
         try:
             refused()
         except InputError as error:
             print(error)
+    launch = plan_launch(EngineConfig(kind="vllm", python="{python}"), "m", 9, "npu", True, False)
+    server = RayServer(held, launch, [0, 1, 2, 3], log := pathlib.Path("{tmp_path}/s.log"))
+    server.start()
+    while not log.read_text() or psutil.pid_exists(int(log.read_text().split()[0])):
+        time.sleep(0.1)
+    print(server.death())
+    server.stop()
 """
-    said = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=300)
+    said = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=150)
     assert "['0', '1', '0', '1']" in said
-    assert "lie on several nodes" in said and "needs 5 NPUs, and Ray has 4" in said
+    assert "equally many on each" in said and "needs 5 NPUs, and Ray has 4" in said
+    assert "s-node-1.log.\nMemoryError" in said
+    first, second = ((tmp_path / name).read_text() for name in ("s.log", "s-node-1.log"))
+    assert " 0,1 " in first and "--node-rank 0" in first and "--node-rank 1" in second
+    for flag in ("--seed", "--master-port"):  # with other seeds, they would draw other tokens
+        assert first.split(flag)[1].split()[0] == second.split(flag)[1].split()[0]
 
 
 @pytest.mark.parametrize(

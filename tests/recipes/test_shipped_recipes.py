@@ -14,6 +14,7 @@ from agentrl import InputError
 from agentrl.config.loading import load_recipe, parse_overrides, shipped_recipes
 from agentrl.config.placement import place
 from agentrl.preflight.api import dry_run
+from benchmarks.model_shapes import config_of
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +28,7 @@ FOR_A_LAPTOP = re.search(r"on a laptop, `(.*?)`", SCALING)[1]
 
 def run_one_step(name, tokenizer_from, tmp_path, **more):
     recipe = load_recipe(name)
-    kind, fields = ("qwen3_moe", MOE) if "a3b" in name else ("qwen3", {"head_dim": 8})
+    kind, fields = ("qwen3_moe", MOE) if re.search(r"-a\d+b", name) else ("qwen3", {"head_dim": 8})
     model = write_model(
         tmp_path / "m", tokenizer_from, kind, max_position_embeddings=4096, **fields
     )
@@ -112,6 +113,25 @@ def test_the_estimate_needs_only_the_config(
             dry_run(name, shared | {"cluster.device": "npu"})
     with pytest.raises(InputError, match="does not divide the model's"):
         dry_run(name, {"model.path": tmp_path, "trainer.parallel.tensor": 3, "cluster": None})
+
+
+def test_the_235b_recipe_fits_and_weights_past_the_engines_share_are_refused(
+    tmp_path, capsys, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    config_of("Qwen3-235B-A22B").save_pretrained(tmp_path)
+    name, here = "math/dapo-qwen3-235b-a22b", {"model.path": tmp_path}
+    dry_run(name, here | {"cluster.device": "npu"})
+    said = capsys.readouterr().out
+    assert "235,093,634,560 parameters" in said and "does not fit" not in said
+    assert "vLLM server on 128-159" in said and "(weights 13.7," in said
+    shared = {"cluster.placement": None, "rollout.max_staleness": 0, "cluster.device": "cuda"}
+    for changes, refusal in [
+        ({"engine.tensor_parallel": 8}, r"54\.7 are weights\. Its share is 0\.8 of a device of 64"),
+        (shared | {"engine": {"tensor_parallel": 8, "memory_share": None}}, r"share is 0\.5 "),
+    ]:
+        with pytest.raises(InputError, match=refusal):
+            dry_run(name, here | changes)
 
 
 def placed(placement, device="npu", **overrides):

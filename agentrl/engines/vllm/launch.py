@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Mapping
+import secrets
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,14 +15,14 @@ from agentrl.processes import LOOPBACK
 
 EXTENSION_FOLDER = Path(__file__).with_name("standalone")
 
+_SERVER = "vllm.entrypoints.openai.api_server"
 _VARIABLES = {
     "VLLM_SERVER_DEV_MODE": "1",  # opens the routes for pausing, sleeping and loading
     "VLLM_API_KEY": "",  # one that is exported is for another server
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
-    # A server's workers are all on one machine.
-    "VLLM_HOST_IP": LOOPBACK,
+    "VLLM_HOST_IP": LOOPBACK,  # unless its workers are on several machines
 }
 _VARIABLES_BY_DEVICE = {
     "cpu": {
@@ -44,6 +45,8 @@ _OURS = {
     "gpu_memory_utilization": "engine.memory_share",
     "data_parallel_size": "engine.replicas",
     "enable_sleep_mode": "cluster.placement",
+    "nnodes": "cluster.placement",
+    "node_rank": "cluster.placement",
     "seed": "run.seed, with engine.seed_requests",
     "host": "engine.urls",
     "port": "engine.urls",
@@ -83,6 +86,27 @@ class Launch:
         command[command.index("--model") + 1] = str(folder)
         return replace(self, command=command)
 
+    def seeded(self) -> "Launch":
+        """For one start. All of a server's nodes must draw the same tokens."""
+        if not self.needs_seed:
+            return self
+        # Drawn, so that no other replica, restart or resumed run repeats its numbers. Timing
+        # decides which request gets which, so a derived seed would reproduce nothing.
+        command = [*self.command, "--seed", str(secrets.randbits(31))]
+        return replace(self, command=command, needs_seed=False)
+
+    def on_node(self, node: int, hosts: Sequence[str], port: int) -> "Launch":
+        """Its part on one of `hosts`. The first serves requests, and meets the others at `port`."""
+        if len(hosts) == 1:
+            return self
+        meeting = {"nnodes": len(hosts), "node_rank": node, "master_addr": hosts[0]}
+        meeting |= {"master_port": port, "distributed_executor_backend": "mp"}
+        python, _, _, *own = self.command
+        program = ["vllm.entrypoints.cli.main", "serve", "--headless"] if node else [_SERVER]
+        command = [python, "-m", *program, *own, *_arguments(meeting)]
+        variables = self.variables | {"VLLM_HOST_IP": hosts[node]}
+        return replace(self, command=command, variables=variables)
+
 
 def plan_launch(
     config: EngineConfig,
@@ -115,7 +139,7 @@ def plan_launch(
     if device == "cpu":
         flags |= {"enforce_eager": True, "enable_chunked_prefill": is_recurrent}
     else:
-        flags["gpu_memory_utilization"] = config.memory_share or (0.5 if colocated else 0.9)
+        flags["gpu_memory_utilization"] = memory_share(config, colocated)
         flags["enable_sleep_mode"] = colocated or None
     flags |= {**of_family, **users}
     if overrides := of_family.get("hf_overrides"):
@@ -135,7 +159,7 @@ def plan_launch(
         raise InputError("engine.flags: on a CPU, a chunked prefill with a seed kills vLLM.")
     _refuse_what_breaks(device, flags, os.environ | variables)
     python = os.path.expanduser(config.python or "python")  # noqa: PTH111 (Path drops a ./)
-    server = [python, "-m", "vllm.entrypoints.openai.api_server"]
+    server = [python, "-m", _SERVER]
     return Launch(
         [*server, *_arguments(flags)],
         variables,
@@ -143,6 +167,10 @@ def plan_launch(
         yielding=frozenset(defaults.keys() - config.variables.keys()),
         needs_seed=not config.seeds_requests(device),
     )
+
+
+def memory_share(config: EngineConfig, colocated: bool) -> float:
+    return config.memory_share or (0.5 if colocated else 0.9)
 
 
 def refuse_sleeping_experts(device: DeviceKind, colocated: bool, experts: int) -> None:

@@ -72,12 +72,8 @@ class LocalServer:
     def start(self) -> str:
         self.stop()
         port = free_port()
-        command = [*self._launch.command, "--host", self._host, "--port", str(port)]
+        command = [*self._launch.seeded().command, "--host", self._host, "--port", str(port)]
         command += ["--middleware", "agentrl_guard.Guard"]
-        if self._launch.needs_seed:
-            # Drawn, so that no other replica, restart or resumed run repeats its numbers. Timing
-            # decides which request gets which, so a derived seed would reproduce nothing.
-            command += ["--seed", str(secrets.randbits(31))]
         self._process = Guarded(command, self._variables, self._log)
         return f"http://{self._host}:{port}"
 

@@ -26,13 +26,13 @@ class Guard:
             await send({"type": "websocket.close"})
 
 
-def keep_the_store_on_loopback() -> None:
+def keep_the_store_on_its_address() -> None:
     """torch's store listens on every interface, whatever address its workers meet at."""
     rendezvous: Any = importlib.import_module("torch.distributed.rendezvous")
     usual = rendezvous.TCPStore
 
     def store(*args: Any, **options: Any) -> Any:
-        if options.get("is_master") and options.get("host_name") == "127.0.0.1":
+        if options.get("is_master"):
             listener = socket.create_server((options["host_name"], options["port"]))
             options |= {"master_listen_fd": listener.detach(), "multi_tenant": False}
         return usual(*args, **options)

@@ -28,7 +28,7 @@ else:  # vLLM's Python has this folder on its path, and no AgentRL
     from agentrl_routes import Address, Route, locate
 
 if "AGENTRL_SERVER_KEY" in os.environ:  # a worker imports this file before it meets the others
-    importlib.import_module("agentrl_guard").keep_the_store_on_loopback()
+    importlib.import_module("agentrl_guard").keep_the_store_on_its_address()
 
 
 class Manifest(TypedDict):
