@@ -20,6 +20,8 @@ from agentrl.textfiles import valid_unicode
 Split = Literal["train", "eval"]
 FinishReason = Literal["stop", "length"]
 ADVANTAGE_PART = "advantage/"
+Choices = NDArray[np.integer[Any]]
+"""The experts that tokens went through, by token, layer and choice."""
 
 
 @dataclass(frozen=True)
@@ -169,6 +171,8 @@ class Turn:
     previous: Turn | None = field(default=None, repr=False, compare=False)
     drawn_logprobs: list[float] | None = field(default=None, repr=False, compare=False)
     """The engine's, after temperature and truncation, where the loss needs them. Not stored."""
+    routing: Choices | None = field(default=None, repr=False, compare=False)
+    """The engine's, for `new_inputs`. It is not stored, being many times the size of the rest."""
     room: int | None = field(default=None, repr=False, compare=False)
     """The tokens that the recipe's limits left for the reply. It is not stored."""
     charges: dict[str, float] = field(default_factory=dict, repr=False, compare=False)
@@ -206,6 +210,11 @@ class Turn:
     @property
     def context_length(self) -> int:
         return self.kept + len(self.added_ids)
+
+    @property
+    def new_inputs(self) -> range:
+        """The positions that predict its added and sampled tokens."""
+        return range(max(self.kept - 1, 0), self.context_length + len(self.sampled_ids) - 1)
 
     @property
     def opens_row(self) -> bool:

@@ -162,6 +162,12 @@ def main() -> None:
     # The experts' plain path builds a layer in mid-forward, which vLLM itself forbids.
     experts = site / "vllm/model_executor/layers/fused_moe/cpu_fused_moe.py"
     edit(experts, r"SiluAndMul\(compile_native=False\)", "SiluAndMul")
+    # It also routes by itself, past the router that reports the chosen experts on a GPU.
+    edit(
+        experts,
+        r"return self\.forward_method\(",
+        r"(layer.router.capture_fn or id)(topk_ids); \g<0>",
+    )
     # PyPI's torchvision cannot load its operators beside a CPU's torch, and vLLM uses none of them.
     (site / "torchvision/_meta_registrations.py").write_text("")
     # vLLM chooses its platform by its own version.

@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 from ranks import train
+from routes import with_routing
 from support import MOE, episode_of, write_model
 
 from agentrl.config.loss import LossConfig
+from agentrl.episode import played_turns
 
 MODELS = {
     "untied": ("qwen3", {"head_dim": 8, "pad_token_id": 390}),
@@ -36,6 +38,10 @@ def make_groups():
             turns = (prompt, first), ([*prompt, *first, 8, 9], second), (rewritten, first)
             group.append(episode_of(*((*turn, rng.normal()) for turn in turns)))
         groups.append(group)
+    # For a mixture of experts, one group has an engine's choices, which leave some experts idle.
+    with_routing(played_turns(groups[1:]), [4, 2])
+    for turn in played_turns(groups[1:]):
+        turn.routing[: turn.kept == 0] = 0  # but not for the token that both groups start with
     return groups
 
 
@@ -48,7 +54,7 @@ def write_models(folder, tokenizer_from):
 
 def assert_like_one_process(on_all, folder, trainer, loss, groups, *more, tolerance=1e-4):
     common = {"passes": 2, "max_grad_norm": None} | {
-        key: trainer[key] for key in trainer.keys() & {"lora", "mini_batch_tasks"}
+        key: trainer[key] for key in trainer.keys() & {"lora", "mini_batch_tasks", "share_prefixes"}
     }
     expected, metrics, assessed = train(folder, common, loss, groups, *more)
     sharded = {"micro_batch_tokens": 60} | common | trainer
@@ -62,5 +68,8 @@ def assert_like_one_process(on_all, folder, trainer, loss, groups, *more, tolera
                 assert np.abs(found[name] - gradient).max() <= tolerance * size, name
         for name in ("loss", "grad_norm", "entropy", "ratio", "trainer/trained_tokens"):
             assert own_metrics[name] == pytest.approx(metrics[name], rel=tolerance, abs=1e-6), name
+        for name in (name for name in metrics if "routing" in name):
+            if trainer.get("share_prefixes") is False:  # else the packing decides what is counted
+                assert own_metrics[name] == pytest.approx(metrics[name]), name
         for own, wanted in zip(own_assessed, assessed, strict=True):
             assert np.allclose(own, wanted, rtol=tolerance, atol=1e-5)

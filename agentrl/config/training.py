@@ -126,6 +126,8 @@ class TrainerConfig(Section):
     a CPU, 2,048 or two longest rows."""
     share_prefixes: bool = True
     """Compute a prefix that several rows share once. It changes speed, not the gradient."""
+    replay_routing: bool = True
+    """In a mixture of experts, send each token through the experts that the engine chose for it."""
     activation_checkpointing: bool = False
     """Compute each layer again in the backward pass, to save memory."""
     precision: Literal["fp32", "bf16"] | None = None

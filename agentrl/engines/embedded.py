@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 
 from agentrl.engines.batcher import Batcher, Generation
 from agentrl.engines.protocol import Completion, Decode, EngineCounters, Request
+from agentrl.engines.routing_batcher import RoutingBatcher
 from agentrl.episode import VersionSpan
 from agentrl.model.compute import ComputeThread
 from agentrl.model.decoder import Decoder
@@ -26,7 +27,9 @@ class EmbeddedEngine:
     ) -> None:
         """`refresh` brings `model` up to date, where it is a copy of a sharded one."""
         self._refresh = refresh
-        self._batcher = Batcher(model, decode, cache_tokens)
+        self._batcher = (RoutingBatcher if model.routers.count else Batcher)(
+            model, decode, cache_tokens
+        )
         self._compute = compute
         self._max_context = min(max_context, cache_tokens)
         self._vocabulary = model.config.vocab_size
@@ -49,7 +52,9 @@ class EmbeddedEngine:
             raise
         assert generation.finish_reason is not None
         spans = [VersionSpan(len(generation.logprobs), self._version or 0)]
-        return Completion(generation.sampled, generation.logprobs, generation.finish_reason, spans)
+        batcher, reason = self._batcher, generation.finish_reason
+        routing = batcher.routing.get(generation) if isinstance(batcher, RoutingBatcher) else None
+        return Completion(generation.sampled, generation.logprobs, reason, spans, routing=routing)
 
     async def release(self) -> None:
         if self._driver is not None:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from agentrl.config.playing import RolloutConfig
-from agentrl.episode import FinishReason, VersionSpan
+from agentrl.episode import Choices, FinishReason, VersionSpan
 from agentrl.errors import RunError
 
 if TYPE_CHECKING:  # it imports torch
@@ -57,6 +57,7 @@ class Request:
     """Requests of one group go to one replica, whose cache holds their prefix."""
     wants_drawn: bool = False
     """Whether an engine with weights of its own is to give `drawn_logprobs`."""
+    wants_routing: bool = False
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,8 @@ class Completion:
     versions: list[VersionSpan]
     drawn_logprobs: list[float] | None = None
     """As `estimate_drawn` gives them, from an engine that was asked to."""
+    routing: Choices | None = field(default=None, compare=False)
+    """Likewise, in a mixture of experts. It ends with the input that gave the last of `ids`."""
 
 
 @dataclass

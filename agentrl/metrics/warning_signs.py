@@ -91,12 +91,23 @@ def _malformed_actions(history: History, recipe: Recipe) -> str | None:
     )
 
 
+def _routing_not_replayed(history: History, recipe: Recipe) -> str | None:
+    if (share := history[-1].get("trainer/routing_replayed")) is None or share > _MOSTLY:
+        return None
+    return (
+        f"the engine's choice of experts is known for only {share:.0%} of the tokens, so the "
+        "trainer chooses its own. vLLM needs --enable-return-routed-experts, and a kernel for "
+        "experts that reports them. trainer.replay_routing=false goes without."
+    )
+
+
 _SIGNS: tuple[Callable[[History, Recipe], str | None], ...] = (
     _entropy_collapse,
     _kl_spike,
     _length_at_its_cap,
     _no_signal,
     _malformed_actions,
+    _routing_not_replayed,
 )
 
 

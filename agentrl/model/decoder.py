@@ -16,6 +16,7 @@ from agentrl.model.files import ModelFiles
 from agentrl.model.lora import initial_adapter, is_adapter
 from agentrl.model.mixing import Cache, Mixing, Read
 from agentrl.model.parallel import local, local_region, whole
+from agentrl.model.routing import Routers
 from agentrl.model.weights import HEAD, load_weights, read_tensors, stored_shapes
 
 
@@ -29,6 +30,7 @@ class Decoder:
         self.names = files.family.weight_names(stored)
         self._carried = {name: stored[name] for name in filter(self.names.is_carried, stored)}
         self.module = build_module(files.family, build)
+        self.routers = Routers(files.family, files.family.parts(self.module))
         self._sharded = [part for part in self.module.modules() if isinstance(part, FSDPModule)]
         for name, weight in self.weights().items():
             if is_adapter(name):

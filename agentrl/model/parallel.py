@@ -1,6 +1,6 @@
 """A rank's place among the others, and the collectives that TorchTitan does not provide."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -60,6 +60,13 @@ class Mesh:
         if self.dims is not None:
             dist.all_reduce(smallest, dist.ReduceOp.MIN)
         return smallest.item()
+
+    def totals(self, own: Sequence[float]) -> list[float]:
+        """Of what all ranks pass."""
+        if self.dims is None:
+            return list(own)
+        dist.all_reduce(sums := torch.tensor(own, dtype=torch.float64))
+        return sums.tolist()
 
     def over_whole_context(self, attend: Attend) -> Attend:
         return attend if self._context is None else partial(self._ulysses, attend)

@@ -145,6 +145,8 @@ def add_turn(
         drawn_logprobs=completion.drawn_logprobs,
         room=move.room,
     )
+    if completion.routing is not None:  # a copy, or each turn would keep its whole context's
+        turn.routing = completion.routing[-len(turn.new_inputs) :].copy()
     turns.append(turn)
     return turn
 

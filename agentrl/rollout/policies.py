@@ -37,14 +37,14 @@ class ModelPolicy:
     engine: Engine
     sampling: Sampling
     wants_drawn: bool = False
+    wants_routing: bool = False
 
     async def reply(self, turn: TurnRequest) -> Completion:
         sampling = replace(self.sampling, stop_strings=turn.stop, **turn.asked)
+        wanted = self.wants_drawn, self.wants_routing
         try:
             return await self.engine.generate(
-                Request(
-                    turn.context, turn.max_tokens, turn.seed, sampling, turn.group, self.wants_drawn
-                )
+                Request(turn.context, turn.max_tokens, turn.seed, sampling, turn.group, *wanted)
             )
         except Exception as error:
             raise EpisodeError(Ending.ENGINE_ERROR, f"The engine: {describe(error)}") from error

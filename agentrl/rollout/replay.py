@@ -143,7 +143,6 @@ class _Replayed:
         if number >= turns:
             # The loop's seeds are the saved group's, and would repeat its very episodes.
             return await self._inner.next_move(derive_seed(seed, "branch", saved.index, turns))
-        completion = Completion(
-            turn.sampled_ids, turn.logprobs, turn.finish_reason, turn.versions, turn.drawn_logprobs
-        )
+        sampled = turn.sampled_ids, turn.logprobs, turn.finish_reason, turn.versions
+        completion = Completion(*sampled, turn.drawn_logprobs, turn.routing)
         return self._inner.move(context, completion)

@@ -15,6 +15,7 @@ from agentrl.engines.embedded import EmbeddedEngine
 from agentrl.engines.protocol import PLAIN, Engine, Sampling
 from agentrl.engines.vllm.engine import VllmEngine
 from agentrl.engines.vllm.launch import plan_launch, refuse_sleeping_experts
+from agentrl.engines.vllm.routing import routing_flags
 from agentrl.engines.vllm.server import AttachedServer, LocalServer, Server
 from agentrl.engines.vllm.sync import WeightSender
 from agentrl.errors import InputError
@@ -160,6 +161,8 @@ class Launcher:
         servers: list[Server] = [AttachedServer(url) for url in config.urls]
         refuse_sleeping_experts(self._device, colocated, self._files.family.experts)
         model, flags = str(self._files.folder), self._files.family.vllm_flags()
+        replays = self._setup.command == "train" and self._recipe.trainer.replay_routing
+        flags |= routing_flags(self._files.family, replays)
         # Another node has a cache of its own.
         download = self._recipe.model if self._recipe.cluster.address is not None else None
         for number, devices in enumerate(self._placement.servers):

@@ -104,7 +104,8 @@ class Runtime:
         assert self.engine is not None
         sampling = replace(Sampling.of(rollout), stop_ids=self.chat.stop_ids)
         corrects = trains and self.setup.recipe.loss.engine_correction != "none"
-        return ModelPolicy(self.engine, sampling, wants_drawn=corrects and not sampling.is_plain)
+        replays = trains and self.setup.recipe.trainer.replay_routing
+        return ModelPolicy(self.engine, sampling, corrects and not sampling.is_plain, replays)
 
     async def evaluate(self, step: int) -> list[Episode]:
         playing = play_evaluation(self.setup, self.conversations, self.display, step, self.capacity)

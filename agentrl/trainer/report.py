@@ -72,6 +72,7 @@ class UpdateReport:
     gap_too_wide: bool = False
     """If so, the weights were left as they were."""
     critic: dict[str, float] = field(default_factory=dict)
+    routing: dict[str, float] = field(default_factory=dict)
 
     @property
     def counters(self) -> TrainerCounters:
@@ -86,6 +87,7 @@ class UpdateReport:
             "logprob_gap_max": total.gap_max if total.gap_tokens else None,
             **{name: total.token_mean(name) for name in total.token_sums},
             **{f"trainer/{key}": count for key, count in asdict(self.counters).items()},
+            **{f"trainer/{key}": share for key, share in self.routing.items()},
             **{f"critic/{key}": value for key, value in self.critic.items()},
         }
 

@@ -35,6 +35,7 @@ class Row(Targets):
     turns: Ints
     """Likewise, of the token's turn."""
     versions: Ints
+    last_turn: Turn
     engine_logprobs: Floats | None = None
     engine_drawn_logprobs: Floats | None = None
     old_logprobs: Floats | None = None
@@ -122,6 +123,7 @@ def row_of(
         episode=episode,
         turns=np.repeat(list(islice(numbers or count(), len(turns))), lengths),
         versions=np.repeat(spans[:, 1], spans[:, 0]),
+        last_turn=turns[-1],
         engine_logprobs=np.array(logprobs, dtype=np.float32) if logprobs else None,
         engine_drawn_logprobs=np.array(drawn, dtype=np.float32) if drawn else None,
     )

@@ -21,6 +21,7 @@ from agentrl.trainer.head import Scores, score
 from agentrl.trainer.losses import PolicyLoss, likelihood_loss
 from agentrl.trainer.optimizer import Optimizer
 from agentrl.trainer.packing import MicroBatch, by_row
+from agentrl.trainer.replaying import RoutingReplay
 from agentrl.trainer.report import Tally, UpdateReport
 from agentrl.trainer.rows import Row, mini_batch, row_of, turns_by_row
 from agentrl.trainer.split_episodes import SplitEpisodes
@@ -48,6 +49,7 @@ class Trainer:
         self._sampling, self._reference, self._max_gap = sampling, reference, max_gap
         self._version = 0
         self._kept: dict[Row, KeptTokens] = {}  # by a micro-batch's first row
+        self._replay = RoutingReplay(model, config.replay_routing and loss is not None)
 
     def update(self, groups: Sequence[Group], lr: float, version: int = 0) -> UpdateReport:
         """An optimizer step for each mini-batch of each pass. The weights are `version` now."""
@@ -80,6 +82,7 @@ class Trainer:
                 report.counters.updates += 1
             else:
                 report.counters.nonfinite_updates += 1
+        report.routing = self._replay.take_shares()
         return report
 
     def _accumulate_gradient(self, rows: RankBatches[Row], weights_moved: bool) -> Tally:
@@ -88,15 +91,16 @@ class Trainer:
         if loss and loss.sequence_unit == "episode" and (weights_moved or loss.is_users_own):
             split = SplitEpisodes(rows, partial(self._tokens_ahead, tally), self._model.mesh)
         for batch in rows:
-            scores = self._score_policy(batch, _needs_entropy_gradient(loss))
-            if not batch.rows:  # a filler, so that this rank meets the others in every layer
-                scores.logprobs.sum().backward()
-                continue
-            self._record_old_logprobs(batch, scores, tally)
-            tokens = self._tokens(batch, scores).joined(split.rest_of(batch) if split else [])
-            result, own = self._objective(tokens), slice(len(batch.labels))
-            weighted = result.values * tokens.weights
-            weighted.sum().backward()
+            with self._replay.of(batch):
+                scores = self._score_policy(batch, _needs_entropy_gradient(loss))
+                if not batch.rows:  # a filler, so that this rank meets the others in every layer
+                    scores.logprobs.sum().backward()
+                    continue
+                self._record_old_logprobs(batch, scores, tally)
+                tokens = self._tokens(batch, scores).joined(split.rest_of(batch) if split else [])
+                result, own = self._objective(tokens), slice(len(batch.labels))
+                weighted = result.values * tokens.weights
+                weighted.sum().backward()
             if self._config.passes == 1:
                 self._kept.pop(batch.rows[0], None)
 
@@ -113,9 +117,14 @@ class Trainer:
         return Tally.sum_of(self._model.mesh.from_data_ranks(tally))
 
     def _tokens_ahead(self, tally: Tally, batch: MicroBatch[Row]) -> Tokens | None:
-        scores = self._score_policy(_counted(batch, tally))
-        self._record_old_logprobs(batch, scores, tally)
+        scores = self._score_ahead(batch, tally)
         return self._tokens(batch, scores) if batch.rows else None
+
+    def _score_ahead(self, batch: MicroBatch[Row], tally: Tally) -> Scores:
+        with self._replay.of(batch):
+            scores = self._score_policy(_counted(batch, tally))
+        self._record_old_logprobs(batch, scores, tally)
+        return scores
 
     def _tokens(self, batch: MicroBatch[Row], scores: Scores) -> Tokens:
         def optional(arrays: list[NDArray[Any] | None]) -> Tensor | None:
@@ -153,7 +162,7 @@ class Trainer:
             first = islice((row for group in groups for ep in group for row in turns_by_row(ep)), 1)
             unscored = [self._batches([row_of(ids, turns[:1]) for ids, turns in first])]
         for batch in (batch for rows in unscored for batch in rows):
-            self._record_old_logprobs(batch, self._score_policy(_counted(batch, tally)), tally)
+            self._score_ahead(batch, tally)
         if self._reference is not None and self._loss.kl_in == "loss":
             self._score_reference(planned, tally)
         return Tally.sum_of(self._model.mesh.from_data_ranks(tally))

@@ -21,6 +21,9 @@ def test_a_run_trains_resumes_and_exports(kind, family_folder, recipe, tmp_path)
     agentrl.train(recipe, run={"dir": tmp_path / "unbroken"})
     assert same_weights(run, tmp_path / "unbroken")
     assert all(0 <= line["logprob_gap"] < 1e-4 for line in read_metrics(run) if "loss" in line)
+    if any(".experts." in name for name in exported_weights(run)):
+        for line in (line for line in read_metrics(run) if "loss" in line):
+            assert line["trainer/routing_replayed"] == 1 and line["trainer/routing_differed"] < 0.01
 
     came, went = load_file(folder / "model.safetensors"), exported_weights(run)
     assert came.keys() == went.keys()

@@ -79,7 +79,8 @@ def gradients_of(decoder, groups, config, loss, temperature=1.0, reference=None)
     trainer, seen = Trainer(decoder, config, loss, Sampling(temperature), at_hand), {}
 
     def record(lr):
-        seen.update({hugging_face_name(n): w.grad for n, w in decoder.weights().items()})
+        named = hugging_face_name if decoder.family.has_fused_layers else str
+        seen.update({named(n): w.grad for n, w in decoder.weights().items()})
         decoder.module.zero_grad()
         return 0.0
 

@@ -13,6 +13,8 @@ import torch
 from agentrl.engines.endpoint import prompt_logprobs
 from agentrl.engines.protocol import TOP_LOGPROBS, Request, Sampling
 from agentrl.engines.sampling import estimate_drawn
+from agentrl.engines.vllm.routing import decoded
+from agentrl.episode import Choices
 from agentrl.errors import RunError, describe
 
 _HEALTH_SECONDS = 60
@@ -33,6 +35,7 @@ class Stretch:
     """`stop`, `length`, or `abort` after a pause."""
     cached_tokens: int
     drawn_logprobs: list[float]
+    routing: Choices | None
 
 
 class Client:
@@ -83,7 +86,12 @@ class Client:
             "cached_tokens"
         )
         drawn = _drawn(choice["logprobs"], request.sampling) if tops and ids else []
-        return Stretch(ids, logprobs, reason, cached or 0, drawn)
+        routed = choice.get("routed_experts") if request.wants_routing and ids else None
+        try:
+            routing = decoded(routed, len(request.prompt_ids) + len(ids) - 1)
+        except ValueError as error:
+            raise UnavailableError(f"routed_experts: {error}") from error
+        return Stretch(ids, logprobs, reason, cached or 0, drawn, routing)
 
     async def logprobs_of(self, ids: Sequence[int], salt: str) -> list[float]:
         """Of each token but the first."""

@@ -16,9 +16,10 @@ from agentrl.config.engine import EngineConfig
 from agentrl.engines.protocol import Completion, Decode, EngineCounters, Request
 from agentrl.engines.vllm.client import Client, Stretch, UnavailableError
 from agentrl.engines.vllm.replica import Replica
+from agentrl.engines.vllm.routing import joined
 from agentrl.engines.vllm.server import Server
 from agentrl.engines.vllm.sync import WeightSender, for_each
-from agentrl.episode import FinishReason, VersionSpan
+from agentrl.episode import Choices, FinishReason, VersionSpan
 from agentrl.errors import InputError, RunError
 from agentrl.seeds import derive_seed
 
@@ -73,6 +74,7 @@ class VllmEngine:
         logprobs: list[float] = []
         drawn: list[float] = []
         versions: list[int] = []
+        routings: list[Choices | None] = []
         reason: FinishReason | None = None
         while reason is None:
             rest = replace(
@@ -85,6 +87,7 @@ class VllmEngine:
             was_interrupted = bool(ids) or stretch.finish_reason == "abort"
             ids, logprobs = ids + stretch.ids, logprobs + stretch.logprobs
             drawn += stretch.drawn_logprobs
+            routings += [stretch.routing] if stretch.ids else []
             versions += [version] * len(stretch.ids)
             stop = self._first_stop(ids, request) if was_interrupted else None
             if stop is not None or stretch.finish_reason == "stop":
@@ -93,7 +96,8 @@ class VllmEngine:
             elif stretch.finish_reason == "length" or len(ids) == request.max_tokens:
                 reason = "length"
         spans = [VersionSpan(versions.count(each), each) for each in dict.fromkeys(versions)]
-        return Completion(ids, logprobs, reason, spans, drawn[: len(ids)] or None)
+        routing = joined(routings, len(request.prompt_ids) + len(ids) - 1)
+        return Completion(ids, logprobs, reason, spans, drawn[: len(ids)] or None, routing)
 
     async def release(self) -> None:
         await asyncio.shield(self._started)

@@ -78,6 +78,15 @@ class Calls:
             add_turn(self._episode.turns, chained, unseen)
             before = ids + move.completion.ids
 
+    def _trimmed(self, move: Move, number: int) -> Move:
+        """Or each call would hold the experts of its whole context, until the episode ends."""
+        routing, (_, before) = move.completion.routing, self._answered.get(number - 1, (None, None))
+        if routing is None or before is None:
+            return move
+        kept = shared_length(move.context.ids, before.context.ids + before.completion.ids)
+        new = routing[max(kept - 1, 0) :].copy()
+        return move._replace(completion=replace(move.completion, routing=new))
+
     def _answer_id(self, number: int) -> str:
         return f"chatcmpl-{turn_seed(self._episode, number):x}"
 
@@ -107,7 +116,7 @@ class Calls:
         stored = copy.copy(action)
         if request.tools:  # the client gets text, but the metrics must count them
             stored.tool_calls += tuple(call for call in move.action.tool_calls if call.error)
-        self._answered[number] = chat.unseen, move._replace(action=stored)
+        self._answered[number] = chat.unseen, self._trimmed(move, number)._replace(action=stored)
         calls = action.tool_calls
         self._episode.tools = self._episode.tools or request.tools
         return Answer(
