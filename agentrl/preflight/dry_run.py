@@ -11,6 +11,7 @@ from agentrl.config.schema import Recipe
 from agentrl.config.stored import recipe_text
 from agentrl.config.training import TrainerConfig
 from agentrl.engines.vllm.launch import EXTENSION_FOLDER, plan_launch, refuse_sleeping_experts
+from agentrl.engines.vllm.routing import routing_flags
 from agentrl.errors import AbsentError
 from agentrl.model.devices import find_device
 from agentrl.model.families import Family
@@ -102,7 +103,8 @@ def _placement(
     if engine.urls:
         engine = EngineConfig(kind="vllm", python="python")
     bf16 = recipe.trainer.uses_bf16(device)
-    flags = {} if family is None else family.vllm_flags()
+    replays = recipe.trainer.replay_routing
+    flags = {} if family is None else family.vllm_flags() | routing_flags(family, replays)
     launch = plan_launch(engine, recipe.model.path, context, device, bf16, placed.colocated, flags)
     variables = {"PYTHONPATH": str(EXTENSION_FOLDER)} | launch.variables
     # A recipe's own variables may be secrets.
