@@ -11,6 +11,11 @@ import xxhash
 _HASH: Any = xxhash.xxh3_64
 
 
+def new_digest() -> Any:
+    """For bytes as they are written. It gives what `file_digest` does."""
+    return _HASH()
+
+
 def digest_of(texts: Iterable[str]) -> str:
     total = _HASH()
     for text in texts:

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
 import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -14,7 +15,9 @@ from agentrl.config.loss import LossConfig
 from agentrl.config.training import ModelConfig, TrainerConfig
 from agentrl.engines.protocol import Sampling
 from agentrl.episode import played
+from agentrl.model import export
 from agentrl.model.parallel import local, local_region, whole
+from agentrl.model.weights import save_tensors
 from agentrl.trainer import balancing
 from agentrl.trainer.rank import Rank, RankSetup, join_ranks
 from agentrl.trainer.rows import row_of, turns_by_row
@@ -106,5 +109,30 @@ def train_and_save(folder, trainer, loss, groups, start, end):
     rank.park()
     report = rank.update(groups, 1.0)
     rank.park()
-    rank.save(end)
-    return report, {name: t.numpy().copy() for name, t in rank.model.whole_tensors(torch.float32)}
+    saving = rank.start_saving(end)
+    weights = {name: t.clone().numpy() for name, t in rank.model.whole_tensors(torch.float32)}
+    rank.update(groups, 1.0)  # beside the write, which must not see it
+    rank.park()
+    saving.result()
+    return report, weights
+
+
+def save_and_export(folder, trainer, target, full_on=None):
+    """Returns the export's files that this rank wrote, or the errors if one rank cannot write."""
+    rank, written = make_rank(folder, trainer, None), []
+
+    def save_noting(tensors, path):
+        written.append(path.name)
+        save_tensors(tensors, path if dist.get_rank() != full_on else path / "nowhere")
+
+    with patch.object(export, "save_tensors", save_noting):
+        if full_on is None:
+            rank.save(target / "state")
+            rank.export(target, torch.bfloat16, 8000)
+            return written
+        (target / "state").mkdir(exist_ok=True)
+        if dist.get_rank() == full_on:
+            (target / f"state/__{full_on}_0.distcp").symlink_to("/dev/full")
+        with pytest.raises(OSError) as exporting:
+            rank.export(target, torch.bfloat16, 8000)
+        return str(rank.start_saving(target / "state").exception()), str(exporting.value)

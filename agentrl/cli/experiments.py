@@ -81,6 +81,25 @@ def advantages(
     print(json.dumps(asdict(found), indent=2) if as_json else comparison_report(found))
 
 
+@app.command("compare")
+def compare_two(
+    first: Annotated[
+        str, typer.Argument(help="A run or an evals/N in it, for its last evaluation, or RUN@STEP.")
+    ],
+    second: Annotated[str, typer.Argument(help="Another.")],
+    top: Annotated[int, typer.Option(min=0, help="How many falls and gains to show.")] = 5,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with every task.")] = False,
+) -> None:
+    """Compare two stored evaluations task by task, with an interval for the difference."""
+    from agentrl.experiments.evaluation_comparison import compare_evaluations, evaluations_report
+
+    found = compare_evaluations(first, second)
+    if as_json:
+        print(json.dumps(asdict(found), indent=2, default=str))
+    else:
+        print(evaluations_report(found, top))
+
+
 @app.command()
 def ground_truth(
     run: Run,

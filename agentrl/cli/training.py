@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +10,7 @@ import typer
 
 from agentrl.cli.arguments import Overrides, RecipeName
 from agentrl.config.loading import parse_overrides
+from agentrl.config.run import ExportDtype
 from agentrl.errors import InputError
 from agentrl.preflight import api as preflight
 from agentrl.run import api
@@ -45,7 +47,7 @@ def evaluate(
     overrides: Overrides = None,
     to: Annotated[Path | None, typer.Option(help="A new JSON file for the results.")] = None,
 ) -> None:
-    """Play the evaluation tasks. For a trained model, add model.path=RUN/model."""
+    """Play the evaluation tasks. For a trained model, add model.path=RUN/model or a checkpoint."""
     if to is not None and os.path.lexists(to := to.expanduser()):
         raise InputError(f"--to: {to} exists already. Delete it, or name another file.")
     if to is not None and to.suffix != ".json":
@@ -75,11 +77,24 @@ def export(
         bool, typer.Option("--adapter", help="Write a LoRA run's PEFT adapter, not a merged model.")
     ] = False,
     bf16: Annotated[bool, typer.Option("--bf16", help="Half the size of fp32.")] = False,
+    own_dtype: Annotated[
+        bool, typer.Option("--own-dtype", help="That of the model which the run began with.")
+    ] = False,
+    step: Annotated[
+        str | None,
+        typer.Option(help="A kept one, or `best` under run.keep_best. By default the last."),
+    ] = None,
 ) -> None:
-    """Write a run's last checkpoint as a Hugging Face model, even if the run is unfinished."""
+    """Write a run's checkpoint as a Hugging Face model, even if the run is unfinished."""
+    if bf16 and own_dtype:
+        raise InputError("Give --bf16 or --own-dtype, not both.")
+    if step is not None and not re.fullmatch(r"[0-9]{1,18}|best", step):
+        raise InputError(f"--step: '{step}' is neither a step's number nor best.")
     from agentrl.run.exporting import export_checkpoint
 
-    print(export_checkpoint(run, to, adapter, bf16))
+    dtype: ExportDtype = "bf16" if bf16 else "own" if own_dtype else "fp32"
+    number = int(step) if step and step != "best" else None
+    print(export_checkpoint(run, to, adapter, dtype, "best" if step == "best" else number))
 
 
 @app.command()

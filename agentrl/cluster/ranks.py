@@ -1,7 +1,11 @@
 """Trainer ranks as Ray actors."""
 
 import os
+import pickle
+import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import ray
@@ -24,6 +28,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _CAUSE_SECONDS = 3
+_POLL_SECONDS = 0.1
+_OUTCOME = "agentrl/outcome"
 
 
 class _RankActor:
@@ -55,6 +61,17 @@ class _RankActor:
     def run(self, method: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         return explaining_memory(lambda: method(self._rank, *args, **kwargs))
 
+    def start(self, method: Callable[[Rank, Path], Future[Any]], folder: Path) -> None:
+        """It ends while later calls run, and those may hang, so the store takes its outcome."""
+
+        def report(done: Future[Any]) -> None:
+            outcome: Any = pickle.dumps(done.exception() or done.result())
+            self._store.set(_OUTCOME, outcome)
+
+        started = self.run(method, folder)
+        if dist.get_rank() == 0:
+            started.add_done_callback(report)
+
 
 class RayTrainerGroup:
     def __init__(self, reservation: Reservation, devices: Sequence[int]) -> None:
@@ -64,11 +81,14 @@ class RayTrainerGroup:
             for rank, device in enumerate(devices)
         ]
         self._failure: Exception | None = None
+        self._watcher = ThreadPoolExecutor(1, "agentrl-ranks")
+        self._started: list[Future[Any]] = []
         addresses = [place.address for place in places]
         pairs = zip(self._actors, addresses, strict=True)
         kind, users = reservation.kind, users_variables()
         self._gather([a.hold(_RankActor, kind, addresses.count(at), users) for a, at in pairs])
         meeting = addresses[0], self._actors[0].call(_RankActor.host_meeting, addresses[0])
+        self._store = TCPStore(*meeting)
         self._gather(
             [
                 actor.handle.call.remote(_RankActor.join, (*meeting, rank, len(devices)), {})
@@ -93,6 +113,12 @@ class RayTrainerGroup:
         result: T = self._on_all(_RankActor.run, method, *args, **kwargs)
         return result
 
+    def start(self, method: Callable[[Rank, Path], Future[T]], folder: Path) -> Future[T]:
+        wait(self._started)
+        self._on_all(_RankActor.start, method, folder)
+        self._started = [self._watcher.submit(self._outcome)]
+        return self._started[0]
+
     def check_collectives(self) -> None:
         self._on_all(_RankActor.check_collectives)
 
@@ -104,6 +130,23 @@ class RayTrainerGroup:
                 self._actors[pings.index(ping)].result(ping)
             except ActorLostError as error:
                 raise self._failure or error from None
+
+    def _outcome(self) -> Any:
+        try:
+            while not self._store.check([_OUTCOME]):
+                self.check()
+                time.sleep(_POLL_SECONDS)
+            outcome = pickle.loads(self._store.get(_OUTCOME))
+            self._store.delete_key(_OUTCOME)
+        except dist.DistError as error:
+            outcome = error
+        if isinstance(outcome, Exception) and not isinstance(outcome, OSError):
+            time.sleep(_CAUSE_SECONDS)  # Ray is the last to notice a lost rank
+            self.check()
+            raise RunError(f"The trainer ranks failed. {describe(outcome)}")
+        if isinstance(outcome, OSError):
+            raise outcome
+        return outcome
 
     def _on_all(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._failure is not None:
@@ -120,6 +163,7 @@ class RayTrainerGroup:
                 over, _ = ray.wait(pending, num_returns=len(pending), timeout=_CAUSE_SECONDS)
                 errors = self._errors(over, pending)
                 self._failure = min(errors, key=lambda e: not isinstance(e, ActorLostError))
+                wait(self._started)  # a checkpoint from before the failure is still good
                 for actor in self._actors:  # the others would wait in a collective
                     actor.kill()
                 raise self._failure

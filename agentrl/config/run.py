@@ -12,6 +12,7 @@ from pydantic import (
 
 from agentrl.config.section import Section, Text
 
+ExportDtype = Literal["fp32", "bf16", "own"]
 TrackerMode = Literal["online", "offline"]
 
 _PROJECT = "agentrl"
@@ -36,6 +37,10 @@ class RunConfig(Section):
     """Steps between checkpoints. The last step is always saved."""
     keep_checkpoints: PositiveInt = 2
     """Older ones are deleted."""
+    keep_best: Literal["success", "reward"] | None = None
+    """Also keep a checkpoint of the evaluated step that did best by this. See `eval.every`."""
+    export_dtype: ExportDtype = "fp32"
+    """Of the run's `model/`. `own` is that of the files in `model.path`."""
     keep_episodes: PositiveInt | None = None
     """The latest steps whose training episodes are kept, beside step 1's. By default all."""
     wandb: TrackerMode | None = None

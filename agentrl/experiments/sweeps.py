@@ -84,8 +84,8 @@ async def _check(source: str, cells: Sequence[Cell]) -> None:
         try:
             recipe = load_recipe(source, cell.overrides)
             PolicyLoss(recipe.loss)
-            local_folder(recipe.model.path)
             with closing(await make_setup("train", recipe, cell.folder.name)) as setup:
+                local_folder(setup.recipe.model.path)
                 # Runs that were tuned on their way could not be compared with new ones.
                 start = find_start(setup, RunFolder(setup.directory), may_tune=False)
         except InputError as error:

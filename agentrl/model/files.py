@@ -127,6 +127,11 @@ def window(config: Any) -> int:
 def _read_family(folder: Path) -> Family:
     if not (folder / "config.json").is_file():
         refuse_adapters(folder)
+        if (folder / "checkpoint.json").is_file():
+            raise InputError(
+                f"model.path: {folder} is a checkpoint, which only a run's own model.path can "
+                "name, and only inside its run folder. `agentrl export` makes a model of it."
+            )
         raise InputError(f"model.path: {folder} has no config.json, so it is not a model's folder.")
     try:
         fields = read_fields(folder / "config.json")

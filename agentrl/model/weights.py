@@ -1,9 +1,9 @@
 """Reading and writing Hugging Face weight files. Tensors are renamed or cut, never rearranged."""
 
-import json
+import math
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from agentrl.errors import InputError
-from agentrl.model.hub import INDEX, ONE_FILE, weight_files
+from agentrl.model.hub import weight_files
 from agentrl.model.parallel import local, local_region
 
 HEAD = "lm_head.weight"
@@ -64,6 +64,14 @@ def stored_shapes(folder: Path) -> dict[str, list[int]]:
         return {name: tensor.get_shape() for name, tensor in stored.items()}
 
 
+def stored_dtype(folder: Path) -> torch.dtype:
+    """That of its largest tensor, since a config.json may name another or none."""
+    with _opened(folder) as stored:
+        largest = max(stored.values(), key=lambda tensor: math.prod(tensor.get_shape()))
+        dtype: torch.dtype = largest[:1].dtype
+        return dtype
+
+
 def read_tensors(folder: Path, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
     with _opened(folder) as stored:
         yield from ((name, stored[name][...]) for name in names)
@@ -72,7 +80,17 @@ def read_tensors(folder: Path, names: Iterable[str]) -> Iterator[tuple[str, Tens
 def load_weights(
     weights: Mapping[str, Tensor], names: WeightNames, folder: Path, skip_head: bool = False
 ) -> None:
-    """Read this rank's shard of each. Every tensor on either side must find its match."""
+    """Read this rank's shard of each."""
+    with reading_weights(weights, names, folder, skip_head) as fill:
+        for name, weight in weights.items():
+            fill(name, weight)
+
+
+@contextmanager
+def reading_weights(
+    weights: Mapping[str, Tensor], names: WeightNames, folder: Path, skip_head: bool = False
+) -> Iterator[Callable[[str, Tensor], None]]:
+    """Yields what fills a tensor with a weight. Every tensor on either side must find its match."""
     head, embedding = names.head, names.embedding
     with _opened(folder) as everything:
         stored = {name: each for name, each in everything.items() if not names.is_carried(name)}
@@ -102,15 +120,20 @@ def load_weights(
                 raise InputError(
                     f"{folder}: {piece.name} has shape {found}, but config.json implies {shape}."
                 )
-        # Once for each weight, since a stack has a piece for every expert.
-        regions = {id(weight): local_region(weight) for weight in weights.values()}
-        for piece, weight in pieces:
-            region, target = _own_part(piece, regions[id(weight)], local(weight))
-            if not target.numel():
-                continue
-            target.copy_(part := stored[piece.name][region])
-            if piece.name == embedding and tied_copy and not torch.equal(part, tied_copy[region]):
-                raise InputError(f"{folder}: tie_word_embeddings is set, but {head} is different.")
+
+        def fill(name: str, weight: Tensor) -> None:
+            held, shard = local_region(weight), local(weight)
+            for piece in names.pieces(name, weight.shape):
+                region, target = _own_part(piece, held, shard)
+                if not target.numel():
+                    continue
+                target.copy_(part := stored[piece.name][region])
+                if piece.name == embedding and tied_copy and not part.equal(tied_copy[region]):
+                    raise InputError(
+                        f"{folder}: tie_word_embeddings is set, but {head} is different."
+                    )
+
+        yield fill
 
 
 def _own_part(piece: Piece, region: Region, shard: Tensor) -> tuple[Region, Tensor]:
@@ -200,24 +223,6 @@ def in_buckets(tensors: Iterable[tuple[str, Tensor]], size: int) -> Iterator[dic
         bucket[name] = tensor
         filled += tensor.nbytes
     yield bucket
-
-
-def write_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path, file_bytes: int) -> None:
-    """Only one file's tensors are in memory at a time."""
-    files: dict[str, str] = {}
-    total = 0
-    # An expert is a view of its stack, and safetensors refuses tensors that share memory.
-    on_host = ((name, tensor.to("cpu", copy=tensor._is_view())) for name, tensor in tensors)
-    for number, bucket in enumerate(in_buckets(on_host, file_bytes), start=1):
-        path = folder / f"model-{number:05d}.safetensors"
-        save_tensors(bucket, path)
-        files |= dict.fromkeys(bucket, path.name)
-        total += sum(tensor.nbytes for tensor in bucket.values())
-    if number == 1:
-        path.rename(folder / ONE_FILE)
-    else:
-        index = {"metadata": {"total_size": total}, "weight_map": files}
-        (folder / INDEX).write_text(json.dumps(index, indent=2))
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:

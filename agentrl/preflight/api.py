@@ -16,6 +16,7 @@ from agentrl.preflight.child_checks import Verdict
 from agentrl.preflight.installation import engines_python, this_python
 from agentrl.preflight.versions import check_engine, check_trainer
 from agentrl.redaction import redacted
+from agentrl.run.checkpoint_models import with_base_of_checkpoint
 from agentrl.run.interrupts import run_interruptibly
 from agentrl.run.setup import make_setup
 from agentrl.run.setup_checks import to_training
@@ -23,7 +24,7 @@ from agentrl.store import atomic
 
 
 def dry_run(source: RecipeSource, overrides: Mapping[str, Any]) -> None:
-    recipe, absent = load_recipe(source, overrides), []
+    recipe, absent = with_base_of_checkpoint(load_recipe(source, overrides)), []
     steps, agents = recipe.run.steps, []
     try:
         with closing(run_interruptibly(make_setup("train", recipe, "run"))) as setup:

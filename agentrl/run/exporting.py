@@ -2,83 +2,104 @@
 
 import os
 from pathlib import Path
+from typing import Literal
 
 import torch
 from omegaconf import OmegaConf
 
 from agentrl.config.loading import load_recipe, read_tree
+from agentrl.config.run import ExportDtype
 from agentrl.config.training import ModelConfig
 from agentrl.errors import InputError
-from agentrl.model.building import Build
-from agentrl.model.decoder import Decoder
 from agentrl.model.description import write_description
-from agentrl.model.files import open_model
+from agentrl.model.export import export_weights
+from agentrl.model.files import ModelFiles, open_model
 from agentrl.model.lora import write_adapter
-from agentrl.model.weights import weights_checksum, write_weights
+from agentrl.model.weights import stored_dtype, weights_checksum
 from agentrl.rollout.chat_format import ChatFormat
+from agentrl.run.checkpoint_models import named_checkpoint, refuse_unkept
 from agentrl.run.inputs import model_digest
 from agentrl.run.runtime import Runtime
+from agentrl.store.best import best_step
 from agentrl.store.checkpoints import Progress
 from agentrl.store.folder import RunFolder
 from agentrl.store.written import exported_folder
 from agentrl.trainer.rank import Rank
-from agentrl.trainer.state_files import load_state
-
-_FILE_BYTES = 2**31
+from agentrl.trainer.stored_model import StoredModel
 
 
 def export_trained(runtime: Runtime, folder: RunFolder) -> None:
     trainers, recipe = runtime.trainers, runtime.setup.recipe
     assert trainers is not None
-    with exported_folder(folder.model) as partial:
-        trainers.run(Rank.write_weights, partial, torch.float32, _FILE_BYTES)
-        write_description(runtime.files, runtime.chat.stop_ids, partial, torch.float32)
+    dtype = _torch_dtype(recipe.run.export_dtype, runtime.files)
+    with exported_folder(folder.model) as (partial, hashes):
+        hashes |= trainers.run(Rank.export, partial, dtype)
+        write_description(runtime.files, runtime.chat.stop_ids, partial, dtype)
     if recipe.trainer.lora is not None:
-        with exported_folder(folder.adapter) as partial:
+        with exported_folder(folder.adapter) as (partial, _):
             trainers.run(Rank.write_adapter, partial, recipe.model.path)
 
 
 def export_checkpoint(
-    run: Path, target: Path | None, adapter: bool, bf16: bool, step: int | None = None
+    run: Path,
+    target: Path | None,
+    adapter: bool = False,
+    dtype: ExportDtype = "fp32",
+    step: int | Literal["best"] | None = None,
 ) -> Path:
-    """By default the last whole one. In this process and on the CPU, whatever ranks wrote it."""
-    folder = RunFolder(run := run.expanduser())
-    if (run / "checkpoint.json").is_file() and run.name.isdecimal():
-        folder, step = RunFolder(run.parent.parent), int(run.name)
+    """By default the last whole one."""
+    folder = RunFolder(run.expanduser())
+    if named := named_checkpoint(run):
+        if step not in (None, named[1]):
+            raise InputError(f"--step: {run} names a step already. Name the run's folder.")
+        folder, step = named
     if not (folder.marker.is_file() and folder.checkpoints.steps()):
         raise InputError(f"{run} is not a run folder with a checkpoint.")
-    base_digest, lora = (
-        folder.lineage().inputs.get("model.path"),
-        folder.stored_recipe().trainer.lora,
-    )
-    if adapter and (lora is None or bf16):
+    if adapter and (folder.stored_recipe().trainer.lora is None or dtype != "fp32"):
         raise InputError("--adapter needs a run with trainer.lora, and is always fp32.")
-    base = _base_model(folder)
-    if lora is None and folder.model.is_dir() and not (Path(base.path).expanduser().is_dir()):
-        # All but the weights is the same there, and the base may be gone or far away.
-        base = ModelConfig(
-            path=str(folder.model.absolute()), template_options=base.template_options
+    if (number := _best(folder) if step == "best" else step) is not None:
+        refuse_unkept(folder, number, "export")
+    while True:
+        progress = (
+            folder.checkpoints.latest() if number is None else folder.checkpoints.whole(number)
         )
-    files = open_model(base)
-    model = Decoder(files, Build(2, lora=lora))
-    progress = _load_trained(model, folder, step)
+        assert progress is not None
+        name = f"{'adapter' if adapter else 'model'}-{progress.step:06d}"
+        if os.path.lexists(place := (target or folder.path / name).expanduser()):
+            raise InputError(f"{place} exists already. Name another folder with --to.")
+        try:
+            write_checkpoint(folder, progress, place, adapter, dtype)
+        except OSError:
+            if folder.checkpoints.path(progress.step).exists():
+                raise  # or else a run that is under way has pruned it, for a later one
+        else:
+            return place
+
+
+def write_checkpoint(
+    folder: RunFolder,
+    progress: Progress,
+    target: Path,
+    adapter: bool = False,
+    dtype: ExportDtype = "fp32",
+) -> None:
+    """In this process and on the CPU, whatever ranks wrote it, and a file at a time."""
+    base, lora = base_model(folder, as_it_was=dtype == "own"), folder.stored_recipe().trainer.lora
+    files, base_digest = open_model(base), folder.lineage().inputs.get("model.path")
     if lora is not None and base_digest is None:
         refuse_another_base(files.folder, progress)
     elif lora is not None and base_digest != model_digest(files.folder):
         raise InputError(f"The files in {base.path}, this run's base, have changed.")
-
-    name = f"{'adapter' if adapter else 'model'}-{progress.step:06d}"
-    if os.path.lexists(target := (target or folder.path / name).expanduser()):
-        raise InputError(f"{target} exists already. Name another folder with --to.")
-    with exported_folder(target) as partial:
+    model = StoredModel(files, lora, folder.checkpoints.path(progress.step))
+    with exported_folder(target) as (partial, hashes):
         if adapter and lora is not None:
             write_adapter(model.whole_adapters(), lora, base.path, partial)
         else:
-            dtype = torch.bfloat16 if bf16 else torch.float32
             chat = ChatFormat(files.tokenizer, files.eos_ids, base.template_options)
-            write_weights(model.whole_tensors(dtype), partial, _FILE_BYTES)
-            write_description(files, chat.stop_ids, partial, dtype)
-    return target
+            hashes |= export_weights(
+                model, files.folder, partial, kind := _torch_dtype(dtype, files)
+            )
+            write_description(files, chat.stop_ids, partial, kind)
 
 
 def refuse_another_base(model: Path, progress: Progress) -> None:
@@ -92,25 +113,30 @@ def refuse_another_base(model: Path, progress: Progress) -> None:
         )
 
 
-def _base_model(folder: RunFolder) -> ModelConfig:
+def base_model(folder: RunFolder, as_it_was: bool = False) -> ModelConfig:
     """Without the rest of the recipe, whose variables need not be set here."""
     model = OmegaConf.create(read_tree(folder.recipe))["model"]
     try:
         fields = OmegaConf.to_container(model, resolve=True)
     except ValueError as error:
         raise InputError(f"{folder.recipe}: {str(error).splitlines()[0]}") from error
-    return load_recipe({"model": fields}).model
+    base = load_recipe({"model": fields}).model
+    is_at_hand = Path(base.path).expanduser().is_dir()
+    if as_it_was or is_at_hand or folder.stored_recipe().trainer.lora or not folder.model.is_dir():
+        return base
+    # All but the weights is the same there, and the base may be gone or far away.
+    return ModelConfig(path=str(folder.model.absolute()), template_options=base.template_options)
 
 
-def _load_trained(model: Decoder, folder: RunFolder, step: int | None) -> Progress:
-    trained = {f"model.{n}": w.detach() for n, w in model.weights().items() if w.requires_grad}
-    while True:
-        progress = folder.checkpoints.latest() if step is None else folder.checkpoints.whole(step)
-        assert progress is not None
-        try:
-            load_state(trained, path := folder.checkpoints.path(progress.step), alone=True)
-        except OSError:
-            if path.exists():  # or else a run that is under way has pruned it, for a later one
-                raise
-        else:
-            return progress
+def _best(folder: RunFolder) -> int:
+    if (metric := folder.stored_recipe().run.keep_best) is None:
+        raise InputError(f"--step: {folder} was run without run.keep_best. Name a step's number.")
+    if (step := best_step(folder, metric)) is None:
+        raise InputError(f"--step: none of the checkpoints in {folder} has been evaluated.")
+    return step
+
+
+def _torch_dtype(dtype: ExportDtype, base: ModelFiles) -> torch.dtype:
+    if dtype == "own":
+        return stored_dtype(base.folder)
+    return torch.bfloat16 if dtype == "bf16" else torch.float32

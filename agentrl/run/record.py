@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any, NotRequired, Self, TypedDict, cast
@@ -14,9 +14,11 @@ from agentrl.metrics.names import users_numbers
 from agentrl.metrics.statistics import Evaluation, evaluation_of
 from agentrl.metrics.terminal import Display
 from agentrl.run.resuming import Start, find_start
+from agentrl.run.saving import Saver, StartWriting, WriteTensors
 from agentrl.run.setup import RunSetup
 from agentrl.store import atomic
-from agentrl.store.checkpoints import Progress, WriteTensors
+from agentrl.store.best import best_step
+from agentrl.store.checkpoints import Progress
 from agentrl.store.episode_files import episode_file, read_step
 from agentrl.store.folder import RunFolder
 from agentrl.store.saved_run import Metrics
@@ -31,6 +33,8 @@ class Summary(TypedDict):
     before: Evaluation | None
     after: Evaluation | None
     model: str
+    best_step: NotRequired[int]
+    """That of the checkpoint which `run.keep_best` has kept."""
     logged: NotRequired[Metrics]
     """What `Session.log` was given after the last step."""
 
@@ -40,7 +44,8 @@ class RunRecord:
         self.start, self.setup, self.folder, self.display = start, start.setup, folder, display
         self.progress = start.progress
         """As of the last whole step."""
-        self._on_disk = start.progress if start.is_own else Progress()
+        on_disk = start.progress if start.is_own else Progress()
+        self.saver = Saver(folder.checkpoints, on_disk, self._tidy)
         self.state, self.logged = deepcopy(self.progress.state), dict(self.progress.logged)
 
     @classmethod
@@ -59,11 +64,12 @@ class RunRecord:
                 display.say(f"Resuming {folder} after step {start.progress.step}")
             else:
                 display.say(f"In {folder}" + f", from {start.checkpoint}" * bool(start.checkpoint))
-            yield cls(start, folder, display)
+            with closing((record := cls(start, folder, display)).saver):
+                yield record
 
     def begin(self) -> None:
         """Once the model has loaded, so that a start that fails changes nothing."""
-        self.folder.begin(self.setup.recipe, self.start.lineage, self._on_disk.step)
+        self.folder.begin(self.setup.recipe, self.start.lineage, self.saver.on_disk.step)
 
     @property
     def at_end(self) -> bool:
@@ -85,20 +91,26 @@ class RunRecord:
     def note_users_part(self) -> None:
         """What a loop does after `update` belongs to that step, even if it is saved already."""
         self.progress = replace(self.progress, state=self.checked_state(), logged=dict(self.logged))
-        if 0 < self.progress.step == self._on_disk.step and self.progress != self._on_disk:
-            self.folder.checkpoints.amend(self.progress)
-            self._on_disk = self.progress
+        self.saver.amend(self.progress)
 
-    def save(self, write_tensors: WriteTensors) -> None:
-        if self.progress.step == self._on_disk.step:
-            return
-        self.display.phase("Saving")
-        run = self.setup.recipe.run
-        self._note_outputs()
-        self.folder.checkpoints.save(self.progress, write_tensors, run.keep_checkpoints)
-        self._on_disk = self.progress
-        if run.keep_episodes is not None:
-            self.folder.prune_episodes(self.progress.step, run.keep_episodes)
+    def save(self, write: WriteTensors) -> None:
+        """On return, the last whole step is on disk."""
+        if self._prepare_to_save():
+            self.saver.save(self.progress, write)
+
+    def start_saving(self, start: StartWriting) -> None:
+        if self._prepare_to_save():
+            self.saver.start(self.progress, start)
+
+    def is_unsaved_best(self, result: Evaluation) -> bool:
+        """Whether `run.keep_best` wants a checkpoint of this step, whose evaluation is stored."""
+        metric, step = self.setup.recipe.run.keep_best, self.progress.step
+        if metric is None:
+            return False
+        if result[metric] is None:
+            raise InputError("run.keep_best: the environment reports no success. Use reward.")
+        begun = self.saver.newest.step
+        return step != begun and best_step(self.folder, metric, {step, begun} - {0}) == step
 
     def evaluation(self, step: int) -> Evaluation | None:
         """A summary outlasts the episodes that it was made from."""
@@ -120,6 +132,8 @@ class RunRecord:
             after=self.evaluation(self.progress.step),
             model=f"{self.folder}/{self.folder.model.name}",
         )
+        if (best := self._best_step()) is not None:
+            summary["best_step"] = best
         if self.logged:
             summary["logged"] = dict(self.logged)
         atomic.write_text(self.folder.summary, json.dumps(summary, indent=2) + "\n")
@@ -127,7 +141,31 @@ class RunRecord:
             self.display.sample(last[0])
         self.display.evaluations({"before": summary["before"], "after": summary["after"]})
         self.display.say(f"The trained model is in {summary['model']}")
+        if best is not None:
+            self.display.say(f"The best checkpoint is {self.folder}/checkpoints/{best:06d}")
         return summary
+
+    def _prepare_to_save(self) -> bool:
+        """Returns whether there is anything to save."""
+        self.display.phase("Saving")
+        self.saver.wait()
+        if is_new := self.progress.step != self.saver.on_disk.step:
+            self._note_outputs()
+        return is_new
+
+    def _tidy(self, saved_step: int) -> None:
+        """Old checkpoints go only once the new one is whole."""
+        run, lineage = self.setup.recipe.run, self.start.lineage
+        if lineage.awaits_checkpoint:
+            lineage.awaits_checkpoint = False
+            lineage.write(self.folder.marker)
+        self.folder.checkpoints.prune(saved_step, run.keep_checkpoints, self._best_step())
+        if run.keep_episodes is not None:
+            self.folder.prune_episodes(saved_step, run.keep_episodes)
+
+    def _best_step(self) -> int | None:
+        metric = self.setup.recipe.run.keep_best
+        return None if metric is None else best_step(self.folder, metric)
 
     def _evaluated(self, step: int) -> list[Episode]:
         return read_step(episode_file(self.folder.episodes, step, "eval"))

@@ -49,7 +49,7 @@ def find_start(setup: RunSetup, folder: RunFolder, may_tune: bool = True) -> Sta
         return _resumed(setup, folder, stored, progress, inputs, may_tune)
     else:
         _refuse_to_start_over(setup, folder, stored)
-    lineage = Lineage(command=setup.command, task_order=2)
+    lineage = Lineage(command=setup.command, task_order=2, awaits_checkpoint=True)
     if setup.recipe.run.fork_from is not None:
         return _forked(setup, folder, lineage, inputs)
     lineage = _brought_up_to_date(lineage, setup, inputs, Leg(step=0))
@@ -70,7 +70,8 @@ def _refuse_to_start_over(setup: RunSetup, folder: RunFolder, stored: Lineage) -
         return  # a corrected recipe may start over
     _refuse_another_command(setup, folder, stored)
     recipe = folder.stored_recipe()
-    if logged > recipe.run.save_every:
+    # The first one may be under way until the second is due.
+    if logged > recipe.run.save_every * (2 if stored.awaits_checkpoint else 1):
         raise InputError(
             f"{folder} holds {logged} steps without their checkpoints, so it cannot go on. "
             "Choose another run.dir."
@@ -130,6 +131,7 @@ def _resumed(
     told.pop("run.dir", None)
     leg = Leg(step=progress.step, changes=told, dropped_steps=dropped)
     lineage = _brought_up_to_date(stored, setup, inputs, leg)
+    lineage.awaits_checkpoint = False
     if is_complete:  # the check of a folder without hashes is still to come
         lineage.steps = stored.steps
         if progress.reference_checksum is not None and "model.path" not in stored.inputs:

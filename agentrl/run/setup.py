@@ -32,6 +32,7 @@ from agentrl.rollout.conversations import Model
 from agentrl.rollout.groups import Play
 from agentrl.rollout.loop import Loop
 from agentrl.rollout.prompts import PROMPT_FILES
+from agentrl.run.checkpoint_models import with_checkpoint_exported
 from agentrl.run.mixed_env import MixedEnv, errors_naming, make_mixed_env
 from agentrl.run.plugin_checks import construct
 from agentrl.run.setup_checks import objections_to, refuse_contradictions, refuse_unusable_credit
@@ -126,6 +127,7 @@ async def make_setup(
     if blanked := list(blanked_keys(recipe.model_dump())):
         again = " ".join(f"{key}=..." for key in blanked)
         raise InputError(f"A run does not store its secrets. Give them again: {again}")
+    recipe = with_checkpoint_exported(recipe)
     name += "-sft" if command == "sft" else ""
     name += f"-seed{recipe.run.seed}" if recipe.run.seed else ""
     began_ns = time.time_ns()

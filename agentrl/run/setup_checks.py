@@ -27,6 +27,8 @@ def refuse_contradictions(
         raise InputError(f"eval.samples: an evaluation has at most {MAX_EPISODES:,} episodes.")
     if command == "eval" and not eval_tasks:
         raise InputError("eval.tasks: 0 leaves nothing to evaluate.")
+    if command != "eval" and recipe.run.keep_best and not eval_tasks:
+        raise InputError("run.keep_best needs evaluation tasks. Set eval.tasks or tasks.eval.")
     if command != "eval" and recipe.run.epochs and tasks.limit is None:
         raise InputError(
             "run.epochs needs a file in tasks.train: seeds never run out. Set run.steps."

@@ -41,7 +41,10 @@ async def open_stages(record: RunRecord) -> AsyncIterator["StageRunner"]:
             stages = StageRunner(runtime, record, log)
 
             def save() -> None:
-                runtime.compute.submit(stages.updater.save).result()
+                try:
+                    runtime.compute.submit(record.saver.wait).result()
+                finally:
+                    runtime.compute.submit(stages.updater.save).result()
 
             RESCUES.append(save)
             try:
@@ -65,6 +68,7 @@ class StageRunner:
         self.handovers: list[asyncio.Task[None]] = []
 
     async def rollout(self, tasks: GivenTasks | None, keep: Keep | None) -> list[Group]:
+        self._record.saver.check()
         now, every = self._record.progress, self._setup.recipe.eval.every
         is_first = now.step == self._record.start.lineage.first_step
         if self._lacks_evaluation and (is_first or (every and now.step % every == 0)):
@@ -103,6 +107,9 @@ class StageRunner:
         if not is_last:
             is_first = step == self._record.start.lineage.first_step
             self._record.display.evaluations({"before" if is_first else "eval": result})
+        if self._record.is_unsaved_best(result):
+            await self._release()
+            await self._runtime.compute.run(self.updater.start_saving)
         return result
 
     async def save(self) -> None:

@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -12,9 +12,6 @@ from typing import Any
 from agentrl.digests import digest_of, file_digests
 from agentrl.errors import InputError, describe
 from agentrl.store import atomic
-
-WriteTensors = Callable[[Path], dict[str, str]]
-"""It returns the hashes that it knows, by file name."""
 
 FORMAT = 2
 _MANIFEST = "checkpoint.json"
@@ -48,16 +45,14 @@ class Checkpoints:
     def path(self, step: int) -> Path:
         return self.folder / f"{step:06d}"
 
-    def save(self, progress: Progress, write_tensors: WriteTensors, keep: int) -> None:
-        """Old ones go only once the new one is whole."""
-        with atomic.replacing(self.path(progress.step), _is_own) as partial:
-            hashes = write_tensors(partial)
-            hashes |= file_digests(file for file in partial.iterdir() if file.name not in hashes)
-            sizes = {file.name: file.stat().st_size for file in partial.iterdir()}
-            manifest = {"format": FORMAT, "files": sizes, "hashes": hashes}
-            (partial / _MANIFEST).write_text(_with_progress(manifest, progress))
+    def replacing(self, step: int) -> AbstractContextManager[Path]:
+        """Where to write its tensors and then its manifest. It counts once the block has ended."""
+        return atomic.replacing(self.path(step), _is_own)
+
+    def prune(self, newest: int, keep: int, best: int | None) -> None:
         # Any later one is damaged, and must not push out a whole one.
-        for path in [self.path(step) for step in self.steps() if step <= progress.step][:-keep]:
+        older = [step for step in self.steps() if step <= newest][:-keep]
+        for path in (self.path(step) for step in older if step != best):
             if path.is_symlink() or not (foreign := _foreign_files(path)):
                 atomic.remove(path)
             else:
@@ -88,14 +83,21 @@ class Checkpoints:
         names = (path.name for path in self.folder.glob("*"))
         return sorted(int(n) for n in names if n.isdecimal() and self.path(int(n)).name == n)
 
+    def hashes(self, step: int) -> object:
+        """What its manifest says of its tensors' files, which are not read."""
+        try:
+            manifest = json.loads((self.path(step) / _MANIFEST).read_bytes())
+            return manifest["hashes" if "hashes" in manifest else "files"]
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise _damaged(self.path(step), error) from error
+
     def whole(self, step: int) -> Progress:
         try:
             return self._verified(step)
         except InputError:
             raise
         except (OSError, ValueError, KeyError, TypeError) as error:
-            problem = f"Checkpoint {self.path(step)} is damaged. {describe(error)}"
-            raise _DamagedError(problem) from error
+            raise _damaged(self.path(step), error) from error
 
     def _verified(self, step: int) -> Progress:
         path = self.path(step)
@@ -119,8 +121,20 @@ class Checkpoints:
         return Progress(**progress)
 
 
+def write_manifest(folder: Path, progress: Progress, known: dict[str, str]) -> None:
+    """`known` has the hashes of files that need not be read again."""
+    hashes = known | file_digests(file for file in folder.iterdir() if file.name not in known)
+    sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
+    manifest = {"format": FORMAT, "files": sizes, "hashes": hashes}
+    (folder / _MANIFEST).write_text(_with_progress(manifest, progress))
+
+
 class _DamagedError(InputError):
     pass
+
+
+def _damaged(checkpoint: Path, error: Exception) -> _DamagedError:
+    return _DamagedError(f"Checkpoint {checkpoint} is damaged. {describe(error)}")
 
 
 def _with_progress(manifest: dict[str, Any], progress: Progress) -> str:

@@ -50,6 +50,8 @@ class Lineage(BaseModel):
     """The rules by which it picks tasks: under 1, none are held out."""
     steps: int | None = None
     """Its length when it last started."""
+    awaits_checkpoint: bool = False
+    """Whether it is known never to have had one."""
     parent: Parent | None = None
     inputs: dict[str, str] = {}
     """A hash of what each of these recipe keys names."""

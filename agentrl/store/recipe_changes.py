@@ -18,6 +18,8 @@ _HOUSEKEEPING = (
     "run.sampled_tokens",
     "run.save_every",
     "run.keep_checkpoints",
+    "run.keep_best",
+    "run.export_dtype",
     "run.keep_episodes",
     "run.wandb",
     "run.swanlab",

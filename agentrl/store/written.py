@@ -16,8 +16,11 @@ _USUAL = re.compile(r"model(-\d{5})?\.safetensors(\.index\.json)?")
 
 
 @contextmanager
-def exported_folder(target: Path) -> Iterator[Path]:
-    """Yields where to write. What others have added to an earlier `target` stays."""
+def exported_folder(target: Path) -> Iterator[tuple[Path, dict[str, str]]]:
+    """Yields where to write, and a place for the hashes of files that need not be read again.
+
+    What others have added to an earlier `target` stays.
+    """
     refuse_edited(target)
     own = _listed(target)
 
@@ -26,8 +29,10 @@ def exported_folder(target: Path) -> Iterator[Path]:
 
     with atomic.replacing(target, is_own) as new:
         new.mkdir()
-        yield new.resolve()  # a rank may be in another working directory
-        (new / _LIST).write_text(json.dumps(file_digests(sorted(new.iterdir())), indent=2))
+        hashes = dict[str, str]()
+        yield new.resolve(), hashes  # a rank may be in another working directory
+        hashes |= file_digests(file for file in new.iterdir() if file.name not in hashes)
+        (new / _LIST).write_text(json.dumps(hashes, indent=2, sort_keys=True))
 
 
 def refuse_edited(folder: Path) -> None:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -23,12 +24,12 @@ from agentrl.episode import Group
 from agentrl.model.building import Build
 from agentrl.model.decoder import Decoder
 from agentrl.model.devices import BACKENDS, claim_device, kernels_for
+from agentrl.model.export import FILE_BYTES, export_weights
 from agentrl.model.files import open_model, open_weights
 from agentrl.model.kernel_check import needs_of, require_right_kernels
 from agentrl.model.lora import write_adapter
 from agentrl.model.parallel import Mesh
 from agentrl.model.parking import Parking
-from agentrl.model.weights import write_weights
 from agentrl.objects import OBJECTS
 from agentrl.processes import LOOPBACK_INTERFACE
 from agentrl.trainer.critic import Critic
@@ -38,7 +39,8 @@ from agentrl.trainer.outlet import Outlet, manifest_of
 from agentrl.trainer.packing import Branch, expand
 from agentrl.trainer.report import UpdateReport
 from agentrl.trainer.rows import Floats, Targets
-from agentrl.trainer.state_files import load_state, save_state
+from agentrl.trainer.state_files import load_state
+from agentrl.trainer.state_writing import Hashes, StateWriter
 from agentrl.trainer.token_ids import TokenIds
 from agentrl.trainer.trainer import ModelAtHand, Trainer
 
@@ -121,6 +123,7 @@ class Rank:
         self._policy_parking = Parking(self.model.weights().values(), device)
         self._parking = Parking([*critics, *moments], device)
         self.outlet = Outlet(self.model)
+        self._writer, self._source = StateWriter(alone=not setup.is_sharded), files.folder
         self._is_first = build.mesh.rank == 0
 
     def score(
@@ -154,9 +157,14 @@ class Rank:
         # FSDP is left in the middle of a pass.
         return not (self.trainer.optimizer.has_moved or self._setup.is_sharded)
 
-    def save(self, folder: Path) -> dict[str, str]:
+    def save(self, folder: Path) -> Hashes:
         self._fetch()
-        return save_state(self._state(), folder, alone=not self._setup.is_sharded)
+        return self._writer.write(self._state(), folder)
+
+    def start_saving(self, folder: Path) -> Future[Hashes]:
+        """The rank may train or park at once, and the checkpoint is of the state as it is now."""
+        self._fetch()
+        return self._writer.start(self._state(), folder)
 
     def load(self, folder: Path) -> None:
         self._fetch()
@@ -177,15 +185,14 @@ class Rank:
         row = Targets(TokenIds().continued(0, ids), np.arange(1, len(ids)))
         return list(score(self.model, expand([Branch(row, 0)]), 1.0).logprobs.tolist())
 
-    def write_weights(self, folder: Path, dtype: torch.dtype, file_bytes: int) -> None:
+    def export(self, folder: Path, dtype: torch.dtype, file_bytes: int = FILE_BYTES) -> Hashes:
         self._fetch()
-        tensors = self.model.whole_tensors(dtype)
-        try:
-            if self._is_first:
-                write_weights(tensors, folder, file_bytes)
-        finally:  # the other ranks wait in each gather
-            for _ in tensors:
-                pass
+        return export_weights(self.model, self._source, folder, dtype, file_bytes)
+
+    def write_weights(self, folder: Path, dtype: torch.dtype, file_bytes: int) -> None:
+        """For an engine to read at once."""
+        self._fetch()
+        export_weights(self.model, self._source, folder, dtype, file_bytes, scratch=True)
 
     def write_adapter(self, folder: Path, base_model: str) -> None:
         self._fetch()
@@ -202,6 +209,7 @@ class Rank:
         self.outlet.send(servers, bucket_bytes)
 
     def close(self) -> None:
+        self._writer.close()
         self.outlet.close()
         if self._owns_group:
             dist.destroy_process_group()
@@ -228,6 +236,9 @@ class TrainerGroup(Protocol):
     ) -> T:
         """On every rank. Returns the first rank's result."""
 
+    def start(self, method: Callable[[Rank, Path], Future[T]], folder: Path) -> Future[T]:
+        """As `run`, for a method whose work goes on beside later ones."""
+
     def check(self) -> None:
         """Raises if a rank was lost. It may be called from any thread, and waits for no rank."""
 
@@ -240,6 +251,9 @@ class LocalTrainerGroup:
         self, method: Callable[Concatenate[Rank, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
         return method(self.rank, *args, **kwargs)
+
+    def start(self, method: Callable[[Rank, Path], Future[T]], folder: Path) -> Future[T]:
+        return method(self.rank, folder)
 
     def check(self) -> None:
         pass

@@ -1,4 +1,4 @@
-"""Tensors as a PyTorch distributed checkpoint, which any number of ranks can read back."""
+"""Reading a PyTorch distributed checkpoint, on any number of ranks."""
 
 import pickle
 import re
@@ -8,15 +8,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.state_dict_loader import load
-from torch.distributed.checkpoint.state_dict_saver import save
 
-from agentrl.digests import file_digests
 from agentrl.errors import InputError
 
 _IN_AN_INDEX = re.compile(
@@ -27,39 +24,35 @@ _IN_AN_INDEX = re.compile(
 )
 
 
-def save_state(state: dict[str, Tensor], folder: Path, alone: bool) -> dict[str, str]:
-    """Returns the hashes of the ranks' files. Each reads back its own, while that is cached."""
-    with _as_os_errors():
-        save(state, checkpoint_id=folder, no_dist=alone)
-    if alone:
-        return {}
-    of_each: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(of_each, file_digests(folder.glob(f"__{dist.get_rank()}_*.distcp")))
-    return {name: digest for digests in of_each for name, digest in digests.items()}
-
-
 def load_state(state: dict[str, Tensor], folder: Path, alone: bool, optional: str = "") -> None:
     """Tensors whose names begin with `optional` stay as they are, if it has none of them."""
-    reader = _Reader(folder)
+    reader = StateReader(folder)
     stored = reader.read_metadata().state_dict_metadata
     if optional and not any(name.startswith(optional) for name in stored):
         state = {name: tensor for name, tensor in state.items() if not name.startswith(optional)}
-    with _as_os_errors():
-        load(state, storage_reader=reader, no_dist=alone)
+    reader.load(state, alone)
 
 
-class _Reader(FileSystemReader):
-    """torch's own unpickles the index, and so runs any code in it."""
+class StateReader(FileSystemReader):
+    """torch's own unpickles the index, and so runs any code in it. It also does so at each load."""
 
-    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
-        with (path := Path(self.path, ".metadata")).open("rb") as file:
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        with (path := folder / ".metadata").open("rb") as file:
             try:
                 index = _IndexUnpickler(file).load()
             except Exception as error:
                 raise InputError(f"{path} is not a checkpoint's index: {error}") from error
         if not isinstance(index, Metadata):
             raise InputError(f"{path} is not a checkpoint's index.")
-        return index
+        self._index = index
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        return self._index
+
+    def load(self, state: dict[str, Tensor], alone: bool) -> None:
+        with _as_os_errors():
+            load(state, storage_reader=self, no_dist=alone)
 
 
 class _IndexUnpickler(pickle.Unpickler):

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+import torch
 from like_one_process import (
     LORA,
     LOSSES,
@@ -11,16 +12,25 @@ from like_one_process import (
     assert_like_one_process,
     make_groups,
 )
-from ranks import gloo_ranks, micro_batches_with_free_memory, train, train_and_save
+from ranks import (
+    gloo_ranks,
+    make_rank,
+    micro_batches_with_free_memory,
+    save_and_export,
+    train,
+    train_and_save,
+)
 from support import PLUGINS, episode_of
 
 from agentrl.config.loss import LossConfig
 from agentrl.config.training import ModelConfig
 from agentrl.engines.protocol import Sampling
 from agentrl.episode import Parent, played_turns
+from agentrl.model.weights import read_tensors, stored_shapes
 from agentrl.trainer.balancing import in_rounds
 from agentrl.trainer.packing import plan_trees
 from agentrl.trainer.rows import mini_batch
+from agentrl.trainer.state_files import load_state
 
 
 @pytest.fixture(scope="module")
@@ -159,6 +169,39 @@ def test_checkpoints_move_between_two_ranks_and_one(two, folders, tmp_path, mode
     for name, weight in results[0].items():
         # Adam gives a gradient that is all rounding a full step, so a few numbers may differ.
         assert np.median(np.abs(results[1][name] - weight)) < 1e-5, name
+
+
+@pytest.mark.parametrize(
+    ("model", "trainer"),
+    [
+        ("untied", {"parallel": {"replicas": 2, "fsdp": 2}}),
+        ("tied", {"parallel": {"context": 2, "tensor": 2}, **LORA}),
+        ("experts", {"parallel": {"fsdp": 2, "tensor": 2, "expert": 2}}),
+        ("gemma3", {"parallel": {"fsdp": 4}}),
+    ],
+)
+def test_each_rank_writes_its_share(four, folders, family_folder, tmp_path, model, trainer):
+    folder = folders.get(model) or family_folder(model)
+    written = four(save_and_export, folder, trainer, tmp_path)
+    assert all(written) and max(map(len, written)) - min(map(len, written)) <= 1
+    alone = make_rank(folder, trainer | {"parallel": {}}, None)
+    exported = dict(read_tensors(tmp_path, stored_shapes(tmp_path)))
+    expected = dict(alone.model.whole_tensors(torch.bfloat16))
+    torch.testing.assert_close(exported, expected, rtol=0, atol=0)
+
+    state = {name: torch.full_like(t, math.nan) for name, t in alone._state().items()}
+    load_state(state, tmp_path / "state", alone=True)
+    torch.testing.assert_close(state, alone._state(), rtol=0, atol=0)
+    sizes = [file.stat().st_size for file in tmp_path.glob("state/*.distcp")]
+    assert len(sizes) == 4 and max(sizes) < 2 * min(sizes)
+
+
+def test_a_rank_that_cannot_write_fails_all_and_hangs_none(two, folders, tmp_path):
+    for saving, exporting in two(
+        save_and_export, folders["tied"], {"parallel": {"fsdp": 2}}, tmp_path, 1
+    ):
+        assert "No space left" in saving and "Cannot write" in exporting
+    assert not [*tmp_path.glob("state/.metadata"), *tmp_path.glob("*.json")]
 
 
 def test_ranks_get_equally_many_micro_batches_of_like_cost():

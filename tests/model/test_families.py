@@ -15,13 +15,15 @@ from safetensors.torch import load_file
 from support import assert_relatively_close, load_decoder, load_oracle, oracle_logprobs
 
 from agentrl.config.loss import LossConfig
-from agentrl.config.training import ModelConfig
+from agentrl.config.training import LoraConfig, ModelConfig
 from agentrl.engines.embedded import EmbeddedEngine
 from agentrl.engines.protocol import Request, Sampling
 from agentrl.episode import played_turns
 from agentrl.model.compute import ComputeThread
 from agentrl.model.description import write_description
-from agentrl.model.files import open_model
+from agentrl.model.export import export_weights
+from agentrl.model.files import open_model, open_weights
+from agentrl.trainer.stored_model import StoredModel
 
 pytestmark = pytest.mark.parametrize("kind", FAMILIES)
 IDS = np.random.default_rng(0).integers(400, size=200).tolist()
@@ -32,12 +34,20 @@ def assert_true_logprobs(found, oracle, context=IDS[:1], sampled=IDS[1:]):
         assert found == pytest.approx(oracle_logprobs(oracle, context, sampled).tolist(), abs=1e-4)
 
 
+def assert_the_checkpoint_exports_alike(rank, base, lora, folder):
+    """It leaves the rank's own export in `folder`."""
+    rank.save(folder / "state")
+    stored = StoredModel(open_weights(ModelConfig(path=str(base))), lora, folder / "state")
+    again = export_weights(stored, base, folder / "state", torch.float32)
+    assert rank.export(folder, torch.float32) == again != {}
+
+
 def test_logprobs_equal_transformers_and_the_export_is_the_model(kind, family_folder, tmp_path):
     folder = family_folder(kind)
     model = (rank := make_rank(folder, {}, None, moved=False)).model
     assert_true_logprobs(rank.logprobs_of(IDS), load_oracle(folder))
 
-    rank.write_weights(tmp_path, torch.float32, 2**30)
+    assert_the_checkpoint_exports_alike(rank, folder, None, tmp_path)
     write_description(open_model(ModelConfig(path=str(folder))), [0], tmp_path, torch.float32)
     came, went = (load_file(each / "model.safetensors") for each in (folder, tmp_path))
     torch.testing.assert_close(went, came, rtol=0, atol=0)
@@ -100,7 +110,7 @@ def test_adapters_give_the_same_model_merged_and_in_peft(kind, family_folder, tm
         assert_true_logprobs(plain := rank.logprobs_of(IDS), base)
     assert np.abs(np.subtract(found, plain)).max() > 1e-3
 
-    rank.write_weights(tmp_path, torch.float32, 2**30)
+    assert_the_checkpoint_exports_alike(rank, folder, LoraConfig(rank=2), tmp_path)
     write_description(open_model(ModelConfig(path=str(folder))), [0], tmp_path, torch.float32)
     assert_true_logprobs(found, load_oracle(tmp_path))
     rank.write_adapter(tmp_path, str(folder))

@@ -37,7 +37,7 @@ def test_peft_reads_the_adapter_and_agrees_with_the_merged_model(
     assert first["kl"] == 0 < second["kl"] and second["logprob_gap"] < 1e-4
     merged = load_oracle(tmp_path / "run/model")(IDS).logits
     assert (merged - load_oracle(base)(IDS).logits).abs().max() > 1e-2
-    again = export_checkpoint(tmp_path / "run", None, adapter=True, bf16=False)
+    again = export_checkpoint(tmp_path / "run", None, adapter=True)
     for adapter in (tmp_path / "run/adapter", again):
         adapted = PeftModel.from_pretrained(load_oracle(base), adapter)
         assert_relatively_close(adapted(IDS).logits, merged)
@@ -62,13 +62,13 @@ def test_a_lora_run_resumes_from_small_checkpoints_on_the_same_base(recipe, tiny
 def test_export_writes_the_last_checkpoint_and_overwrites_nothing(recipe, tmp_path):
     agentrl.train(recipe)
     trained = load_file(tmp_path / "run/model/model.safetensors")
-    folder = export_checkpoint(tmp_path / "run", tmp_path / "out", adapter=False, bf16=True)
+    folder = export_checkpoint(tmp_path / "run", tmp_path / "out", dtype="bf16")
     exported = load_file(folder / "model.safetensors")
     assert all(torch.equal(exported[name], weight.bfloat16()) for name, weight in trained.items())
     for arguments, said in [
-        ((tmp_path / "run", folder, False, False), "exists already"),
-        ((tmp_path / "run", None, True, False), r"needs a run with trainer\.lora"),
-        ((tmp_path, None, False, False), "not a run folder"),
+        ((tmp_path / "run", folder), "exists already"),
+        ((tmp_path / "run", None, True), r"needs a run with trainer\.lora"),
+        ((tmp_path, None), "not a run folder"),
     ]:
         with pytest.raises(InputError, match=said):
             export_checkpoint(*arguments)

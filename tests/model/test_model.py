@@ -11,8 +11,8 @@ from agentrl import InputError
 from agentrl.config.training import ModelConfig
 from agentrl.model.attention import Layout, Segment
 from agentrl.model.description import write_description
+from agentrl.model.export import export_weights
 from agentrl.model.files import open_model, window
-from agentrl.model.weights import write_weights
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -44,7 +44,7 @@ def test_logits_equal_transformers_before_and_after_export(name, tiny_model, tmp
         assert_relatively_close(logits_of(decoder, ids[:length]), expected[:length])
 
     (out := tmp_path / "out").mkdir()
-    write_weights(decoder.whole_tensors(torch.float32), out, file_bytes=50_000)
+    export_weights(decoder, folder, out, torch.float32, file_bytes=50_000)
     write_description(open_model(ModelConfig(path=str(folder))), [0], out, torch.float32)
     assert torch.equal(load_oracle(out)(torch.from_numpy(ids)[None]).logits[0], expected)
     assert torch.equal(logits_of(load_decoder(out), ids), logits_of(decoder, ids))

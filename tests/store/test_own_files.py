@@ -13,9 +13,9 @@ from support import assert_same_as_unbroken, command, exported_weights, read_met
 
 import agentrl
 from agentrl import InputError
-from agentrl.run import exporting
 from agentrl.store import episode_files
 from agentrl.store.episode_files import write_episodes
+from agentrl.trainer.state_files import StateReader
 
 
 @pytest.fixture
@@ -166,15 +166,15 @@ def test_a_checkpoints_index_runs_no_code(run, tmp_path):
 
 def test_readers_pass_over_what_a_live_run_prunes(run, monkeypatch):
     (later := run / "checkpoints/000002").rename(run / "aside")
-    load, listed = exporting.load_state, episode_files.episode_files(run / "episodes")
+    load, listed = StateReader.load, episode_files.episode_files(run / "episodes")
 
-    def load_after_a_save(state, folder, alone):
+    def load_after_a_save(reader, state, alone):
         if not later.exists():
             (run / "aside").rename(later)
-            shutil.rmtree(folder)
-        load(state, folder, alone)
+            shutil.rmtree(reader.path)
+        load(reader, state, alone)
 
-    monkeypatch.setattr(exporting, "load_state", load_after_a_save)
+    monkeypatch.setattr(StateReader, "load", load_after_a_save)
     assert command("export", run).strip().endswith("model-000002")
     monkeypatch.setattr(episode_files, "episode_files", lambda folder: listed)
     (run / "episodes/000001-train.parquet").unlink()

@@ -44,6 +44,7 @@ class Updater:
 
     def check(self, groups: list[Group]) -> None:
         """Before anything changes, so that the user can mend the groups and try again."""
+        self._record.saver.check()
         self._record.checked_state()
         shown = played_turns(groups) if self._setup.recipe.loss.is_users_own else []
         columns = {name for turn in shown for name in loss_columns(turn)}
@@ -110,13 +111,22 @@ class Updater:
             _log.warning("Step %d had no episodes to train on.", step)
         self._report_skips(step, counters)
         if step % setup.recipe.run.save_every == 0:
-            self.save()
+            self.start_saving()
         return line
+
+    def start_saving(self) -> None:
+        if self._record.at_end:  # nothing is left to do meanwhile, so a copy would be wasted
+            self.save()
+        else:
+            self._record.start_saving(
+                lambda folder: self._trainers.start(Rank.start_saving, folder.resolve())
+            )
 
     def save(self) -> None:
         if not self.broke_off:
             self._record.save(lambda folder: self._trainers.run(Rank.save, folder.resolve()))
         else:
+            self._record.saver.wait()
             _log.warning(
                 "An update broke off halfway, so the run resumes from its last checkpoint."
             )

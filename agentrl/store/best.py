@@ -1,0 +1,17 @@
+"""Which of a run's checkpoints did best in its evaluation."""
+
+from collections.abc import Collection
+
+from agentrl.store.folder import RunFolder
+from agentrl.store.saved_run import SavedRun
+
+
+def best_step(folder: RunFolder, metric: str, unsaved: Collection[int] = ()) -> int | None:
+    """The earliest of equals, among the checkpoints and the `unsaved` steps."""
+    evaluations = SavedRun(folder).evaluations()
+    scores = {
+        step: score
+        for step in sorted({*folder.checkpoints.steps(), *unsaved})
+        if (score := evaluations.get(step, {}).get(f"eval/{metric}")) is not None
+    }
+    return max(scores, key=scores.__getitem__, default=None)

@@ -1,0 +1,48 @@
+import json
+
+import pytest
+from saved_runs import add_step, start_run, written_episode
+from support import command
+
+from agentrl import InputError
+
+
+def evaluation(run, step, wins):
+    """`wins` has each question's episodes. None is one that failed."""
+    episodes = [
+        written_episode(
+            [float(bool(won)) - 0.5],
+            split="eval",
+            step=step,
+            group=group,
+            index=index,
+            task={"prompt": question, "answer": "1", "index": group},
+            success=won,
+            error="It broke." if won is None else None,
+        )
+        for group, (question, own) in enumerate(wins.items())
+        for index, won in enumerate(own)
+    ]
+    add_step(run, episodes)
+
+
+def test_tasks_are_paired_by_their_rows(tmp_path):
+    run, yes, no = start_run(tmp_path / "run"), True, False
+    evaluation(run, 0, {"a": [no, no], "b": [yes, no], "c": [yes, yes], "d": [no, no], "x": [no]})
+    evaluation(run, 7, {"d": [no], "c": [yes, None], "b": [yes], "a": [yes, yes]})
+    found = json.loads(command("compare", f"{run}@0", run, "--json"))
+    assert (found["only_in_first"], found["only_in_second"], len(found["tasks"])) == (1, 0, 4)
+    # The differences are 1, 0.5, -0.5 and 0, and t is 3.182 at 3 degrees of freedom.
+    for metric, first, high in [("success", 0.375, 1), ("reward", -0.125, 1.277)]:
+        own = found["metrics"][metric]
+        assert (own["first"], own["difference"]) == (first, 0.25)
+        assert own["interval"] == pytest.approx([-0.777, high], abs=1e-3)
+        assert (own["better"], own["worse"], own["same"]) == (2, 1, 1)
+    said = command("compare", f"{run}@0", f"{run}@7", "--top", 1)
+    assert "Left out: 1 that" in said and '"c"' in said and '"a"' in said and '"b"' not in said
+    assert "| none " in command("compare", run, run)
+
+    evaluation(run, 8, {"z": [yes]})
+    for other, said in {f"{run}@0": "no task in common", f"{run}@3": "steps 0, 7, 8"}.items():
+        with pytest.raises(InputError, match=said):
+            command("compare", run, other)
