@@ -30,6 +30,7 @@ class FakeVllm:
     def start(self):
         self.stop()
         self.starts += 1
+        self.is_gone = threading.Event()
         with _LOADING:
             model = load_oracle(self.folder)
         self.model, self.paused, self.pauses, self.asleep = (
@@ -84,6 +85,9 @@ class FakeVllm:
         ready.set()
         await self._over.wait()
         await runner.cleanup()
+        if inlet := getattr(self.worker, "_agentrl_inlet", None):  # as its process's end would
+            inlet.close()
+        self.is_gone.set()
 
     async def _handle(self, request):
         route, body = request.path, await request.json() if request.can_read_body else None

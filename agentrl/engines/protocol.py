@@ -4,15 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from agentrl.config.playing import RolloutConfig
 from agentrl.episode import Choices, FinishReason, VersionSpan
 from agentrl.errors import RunError
-
-if TYPE_CHECKING:  # it imports torch
-    from agentrl.engines.vllm.standalone.agentrl_sync import Manifest
 
 TOP_LOGPROBS = 8
 Decode = Callable[[Sequence[int]], str]
@@ -105,25 +101,6 @@ class Engine(Protocol):
 
     async def aclose(self) -> None:
         """For good. It may be called twice."""
-
-
-class Weights(Protocol):
-    """The trainer, as an engine with a copy of its own sees it."""
-
-    async def manifest(self) -> Manifest: ...
-
-    async def logprobs_of(self, ids: Sequence[int]) -> list[float]: ...
-
-    async def write(self, folder: Path) -> None: ...
-
-    async def yield_device(self) -> None: ...
-
-    async def listen(self, engine_host: str) -> tuple[str, int]:
-        """Where an engine on that host can meet it, to open a channel."""
-
-    async def connect(self, channel: str, size: int) -> None: ...
-
-    async def broadcast(self, channels: Sequence[str]) -> None: ...
 
 
 def gap_error(what: str, gap: float, limit: float) -> RunError:

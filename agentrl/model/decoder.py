@@ -122,7 +122,7 @@ class Decoder:
                 yield from stored_as(name, whole(weight, self.device, _kept(name, dtype)))
         for name, buffer in self._buffers().items():  # in bf16, a router's bias picks other experts
             yield from stored_as(name, buffer)
-        if self._carried and self.mesh.rank == 0:  # the others only help to gather
+        if self._carried:
             for name, tensor in read_tensors(self._folder, self._carried):
                 yield name, tensor.to(self.device, dtype)
 

@@ -13,7 +13,7 @@ from torch._C._distributed_c10d import TCPStore
 
 from agentrl.engines.vllm.standalone.agentrl_channel import Channel
 from agentrl.engines.vllm.standalone.agentrl_pipe import DeviceBuffer, HostBuffer, Listener, Writer
-from agentrl.engines.vllm.standalone.agentrl_routes import Address, Route
+from agentrl.engines.vllm.standalone.agentrl_routes import Address, Route, sender_of
 from agentrl.engines.vllm.standalone.agentrl_sync import Manifest
 from agentrl.model.decoder import Decoder
 from agentrl.model.weights import in_buckets
@@ -142,8 +142,7 @@ class Outlet:
         self._links, self._on_host = {}, None
 
     def _sends(self, link: _Link, bucket: int) -> bool:
-        senders = link.route["senders"]
-        return link.channel is not None and senders[bucket % len(senders)] == self._rank
+        return link.channel is not None and sender_of(link.route, bucket) == self._rank
 
     def _writers(self, links: list[_Link], bucket_bytes: int) -> list[Writer]:
         """The device's buffer lasts for one sync, since training needs the room."""

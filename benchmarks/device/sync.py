@@ -99,4 +99,4 @@ class _Pair:
     def _result(self) -> Any:
         receipt = self._answer()
         assert "error" not in receipt, receipt["error"]
-        return receipt["tensors"]
+        return receipt["result"]

@@ -103,7 +103,7 @@ def test_evaluation_and_doctor_through_a_server(url, wordle, capsys):
     [
         {},
         {"rollout.max_staleness": 1, "rollout.branching.roots": 2, "advantage.estimator": "igpo"},
-        {"rollout.max_staleness": 1},
+        {"rollout.max_staleness": 1, "engine.sync": "files"},
         {"engine.sync": "broadcast", "engine.bucket_mb": 0.05},
         {"engine.sync": "broadcast", "rollout.max_staleness": 2},
         {"trainer.lora.rank": 4, "trainer.lr": 1e-2, "engine.bucket_mb": 0.05},
@@ -202,7 +202,7 @@ def test_an_update_while_a_request_runs_on_a_cached_prompt(attached, player, tmp
 
 def test_an_empty_folder_is_refused_and_the_server_lives(attached, tmp_path):
     async def run():
-        async with engine_on(attached, tmp_path) as (engine, _):
+        async with engine_on(attached, tmp_path, sync="files") as (engine, _):
             engine.sync._weights = Idle(engine.sync._weights)
             with pytest.raises(agentrl.RunError, match=r"embed_tokens\.weight is missing"):
                 await engine.publish(1)
@@ -215,6 +215,31 @@ def test_an_empty_folder_is_refused_and_the_server_lives(attached, tmp_path):
 
         async def write(self, folder):
             pass
+
+    asyncio.run(run())
+
+
+def test_a_stream_that_breaks_within_a_layer_does_not_spoil_the_next(
+    attached, tmp_path, monkeypatch
+):
+    """vLLM keeps a layer's first tensors until the rest come."""
+
+    def until_the_first_keys(tensors):
+        for name, tensor in tensors:
+            if "v_proj" in name:
+                raise RuntimeError("the rank fails")
+            yield name, tensor
+
+    async def run():
+        async with engine_on(attached, tmp_path, bucket_mb=0.001) as (engine, change):
+            model = engine.sync._weights.trainers.rank.model
+            real = model.whole_tensors
+            with monkeypatch.context() as patch, pytest.raises((RuntimeError, agentrl.RunError)):
+                patch.setattr(model, "whole_tensors", lambda to: until_the_first_keys(real(to)))
+                await engine.publish(1)
+            change(1.5, "layers.0.attention.qkv_linear.wv.weight")
+            await engine.publish(1)
+            assert engine.take_counters().probe_gap < 1e-4
 
     asyncio.run(run())
 

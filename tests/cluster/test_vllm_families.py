@@ -80,7 +80,7 @@ def test_qwen3_5_trains_and_its_export_is_served_with_its_tower(train, tiny_mode
     add_processor(
         start := write_family(tmp_path / "start", "qwen3_5", tiny_model, **SIZES["qwen3_5"])
     )
-    export = train(start, "files", **{"engine.python": VLLM_PYTHON})
+    export = train(start, "shared", **{"engine.python": VLLM_PYTHON})
     before, after = (load_file(folder / "model.safetensors") for folder in (start, export))
     assert before.keys() == after.keys()
     for name in before:
@@ -111,7 +111,7 @@ def test_qwen3_5_trains_and_its_export_is_served_with_its_tower(train, tiny_mode
         if kind != "qwen3_5"
     ],
 )
-def test_an_export_is_served_and_takes_both_transports(kind, train, recipe, tiny_model, tmp_path):
+def test_an_export_is_served_and_takes_each_transport(kind, train, recipe, tiny_model, tmp_path):
     start = write_family(tmp_path / kind, kind, tiny_model, **SIZES[kind])
     run = {"dir": tmp_path / "embedded", "steps": 1}
     export = Path(agentrl.train(recipe, model={"path": start}, run=run, eval={"tasks": 0})["model"])
@@ -119,7 +119,7 @@ def test_an_export_is_served_and_takes_both_transports(kind, train, recipe, tiny
         (export / "params.json").write_text("{}")
         save_file({"norm.weight": torch.ones(32)}, export / "consolidated.safetensors")
     with served(export, tmp_path / "log") as url:
-        for sync in ("files", "broadcast"):
+        for sync in ("auto", "files", "broadcast"):
             train(export, sync, **{"engine.urls": [url], "engine.sync": sync})
 
 

@@ -150,7 +150,7 @@ def test_a_wrong_update_fails_by_name_and_harms_nothing(tiny_model, tmp_path, sp
                     save_file(tensors, file)
 
     async def run():
-        async with engine_on([FakeVllm(tiny_model)], tmp_path, weights=Spoiling) as (
+        async with engine_on([FakeVllm(tiny_model)], tmp_path, weights=Spoiling, sync="files") as (
             engine,
             change,
         ):
@@ -167,10 +167,10 @@ def test_a_wrong_update_fails_by_name_and_harms_nothing(tiny_model, tmp_path, sp
     ("answer", "by", "said"),
     [
         (None, 1.3, "gave no receipt"),
-        ({"results": [{"tensors": 3}]}, 1.3, "took 3 of 25 tensors"),
-        ({"results": [{"tensors": 25}]}, 1.3, "log-probs are unchanged"),
+        ({"results": [{"result": 3}]}, 1.3, "took 3 of 25 tensors"),
+        ({"results": [{"result": 25}]}, 1.3, "log-probs are unchanged"),
         (
-            {"results": [{"tensors": 25}]},
+            {"results": [{"result": 25}]},
             1.002,
             "log-probs are unchanged",
         ),  # within the gap's limit
@@ -178,7 +178,10 @@ def test_a_wrong_update_fails_by_name_and_harms_nothing(tiny_model, tmp_path, sp
 )
 def test_an_engine_that_answers_200_and_changes_nothing(tiny_model, tmp_path, answer, by, said):
     async def run():
-        async with engine_on([server := FakeVllm(tiny_model)], tmp_path) as (engine, change):
+        async with engine_on([server := FakeVllm(tiny_model)], tmp_path, sync="files") as (
+            engine,
+            change,
+        ):
             server.fault = lambda route, body: (
                 web.json_response(answer) if body and body.get("method") == "agentrl_load" else None
             )
@@ -350,8 +353,11 @@ def test_an_update_interrupts_a_reply_which_goes_on_with_the_new_weights(tiny_mo
     asyncio.run(run())
 
 
-@pytest.mark.parametrize("sync", ["files", "broadcast"])
-@pytest.mark.parametrize(("replicas", "route"), [(1, "/v1/completions"), (2, "/pause")])
+@pytest.mark.parametrize(
+    ("sync", "replicas", "route"),
+    [(sync, 1, "/v1/completions") for sync in ("auto", "files", "broadcast")]
+    + [(sync, 2, "/pause") for sync in ("auto", "files", "broadcast")],
+)
 def test_a_replica_that_dies_comes_back_with_the_current_weights(
     servers, recipe, sync, replicas, route
 ):
@@ -382,7 +388,7 @@ def test_a_replica_that_comes_up_during_a_sync_is_not_taken_for_synced(tiny_mode
             loading = []
 
             async def slow_load(route, body):
-                if body and body.get("method") == "agentrl_load":
+                if body and body.get("method") == "agentrl_receive":
                     loading.append(True)
                     await asyncio.sleep(1.5)
 

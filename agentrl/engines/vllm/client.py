@@ -105,18 +105,17 @@ class Client:
     async def control(self, route: str, **query: str | int) -> None:
         await self._request("POST", route, query=query)
 
-    async def call_workers(self, method: str, *arguments: object) -> list[int]:
-        """A method of the extension. Returns the count of tensors on each worker's receipt."""
+    async def call_workers(self, method: str, *arguments: object) -> list[Any]:
+        """A method of the extension. Returns the result on each worker's receipt."""
         body = {"method": method, "args": [str(argument) for argument in arguments]}
         answer = await self._request("POST", "/collective_rpc", body)
         receipts = (answer.get("results") if isinstance(answer, dict) else None) or [None]
         for receipt in receipts:
-            if not isinstance(receipt, dict) or "tensors" not in receipt:
-                problem = (
-                    receipt.get("error") if isinstance(receipt, dict) else "it gave no receipt"
-                )
+            if not isinstance(receipt, dict) or "result" not in receipt:
+                problem = receipt.get("error") if isinstance(receipt, dict) else None
+                problem = problem or "it gave no receipt. Start it with this version's extension."
                 raise RunError(f"vLLM at {self.url} did not take the weights: {problem}")
-        return [receipt["tensors"] for receipt in receipts]
+        return [receipt["result"] for receipt in receipts]
 
     async def was_changed(self) -> bool:
         """Whether training has replaced the weights that it started with."""

@@ -7,7 +7,7 @@ import shutil
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -130,7 +130,7 @@ class WeightSender:
         if replica.channel is not None:
             return
         client, number, config = replica.client, self._numbers[replica], self._config
-        workers: list[Any] = await client.call_workers("agentrl_locate")
+        workers = await client.call_workers("agentrl_locate")
         ranks = await self._weights.places()
         route = plan_route(ranks, workers, number, len(self._numbers), config.sync)
         if route["through_host"]:

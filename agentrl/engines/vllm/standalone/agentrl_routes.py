@@ -91,3 +91,7 @@ def plan_route(
         senders=senders,
         through_host=through_host,
     )
+
+
+def sender_of(route: Route, bucket: int) -> int:
+    return route["senders"][bucket % len(route["senders"])]

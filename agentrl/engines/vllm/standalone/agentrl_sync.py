@@ -192,6 +192,6 @@ def _reload(runner: Any, tensors: Iterator[tuple[str, Tensor]]) -> int:
 
 def _receipt(action: Callable[[], object]) -> dict[str, Any]:
     try:
-        return {"tensors": action()}
+        return {"result": action()}
     except Exception as error:
         return {"error": f"{type(error).__name__}: {error}"}
