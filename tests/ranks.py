@@ -59,7 +59,7 @@ def make_rank(folder, trainer, loss, moved=True, **setup):
         ):  # so that the policy is not the reference
             noise = torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
             if moved and weight.requires_grad:
-                local(weight).add_(0.1 * noise[local_region(weight)])
+                local(weight).add_(0.1 * noise[local_region(weight)].to(weight.device))
     return rank
 
 

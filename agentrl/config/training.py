@@ -67,14 +67,22 @@ class OffloadConfig(Section):
 class KernelsConfig(Section):
     attention: bool = True
     """Fused variable-length attention, on Ascend and CUDA. Off, plain SDPA runs."""
+    cudnn: bool = True
+    """cuDNN's attention for long rows that share little, on an H100 or a later GPU."""
     rms_norm: bool = True
-    """Fused RMSNorm, on Ascend and on CPUs."""
+    """Fused RMSNorm."""
     rope: bool = True
-    """Ascend's fused rotary embedding."""
+    """The fused rotary embedding, on Ascend and CUDA."""
     swiglu: bool = True
-    """Ascend's fused SwiGLU."""
+    """Fused SwiGLU, on Ascend and CUDA."""
     experts: bool = True
     """One grouped matmul for all experts, on Ascend and in bf16 on CUDA. Off, a loop runs."""
+    logprobs: bool = True
+    """Log-probs and entropies from the logits in one pass, on CUDA."""
+    adamw: bool = True
+    """Fused AdamW."""
+    pinned_memory: bool = True
+    """Offload and park through pinned memory, with which a device copies several times as fast."""
     delta_rule: bool = True
     """flash-linear-attention's kernel for Qwen3.5, in bf16 on a device, where it is installed."""
 

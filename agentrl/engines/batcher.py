@@ -205,7 +205,9 @@ class Batcher:
         slots_B = [g.path[-1].slot for g in generations]
         slots_U = list(dict.fromkeys(slots_B))
         row_B = list(map(slots_U.index, slots_B))
-        logits_UV = self._model.logits(self._hidden[slots_U]).cpu()  # not every device has float64
+        logits_UV = self._model.logits(self._hidden[slots_U])
+        if not logits_UV.is_cuda:  # an NPU has no float64 to draw with
+            logits_UV = logits_UV.cpu()
         logits_BV = logits_UV if len(slots_U) == len(slots_B) else logits_UV[row_B]
         logprobs_BV = logits_BV.log_softmax(1)
         if logprobs_BV[:, 0].isnan().any():  # a row is NaN as a whole

@@ -14,7 +14,7 @@ def distribution(logits_BV: Tensor, sampling: Sampling, seen: Sequence[Sequence[
     if sampling.repetition_penalty != 1:
         logits_BV = logits_BV.clone()
         for logits_V, ids in zip(logits_BV, seen, strict=True):
-            index = torch.tensor(ids)
+            index = torch.tensor(ids, device=logits_V.device)
             old, penalty = logits_V[index], sampling.repetition_penalty
             logits_V[index] = torch.where(old > 0, old / penalty, old * penalty)
     if sampling.temperature == 0:
@@ -48,5 +48,5 @@ def estimate_drawn(top_BK: Tensor, own_B: Tensor, sampling: Sampling) -> Tensor:
 def draw(probs_BV: Tensor, uniforms: Sequence[float]) -> Tensor:
     """Each sequence brings its own random number, so its batch does not affect its choice."""
     cumulative_BV = probs_BV.cumsum(1, dtype=torch.float64)
-    points_B1 = torch.tensor(uniforms, dtype=torch.float64)[:, None] * cumulative_BV[:, -1:]
+    points_B1 = cumulative_BV.new_tensor(uniforms)[:, None] * cumulative_BV[:, -1:]
     return torch.searchsorted(cumulative_BV, points_B1, right=True)[:, 0]

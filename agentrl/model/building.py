@@ -39,6 +39,10 @@ class Build:
     def compute_dtype(self) -> torch.dtype:
         return torch.bfloat16 if self.bf16 else torch.float32
 
+    @property
+    def pins_memory(self) -> bool:
+        return self.kernels.pinned_memory and self.device.type != "cpu"
+
 
 def skeleton(family: Family, build: Build) -> Any:
     """The whole module, on the meta device."""
@@ -61,7 +65,7 @@ def build_module(family: Family, build: Build) -> Any:
     if build.checkpointing:
         titan.FullAC.Config(preserve_rng_state=False).build().apply(parts.body)
     if dims is not None:
-        shard(module, parts, is_tied, dims, build.compute_dtype, build.offload)
+        shard(module, parts, is_tied, dims, build.compute_dtype, build.offload, build.pins_memory)
     module.to_empty(device="cpu" if build.offload else build.device)
     with torch.no_grad():
         family.initialize(module, build)

@@ -82,7 +82,7 @@ class Decoder:
         """Only for a model that is not sharded."""
         with self._precision():
             logits_TV: Tensor = self.module.lm_head.project(hidden_TD)
-        return logits_TV
+        return logits_TV.float()
 
     @contextmanager
     def without_adapters(self) -> Iterator[None]:

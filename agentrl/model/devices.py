@@ -13,7 +13,7 @@ from agentrl.config.training import KernelsConfig
 from agentrl.errors import InputError, describe
 from agentrl.model import ascend, ascend_setup, cpu
 from agentrl.model.attention import Attend, Layout
-from agentrl.model.cuda import CudaAttention
+from agentrl.model.cuda import CudaAttention, CudnnAttention, suits_cudnn
 from agentrl.model.delta_rule import ChunkedDeltaRule, DeltaRule, FlaDeltaRule
 from agentrl.model.experts import ExpertKernels, grouped_mm
 from agentrl.model.sdpa import SdpaAttention
@@ -31,10 +31,23 @@ class Kernels:
     swiglu: Callable[[Tensor, Tensor], Tensor] | None = None
     delta_rule: Callable[[Sequence[int], torch.device], DeltaRule] = ChunkedDeltaRule
     experts: ExpertKernels = field(default_factory=ExpertKernels)
+    logprobs: Callable[[Tensor, Tensor, Tensor, float], Tensor] | None = None
+    """From logits, each target's row (in rising order) and label, and a temperature, to three rows
+    in fp32: log-probs, entropies, and log-probs at temperature 1, which pass no gradient on."""
+    cudnn: Callable[[Layout, torch.device], Attend] | None = None
+    adamw: bool = True
+    """Whether it is fused."""
+    pinned_memory: bool = True
+
+    def fastest_attention(self, layout: Layout, device: torch.device) -> Attend:
+        if self.cudnn is not None and suits_cudnn(layout, device):
+            return self.cudnn(layout, device)
+        return self.attention(layout, device)
 
 
 def kernels_for(kind: DeviceKind, bf16: bool, wanted: KernelsConfig) -> Kernels:
     kernels = _of_the_device(kind, bf16, wanted)
+    kernels = replace(kernels, adamw=wanted.adamw, pinned_memory=wanted.pinned_memory)
     if wanted.experts and kind == "npu":
         kernels = replace(kernels, experts=ExpertKernels(ascend.permute, ascend.grouped_matmul))
     elif wanted.experts and kind == "cuda" and bf16:
@@ -52,8 +65,21 @@ def _of_the_device(kind: DeviceKind, bf16: bool, wanted: KernelsConfig) -> Kerne
             ascend.rope if wanted.rope else None,
             ascend.swiglu if wanted.swiglu else None,
         )
-    if kind == "cuda" and bf16 and wanted.attention:  # flash attention has no fp32
-        return Kernels(CudaAttention)
+    if kind == "cuda" and bf16:  # flash attention has no fp32
+        kernels = Kernels()
+        if wanted.attention:
+            kernels = Kernels(CudaAttention, cudnn=CudnnAttention if wanted.cudnn else None)
+        if not importlib.util.find_spec("triton"):  # it comes with torch on Linux
+            return kernels
+        from agentrl.model import triton_layers, triton_logprobs
+
+        return replace(
+            kernels,
+            rms_norm=triton_layers.rms_norm if wanted.rms_norm else None,
+            rope=triton_layers.rope if wanted.rope else None,
+            swiglu=triton_layers.swiglu if wanted.swiglu else None,
+            logprobs=triton_logprobs.target_logprobs if wanted.logprobs else None,
+        )
     if kind == "cpu" and not bf16 and wanted.rms_norm:
         return Kernels(rms_norm=cpu.rms_norm)
     return Kernels()

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from agentrl.errors import RunError, describe
-from agentrl.model.attention import Layout, Segment
+from agentrl.model.attention import Attend, Layout, Segment
 from agentrl.model.delta_rule import DeltaRule
 from agentrl.model.devices import Kernels
 from agentrl.model.experts import ExpertKernels, rows_for_each
 from agentrl.model.families import Family
+from agentrl.model.update_check import adamw_error, pinned_error
 
 _TOLERANCES = {torch.float32: 2e-3, torch.bfloat16: 5e-2}  # an NPU's fp32 matmul may round
 _Function = Callable[..., Tensor]
@@ -92,11 +93,16 @@ def check_kernels(
     for window in [None, 30] if "window" in needs else [None]:
         yield compare(
             "attention",
-            partial(_attention, kernels, layout.within(window), scale),
+            partial(_attention, kernels.attention, layout.within(window), scale),
             partial(_plain_attention, segments, scale, window),
             queries,
             keys,
             keys,
+        )
+    if kernels.cudnn is not None and device.type == "cuda":
+        plain = partial(_plain_attention, segments, scale, None)
+        yield compare(
+            "cudnn", partial(_attention, kernels.cudnn, layout, scale), plain, queries, keys, keys
         )
     if "delta_rule" in needs:
         lengths, tokens = [150, 1, 64, 9], (224, key_heads, size)
@@ -140,12 +146,45 @@ def check_kernels(
     if kernels.swiglu is not None:
         shape = (1, 702, 4 * size)
         yield compare("swiglu", kernels.swiglu, lambda a, b: a * a.sigmoid() * b, shape, shape)
+    if (logprobs := kernels.logprobs) is not None:
+        # Rows with several targets, with the same one twice, and with none.
+        targets = torch.tensor([0, 0, 0, 1, 3]), torch.tensor([7, 9000, 7, 0, 9001])
+        on_device = [each.to(device) for each in targets]
+        yield compare(
+            "logprobs",
+            lambda x: _without_last_gradient(logprobs(4 * x, *on_device, 0.7)),
+            lambda x: _without_last_gradient(_plain_logprobs(4 * x, *targets, 0.7)),
+            (4, 9002),
+        )
+    if device.type != "cpu":
+        yield from check_update(kernels, device)
+
+
+def check_update(kernels: Kernels, device: torch.device) -> Iterator[Deviation]:
+    for name, measure, limit in [("adamw", adamw_error, 1e-4), ("pinned_memory", pinned_error, 0)]:
+        if getattr(kernels, name):
+            try:
+                error = measure(device)
+            except Exception as raised:
+                yield Deviation(name, False, f"it raised {describe(raised)}")
+            else:
+                yield Deviation(name, error <= limit, f"relative error {error:.0e}")
+
+
+def _plain_logprobs(logits: Tensor, rows: Tensor, labels: Tensor, temperature: float) -> Tensor:
+    logprobs = (logits / temperature).log_softmax(1)
+    entropy = -(logprobs.exp() * logprobs).sum(1)
+    return torch.stack([logprobs[rows, labels], entropy[rows], logits.log_softmax(1)[rows, labels]])
+
+
+def _without_last_gradient(rows: Tensor) -> Tensor:
+    return torch.cat([rows[:-1], rows[-1:].detach()])
 
 
 def _attention(
-    kernels: Kernels, layout: Layout, scale: float, q: Tensor, k: Tensor, v: Tensor
+    kernel: Callable[..., Attend], layout: Layout, scale: float, q: Tensor, k: Tensor, v: Tensor
 ) -> Tensor:
-    return kernels.attention(layout, q.device)(q, k, v, scale)
+    return kernel(layout, q.device)(q, k, v, scale)
 
 
 def _experts(

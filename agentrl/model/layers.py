@@ -54,12 +54,12 @@ class Head(titan.Linear):  # type: ignore[misc]
 
 def _project(weight_VD: Tensor, hidden_TD: Tensor) -> Tensor:
     if not isinstance(weight_VD, DTensor):
-        return linear(hidden_TD, weight_VD).float().contiguous()
+        return linear(hidden_TD, weight_VD).contiguous()
     logits_TV = linear(
         DTensor.from_local(hidden_TD, weight_VD.device_mesh, [Replicate()]), weight_VD
     )
     assert isinstance(logits_TV, DTensor)
-    return logits_TV.full_tensor().float()
+    return logits_TV.full_tensor()
 
 
 class TndAttention(titan.Module):  # type: ignore[misc]

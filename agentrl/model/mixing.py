@@ -13,7 +13,7 @@ from agentrl.model.parallel import Mesh
 from agentrl.model.recurrence import Recurrence, StateStore
 
 Project = Callable[[Tensor], Tensor]
-"""From hidden states to fp32 logits."""
+"""From hidden states to logits, which may be in bf16."""
 Read = Callable[[Tensor, Project], Tensor]
 """Given the last hidden states, it runs the head wherever it wants."""
 
@@ -52,7 +52,7 @@ class Mixing:
             if self._cache.attend is not None:
                 return self._cache.attend(q, k, v, scale)
         if window not in self._by_window:
-            kernel = self._kernels.attention(self._layout.within(window), self._device)
+            kernel = self._kernels.fastest_attention(self._layout.within(window), self._device)
             self._by_window[window] = self._mesh.over_whole_context(kernel)
         return self._by_window[window](q, k, v, scale)
 

@@ -17,12 +17,18 @@ from agentrl.model.families.family import Parts
 
 
 def shard(
-    module: Any, parts: Parts, is_tied: bool, dims: Any, dtype: torch.dtype, offload: bool
+    module: Any,
+    parts: Parts,
+    is_tied: bool,
+    dims: Any,
+    dtype: torch.dtype,
+    offload: bool,
+    pins: bool,
 ) -> None:
     """`dims` is TorchTitan's. Its own function cannot shard experts on torch 2.11."""
     replicas = ["dp_replicate"] if dims.dp_replicate_enabled else []
     dense = dims.get_mesh([*replicas, "fsdp"])
-    pinned = CPUOffloadPolicy(pin_memory=dense.device_type != "cpu")
+    pinned = CPUOffloadPolicy(pin_memory=pins)
 
     def unit(
         part: Any, mesh: Any = dense, reshard_after_forward: bool = True, **options: Any

@@ -22,7 +22,7 @@ class FrozenModel:
     def __init__(self, files: ModelFiles, build: Build, rests_on_host: bool) -> None:
         self._model = Decoder(files, replace(build, checkpointing=False, lora=None))
         self._model.module.requires_grad_(False)
-        self.parking = Parking(self._model.weights().values(), build.device)
+        self.parking = Parking(self._model.weights().values(), build)
         self._rests_on_host = rests_on_host
         self._put_away()
 

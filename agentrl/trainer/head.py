@@ -19,6 +19,7 @@ from agentrl.trainer.truncation import KeptTokens
 _LOGITS_PER_CHUNK = 2**25
 _LOGITS_PER_CHUNK_ON_ACCELERATORS = 2**27
 _LOGITS_IN_CPU_CACHE = 2**18
+_LONGER_WITH_A_KERNEL = 2
 
 _Reader = Callable[[Tensor, Project, Ints, Ints], Tensor]
 """From hidden states, the head, and each target's row and label, to a column for each target."""
@@ -50,10 +51,10 @@ def score(
     kept: KeptTokens | None = None,
     drawn_as: Sampling | None = None,
 ) -> Scores:
-    def run_chunk(
-        project: Project, number: int, hidden_UD: Tensor, row_T: Tensor, label_T: Tensor
-    ) -> Tensor:
-        logits_UV = project(hidden_UD)
+    # Truncation needs the whole distribution, which the kernel never writes down.
+    kernel = model.build.kernels.logprobs if kept is None else None
+
+    def unfused(number: int, logits_UV: Tensor, row_T: Tensor, label_T: Tensor) -> list[Tensor]:
         logprobs_UV = (logits_UV if temperature == 1 else logits_UV / temperature).log_softmax(1)
         sampled_T = whole_T = logprobs_UV[row_T, label_T]
         if kept is not None:
@@ -61,31 +62,46 @@ def score(
         with torch.set_grad_enabled(entropy_gradient and torch.is_grad_enabled()):
             entropy_U = _entropy(logprobs_UV)
         with torch.no_grad():
-            plain_UV = logprobs_UV if temperature == 1 else logits_UV.log_softmax(1)
-            drawn_T = plain_T = plain_UV[row_T, label_T]
-            if drawn_as is not None:
-                top_UK = plain_UV.topk(min(TOP_LOGPROBS, plain_UV.shape[1])).values
-                drawn_T = estimate_drawn(top_UK[row_T], plain_T, drawn_as)
-        return torch.stack([sampled_T, whole_T, entropy_U[row_T], plain_T, drawn_T])
+            plain_T = (logprobs_UV if temperature == 1 else logits_UV.log_softmax(1))[
+                row_T, label_T
+            ]
+        return [sampled_T, whole_T, entropy_U[row_T], plain_T]
+
+    def run_chunk(
+        project: Project, number: int, hidden_UD: Tensor, row_T: Tensor, label_T: Tensor
+    ) -> Tensor:
+        logits_UV = project(hidden_UD)
+        if kernel is None:
+            logits_UV = logits_UV.float()
+            *scores, plain_T = unfused(number, logits_UV, row_T, label_T)
+        else:
+            whole_T, entropy_T, plain_T = kernel(logits_UV, row_T, label_T, temperature)
+            scores = [whole_T, whole_T, entropy_T if entropy_gradient else entropy_T.detach()]
+        drawn_T = plain_T = plain_T.detach()
+        if drawn_as is not None:
+            with torch.no_grad():
+                top_UK = logits_UV.topk(min(TOP_LOGPROBS, logits_UV.shape[1])).values.float()
+                above_TK = top_UK[row_T] - logits_UV[row_T, label_T, None]
+                drawn_T = estimate_drawn(plain_T[:, None] + above_TK, plain_T, drawn_as)
+        return torch.stack([*scores, plain_T, drawn_T])
 
     def read(hidden_UD: Tensor, project: Project, rows: Ints, labels: Ints) -> Tensor:
         size = max(1, logits_per_chunk(model.device.type) // model.config.vocab_size)
+        size *= 1 if kernel is None else _LONGER_WITH_A_KERNEL
         # A lone chunk's logits may as well be kept; else the backward pass computes each again.
         recompute = len(hidden_UD) > size and torch.is_grad_enabled()
-        results, places = [], []
-        for number, chunk_UD in enumerate(hidden_UD.split(size)):
-            place = np.flatnonzero(rows // size == number)
-            row_T, label_T = _on(model, rows[place] % size, labels[place])
-            inputs = project, number, chunk_UD, row_T, label_T
+        order, results = np.argsort(rows, kind="stable"), []
+        row_T, label_T, back_T = _on(model, rows[order] % size, labels[order], np.argsort(order))
+        counts = np.bincount(rows // size, minlength=1).tolist()
+        chunks = zip(hidden_UD.split(size), row_T.split(counts), label_T.split(counts), strict=True)
+        for number, chunk in enumerate(chunks):
+            inputs = project, number, *chunk
             results.append(
                 checkpoint(run_chunk, *inputs, use_reentrant=False, preserve_rng_state=False)
                 if recompute
                 else run_chunk(*inputs)
             )
-            places.append(place)
-        return torch.cat(results, 1).index_select(
-            1, *_on(model, np.argsort(np.concatenate(places)))
-        )
+        return torch.cat(results, 1).index_select(1, back_T)
 
     logprobs, whole, entropy, plain, drawn = _at_targets(model, batch, read)
     return Scores(logprobs, whole, entropy, plain.detach(), drawn.detach())
@@ -100,7 +116,7 @@ def _entropy(logprobs_UV: Tensor) -> Tensor:
 
 def values(critic: Decoder, batch: MicroBatch[Any]) -> Tensor:
     def read(hidden_UD: Tensor, project: Project, rows: Ints, labels: Ints) -> Tensor:
-        return project(hidden_UD).index_select(0, *_on(critic, rows)).T
+        return project(hidden_UD).float().index_select(0, *_on(critic, rows)).T
 
     return _at_targets(critic, batch, read)[0]
 
@@ -123,4 +139,5 @@ def _at_targets(model: Decoder, batch: MicroBatch[Any], reader: _Reader) -> Tens
 
 
 def _on(model: Decoder, *arrays: Ints) -> list[Tensor]:
-    return [torch.as_tensor(array, device=model.device) for array in arrays]
+    # A blocking copy would wait for all the layers, and then leave the device idle.
+    return [torch.as_tensor(array).to(model.device, non_blocking=True) for array in arrays]

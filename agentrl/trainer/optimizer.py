@@ -1,16 +1,18 @@
 """AdamW on each rank's shards, its schedule, and clipping."""
 
 import math
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torch.optim.adamw import adamw
 
 from agentrl.config.training import TrainerConfig
+from agentrl.model.adamw import AdamwStep, adamw
 from agentrl.model.decoder import Decoder
 from agentrl.model.parallel import local
+from agentrl.trainer.moments import Moments
 
 
 def schedule(config: TrainerConfig, step: int, steps: int) -> float:
@@ -29,12 +31,8 @@ class Optimizer:
     def __init__(self, model: Decoder, config: TrainerConfig) -> None:
         self._weights = {name: w for name, w in model.weights().items() if w.requires_grad}
         self._config, self._device, self._ranks = config, model.device, model.mesh.degrees.ranks
-        home = torch.device("cpu") if config.offload.optimizer else None
-        self._moments = {
-            name: [torch.zeros_like(weight.detach(), device=home) for _ in range(2)]
-            for name, weight in self._weights.items()
-        }
-        self._steps = torch.zeros(())
+        self._moments = Moments(self._weights, model.build, config.offload.optimizer)
+        self._steps, self._is_fused = torch.zeros(()), model.build.kernels.adamw
         self.has_moved = False
         """Set before a weight changes, and cleared by whoever wants to know."""
 
@@ -43,11 +41,11 @@ class Optimizer:
         norm, limit = self._gradient_norm(), self._config.max_grad_norm
         if math.isfinite(norm):
             self.has_moved = True
-            scale = 1.0 if limit is None or norm <= limit else limit / (norm + 1e-6)
-            for name, weight in self._weights.items():
-                if weight.grad is not None and local(weight).numel():
-                    gradient = local(weight.grad) if scale == 1 else local(weight.grad).mul_(scale)
-                    self._apply(local(weight), gradient, list(map(local, self._moments[name])), lr)
+            if limit is not None and norm > limit:
+                torch._foreach_mul_(list(map(local, self._gradients())), limit / (norm + 1e-6))
+            config = self._config
+            step = AdamwStep(int(self._steps.item()), lr, config.betas, config.weight_decay)
+            self._moments.update(partial(self._apply, step))
             self._steps += 1
         self.clear()
         return norm
@@ -60,38 +58,25 @@ class Optimizer:
         """All that training changes. Filling these tensors restores it."""
         state = {"steps": self._steps}
         for name, weight in self._weights.items():
-            first, second = self._moments[name]
+            first, second = self._moments.by_name[name]
             tensors = {"model": weight.detach(), "exp_avg": first, "exp_avg_sq": second}
             state |= {f"{kind}.{name}": tensor for kind, tensor in tensors.items()}
         return state
 
-    def _apply(self, weight: Tensor, gradient: Tensor, moments: list[Tensor], lr: float) -> None:
-        first, second = fetched = [moment.to(weight.device) for moment in moments]
-        fused = weight.device.type != "npu"
-        adamw(
-            [weight],
-            [gradient],
-            [first],
-            [second],
-            [],
-            [self._steps.to(weight.device if fused else "cpu", copy=True)],
-            foreach=False,
-            fused=fused,
-            amsgrad=False,
-            beta1=self._config.betas[0],
-            beta2=self._config.betas[1],
-            lr=lr,
-            weight_decay=self._config.weight_decay if weight.ndim > 1 else 0.0,
-            eps=1e-8,
-            maximize=False,
-        )
-        for moment, updated in zip(moments, fetched, strict=True):
-            if moment is not updated:
-                moment.copy_(updated)
+    def _apply(self, step: AdamwStep, moments: dict[str, list[Tensor]]) -> None:
+        tensors = [
+            (local(weight), local(weight.grad), first, second)
+            for name, (first, second) in moments.items()
+            if (weight := self._weights[name]).grad is not None and first.numel()
+        ]
+        adamw(tensors, step, self._is_fused)
+
+    def _gradients(self) -> list[Tensor]:
+        return [weight.grad for weight in self._weights.values() if weight.grad is not None]
 
     def _gradient_norm(self) -> float:
         """The same on every rank, so that all of them skip an update or none does."""
-        gradients = [weight.grad for weight in self._weights.values() if weight.grad is not None]
+        gradients = self._gradients()
         # Row by row, since on a CPU one long fp32 sum comes out too low.
         norms = torch.stack(
             [local(gradient).norm(dim=-1).norm() for gradient in gradients]

@@ -120,8 +120,8 @@ class Rank:
             self._critic = Critic(models[-1], config)
         critics = [weight for model in models[1:] for weight in model.weights().values()]
         moments = [t for name, t in self._state().items() if "exp_avg" in name]
-        self._policy_parking = Parking(self.model.weights().values(), device)
-        self._parking = Parking([*critics, *moments], device)
+        self._policy_parking = Parking(self.model.weights().values(), build)
+        self._parking = Parking([*critics, *moments], build)
         self.outlet = Outlet(self.model)
         self._writer, self._source = StateWriter(alone=not setup.is_sharded), files.folder
         self._is_first = build.mesh.rank == 0

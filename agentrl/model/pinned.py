@@ -1,0 +1,43 @@
+"""Host memory that a device copies to and from at the link's full rate, while the host goes on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+# torch rounds each pinned block up to a power of two, so pieces are packed to fill those.
+_LEAST_BLOCK_BYTES = 2**28
+_ALIGNMENT = 512
+
+
+@dataclass
+class Block:
+    places: dict[int, slice] = field(default_factory=dict)
+    """Where each of its pieces lies, by that piece's number."""
+    size: int = 0
+
+
+def host_block(size: int, pinned: bool) -> Tensor:
+    return torch.empty(size, dtype=torch.uint8, pin_memory=pinned)
+
+
+def pack(sizes: Sequence[int]) -> list[Block]:
+    """Pieces of so many bytes, the largest first, each into the first block that has room."""
+    blocks: list[Block] = []
+    for number, size in sorted(enumerate(sizes), key=lambda piece: -piece[1]):
+        block = next((b for b in blocks if b.size + size <= _capacity(b.size)), None)
+        if block is None:
+            blocks.append(block := Block())
+        block.places[number] = slice(block.size, block.size + size)
+        block.size += -(-size // _ALIGNMENT) * _ALIGNMENT
+    return blocks
+
+
+def _capacity(used: int) -> int:
+    return max(_LEAST_BLOCK_BYTES, 1 << (used - 1).bit_length())
+
+
+def wait_for(device: torch.device) -> None:
+    """Until then, the host must not read what the device is to write."""
+    torch.get_device_module(device.type).synchronize(device)
