@@ -32,8 +32,8 @@ def main(name: str, model: str, steps: int, output: Path, **overrides: Any) -> N
             peak_bytes=peak_bytes(),
         ).append_to(output)
 
-    def never_stopping(engine: Engine, sampling: Sampling, wants_drawn: bool) -> ModelPolicy:
-        return ModelPolicy(engine, replace(sampling, stop_ids=frozenset()), wants_drawn)
+    def never_stopping(engine: Engine, sampling: Sampling, *wants: bool) -> ModelPolicy:
+        return ModelPolicy(engine, replace(sampling, stop_ids=frozenset()), *wants)
 
     recipe = {
         "model": {"path": model},
