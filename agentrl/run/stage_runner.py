@@ -63,7 +63,7 @@ async def open_stages(record: RunRecord) -> AsyncIterator["StageRunner"]:
 class StageRunner:
     def __init__(self, runtime: Runtime, record: RunRecord, log: MetricsLog) -> None:
         self._runtime, self._record, self._log, self._setup = runtime, record, log, runtime.setup
-        self.rollouts = Rollouts(runtime, record.progress.given_tasks)
+        self.rollouts = Rollouts(runtime, record.progress.given_tasks, record.progress.usable_rate)
         self.updater = Updater(runtime, record, log)
         self.handovers: list[asyncio.Task[None]] = []
 

@@ -26,6 +26,8 @@ class Progress:
     tasks: dict[str, Any] = field(default_factory=dict)
     """The task source's state."""
     given_tasks: int = 0
+    usable_rate: list[float] = field(default_factory=list)
+    """Recent groups: the usable ones, and all. It decides how many tasks start ahead of need."""
     policy_version: int = 0
     nonfinite_streak: int = 0
     updates: int = 0

@@ -100,6 +100,7 @@ class Updater:
             sampled_tokens=before.sampled_tokens + sampled,
             tasks=setup.tasks.state(),
             given_tasks=rollouts.given_tasks,
+            usable_rate=list(rollouts.rate),
             policy_version=before.policy_version if all_skipped else step,
             nonfinite_streak=before.nonfinite_streak + 1 if counters.nonfinite_updates else 0,
             state=record.checked_state(),
