@@ -164,6 +164,8 @@ def _memory(
         yield f"that does not fit: try {', '.join(_ways_to_save(recipe.trainer))}"
     if device != "cpu" and any(trainer.on_host.values()):
         yield _sizes("each rank's offload, on the host", trainer.on_host)
+    copy = f"{trainer.checkpoint / 2**30:.1f} GiB"
+    yield f"each rank's copy for a checkpoint, on the host: {copy}, or what it has room for"
     if recipe.engine.kind == "vllm" and not recipe.engine.urls:
         parts = engine_bytes(recipe, family, parameters, device, context)
         yield _sizes("each engine device, at least", parts)

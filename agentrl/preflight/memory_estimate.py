@@ -36,6 +36,8 @@ class TrainerEstimate:
     micro_batch_tokens: int
     parts: dict[str, float]
     on_host: dict[str, float]
+    checkpoint: float
+    """Its part of one, which it copies to the host if there is room."""
 
     @classmethod
     def of(
@@ -74,7 +76,8 @@ class TrainerEstimate:
         tokens = footprint.micro_batch_tokens(context, free)
         # A longer row goes alone.
         peak = footprint.peak(max(tokens, context), context)
-        return cls(parameters, tokens, resting | peak, on_host)
+        checkpoint = 12 * parameters.trained * copies / trainer.parallel.ranks
+        return cls(parameters, tokens, resting | peak, on_host, checkpoint)
 
 
 def engine_bytes(

@@ -19,6 +19,7 @@ from benchmarks import branching, credit_study
 from benchmarks.against_trl.__main__ import fastest_micro_batch, measure
 from benchmarks.device.transformers import backward
 from benchmarks.made_up_episodes import Shape, made_up_groups
+from benchmarks.scale.saving import count_saving
 
 ROOT = Path(__file__).parents[2]
 
@@ -115,3 +116,11 @@ def test_the_credit_study_takes_the_rate_with_the_most_area_that_finished(tmp_pa
         write_run(tmp_path, "grpo trainer.lr=3", seed, (0, 9, 9), finished=seed == 100)
     rates, table = credit_study._tuned(study, tmp_path)
     assert rates == {"grpo": "2"} and "| 0.225 | 0.375 | failed |" in table
+
+
+def test_savings_counts_follow_from_the_models_size():
+    parameters = 1_720_574_976  # Qwen3-1.7B's, with its tied head once
+    ample, tight = (count_saving("wordle/qwen3-1.7b", free) for free in (2**36, 12e9))
+    assert ample.copied == ample.written_in_background == 12 * parameters // 2 + 4
+    assert ample.export_written < ample.export_gathered == 2 * parameters
+    assert 0 < tight.written_in_background <= (12e9 - tight.copied) / 2 < tight.written_waiting
