@@ -50,7 +50,7 @@ def count_pass(recipe: Recipe, path: Path) -> PassCounts:
     wanted = KernelsConfig(experts=path != "loop")
     own = kernels_for("npu" if path == "npu" else "cuda", True, wanted)
     kernels = Kernels(
-        CudaAttention, swiglu=own.swiglu if path == "npu" else None, experts=own.experts
+        CudaAttention, swiglu=own.swiglu, experts=own.experts
     )
     with _mesh(ranks) as mesh, _ascends_derivatives() if path == "npu" else nullcontext():
         build = Build(_TOKENS, bf16=True, device=torch.device("meta"), kernels=kernels, mesh=mesh)
