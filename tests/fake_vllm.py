@@ -117,10 +117,12 @@ class FakeVllm:
         return web.json_response(answer)
 
     async def _complete(self, body):
+        prompt, ids, logprobs, tops, pauses = body["prompt"], [], [], [], self.pauses
         while self.paused:
+            if self.pauses != pauses:  # a pause also aborts what is queued
+                return {"token_ids": [], "finish_reason": "abort"}
             await asyncio.sleep(0.005)
         assert not self.asleep
-        prompt, ids, logprobs, tops, pauses = body["prompt"], [], [], [], self.pauses
         if "prompt_logprobs" in body:
             pairs = zip(prompt[1:], self._logprobs(prompt), strict=False)
             return {"prompt_logprobs": [None, *({t: {"logprob": p[t].item()}} for t, p in pairs)]}

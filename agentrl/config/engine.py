@@ -43,7 +43,7 @@ class EngineConfig(Section):
     max_requests: PositiveInt = 256
     """Requests under way at each server."""
     timeout: PositiveFloat = 1800
-    """Seconds for a request or a weight sync."""
+    """Seconds for a weight sync, and for a server that has requests to show progress."""
     start_timeout: PositiveFloat = 1800
     """Seconds for a server to start, or to come back."""
     sync: Literal["auto", "shared_memory", "broadcast", "files"] = "auto"

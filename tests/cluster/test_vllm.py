@@ -200,6 +200,33 @@ def test_an_update_while_a_request_runs_on_a_cached_prompt(attached, player, tmp
         assert len(expected) == 110 and reply.logprobs == pytest.approx(expected, abs=1e-3)
 
 
+def test_progress_shows_in_mid_reply_and_a_pause_aborts_a_request_that_came_after_it(
+    attached, tmp_path, monkeypatch
+):
+    sample, reasons = Client.sample, []
+
+    async def late(client, *arguments):
+        while not reasons and not (await client._request("GET", "/is_paused"))["is_paused"]:
+            await asyncio.sleep(0.01)
+        reasons.append((stretch := await sample(client, *arguments)).finish_reason)
+        return stretch
+
+    async def run():
+        async with engine_on(attached, tmp_path) as (engine, change):
+            monkeypatch.setattr(Client, "sample", late)
+            reply = asyncio.create_task(engine.generate(Request([1, 2], 250, 0, Sampling())))
+            change()
+            await engine.publish(1)
+            counts = set()
+            while not reply.done():
+                counts.add(await engine._replicas[0].client.tokens_computed())
+            return reply.result(), counts
+
+    reply, counts = asyncio.run(run())
+    assert reasons == ["abort", "length"] and reply.versions == [(250, 1)]
+    assert len(counts) > 2  # before it, after it, and at least once between
+
+
 def test_an_empty_folder_is_refused_and_the_server_lives(attached, tmp_path):
     async def run():
         async with engine_on(attached, tmp_path, sync="files") as (engine, _):

@@ -380,6 +380,36 @@ def test_a_replica_that_dies_comes_back_with_the_current_weights(
     assert Counter(ep.group for ep in episodes if not ep.failed) == dict.fromkeys(range(10), 4)
 
 
+def test_an_abort_that_is_answered_late_keeps_its_tokens(tiny_model, tmp_path):
+    class Late(FakeVllm):
+        async def _complete(self, body):
+            choice, pauses = await super()._complete(body), self.pauses
+            while choice.get("finish_reason") == "abort" and self.pauses < pauses + 2:
+                await asyncio.sleep(0.01)
+            aborted.extend(choice["token_ids"] if choice.get("finish_reason") == "abort" else ())
+            return choice
+
+        def _logprobs(self, ids):
+            if len(ids) == len(PROMPT) + 3 and not aborted:
+                self.token_seconds = 0.05
+                under_way.set()
+            return super()._logprobs(ids)
+
+    async def run():
+        async with engine_on([server], tmp_path) as (engine, change):
+            reply = asyncio.create_task(engine.generate(request(250)))
+            await asyncio.to_thread(under_way.wait)
+            change()
+            await engine.publish(1)
+            server.token_seconds = 0
+            return await reply
+
+    server, aborted, under_way = Late(tiny_model), [], threading.Event()
+    reply = asyncio.run(run())
+    assert len(aborted) >= 3 and reply.ids[: len(aborted)] == aborted
+    assert reply.versions == [(len(aborted), 0), (250 - len(aborted), 1)]
+
+
 def test_a_replica_that_comes_up_during_a_sync_is_not_taken_for_synced(tiny_model, tmp_path):
     first, late = FakeVllm(tiny_model), FakeVllm(tiny_model)
 

@@ -13,7 +13,6 @@ from agentrl.errors import InputError, RunError
 
 _POLL_SECONDS = 0.25
 _WATCH_SECONDS = 2
-_STRAGGLER_SECONDS = 2
 
 
 class Replica:
@@ -107,9 +106,14 @@ class Replica:
     async def pause(self) -> None:
         """Requests under way come back with the tokens that they have."""
         self.serving = None
-        await self.client.control("/pause", mode="abort")
-        if self._under_way:
-            # Those that arrived after the pause would run on the new weights, under the old name.
-            _, held = await asyncio.wait(self._under_way, timeout=_STRAGGLER_SECONDS)
-            for request in held:
-                request.cancel()
+        deadline, held = time.monotonic() + self._config.timeout, self._under_way
+        # An answer may be on its way, with its tokens. Or the request arrived after the pause, and
+        # would run on the new weights under the old name. Another pause ends only the second kind.
+        while True:
+            await self.client.control("/pause", mode="abort")
+            if held:
+                _, held = await asyncio.wait(held, timeout=_POLL_SECONDS)
+            if not held or time.monotonic() > deadline:
+                break
+        for request in held:
+            request.cancel()
