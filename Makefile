@@ -18,8 +18,8 @@ DEVICE_PYTHON ?= 3.12
 DEVICE_ARCH ?= x86_64
 WHEELS ?= .wheels
 
-.PHONY: install ascend quickstart test test-integration test-cluster test-npu test-torches \
-	test-lowest test-device-benchmark test-endurance lint bench device-wheels are vllm-cpu
+.PHONY: install ascend quickstart test test-integration test-cluster test-npu test-gpu \
+	test-torches test-lowest test-device-benchmark test-endurance lint bench device-wheels are vllm-cpu
 .PRECIOUS: .venv-torch-%/installed
 
 install: .venv/installed
@@ -43,6 +43,9 @@ test-cluster: .venv/installed .venv-vllm/installed
 
 test-npu: .venv-npu/installed .venv-vllm/installed
 	$(BIN)/python scripts/loopback_only.py .venv-npu/bin/python -m pytest tests/npu
+
+test-gpu: .venv/installed
+	TESTED_DEVICE=cuda $(BIN)/pytest tests/gpu
 
 test-torches: $(TORCHES:%=test-torch-%) test-device-benchmark
 

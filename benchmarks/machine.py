@@ -6,12 +6,12 @@ import resource
 import sys
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 from statistics import median
 
 import torch
 
+from agentrl.model import matmul_rate as rates
 from agentrl.model.cpu import linear
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -42,14 +42,9 @@ def seconds_of(work: Callable[[], object], device: torch.device = _CPU) -> float
 def matmul_rate(
     device: torch.device = _CPU,
     dtype: torch.dtype = torch.float32,
-    ways: Sequence[Callable[..., object]] = (torch.mm, linear),
+    ways: tuple[Callable[..., object], ...] = (torch.mm, linear),
 ) -> float:
-    """Operations per second, in the best of 20 large square products in each of the `ways`."""
-    on_cpu = 2048 if dtype == torch.float32 else 256  # without instructions for it, bf16 crawls
-    size = on_cpu if device.type == "cpu" else 8192
-    left, right = torch.randn(2, size, size, device=device, dtype=dtype)
-    times = [seconds_of(partial(way, left, right), device) for way in [*ways] * 20]
-    return 2 * size**3 / min(times)
+    return rates.matmul_rate(device, dtype, 50, ways)
 
 
 def peak_bytes(device: torch.device = _CPU) -> int:

@@ -6,6 +6,7 @@ from transformers import AutoConfig
 
 from agentrl.model.building import Build, skeleton
 from agentrl.model.families import family_of
+from agentrl.trainer.operations import Operations
 
 _FIELDS = (
     "num_hidden_layers",
@@ -45,15 +46,6 @@ def config_of(name: str, **changes: object) -> Any:
     return AutoConfig.for_model(kind, **fields | changes)
 
 
-def forward_operations(config: Any, tokens: float, head_positions: float) -> float:
-    """Of the matmuls with weights. Attention is left out; a backward pass takes twice this."""
+def operations_of(config: Any) -> Operations:
     family = family_of(config)
-    parts = family.parts(skeleton(family, Build(2)))
-
-    def weights(module: Any) -> int:
-        return sum(weight.numel() for weight in module.parameters() if weight.ndim > 1)
-
-    idle = 1 - config.num_experts_per_tok / family.experts if family.experts else 0
-    routed = sum(weights(experts) for experts in parts.experts if experts is not None)
-    in_layers = weights(parts.body.layers) - idle * routed
-    return float(2 * (tokens * in_layers + head_positions * config.hidden_size * config.vocab_size))
+    return Operations.of(family, skeleton(family, Build(2)))

@@ -28,7 +28,7 @@ from benchmarks.machine import (
     with_spread,
 )
 from benchmarks.made_up_episodes import Shape, made_up_groups
-from benchmarks.model_shapes import config_of, forward_operations
+from benchmarks.model_shapes import config_of
 
 SHAPES = {
     "tools": Shape(1, 8, turns=4, prompt=2000, reply=32, feedback=55),
@@ -58,10 +58,9 @@ def time_updates(
 
 
 def compare(rank: Rank, config: TrainerConfig, shape: Shape, repeats: int, rate: float) -> None:
-    model, timed = rank.model, time_updates(rank, config, shape, repeats)
+    timed = time_updates(rank, config, shape, repeats)
     for share, (times, counted) in timed.items():
-        tokens, positions = counted.forward_tokens, counted.head_positions
-        used = 3 * forward_operations(model.config, tokens, positions) / median(times) / rate
+        tokens, used = counted.forward_tokens, counted.operations / median(times) / rate
         print(
             f"  sharing {'on ' if share else 'off'}  {with_spread(times, '.2f')} s  {tokens:7,} "
             f"tokens  {tokens / median(times):,.0f} tokens/s  {used:.0%} of the matmul rate"

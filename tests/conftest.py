@@ -1,6 +1,8 @@
 import os
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+if "TESTED_DEVICE" not in os.environ:  # or runs would take a GPU, and compute in bf16
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import gc
 import json

@@ -40,6 +40,7 @@ from agentrl.trainer.rows import mini_batch
 
 PLUGINS = Path(__file__).with_name("plugins.py")
 MOE = {"head_dim": 8, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_TIMED = ("time/", "seconds", "trainer/mfu", "trainer/tflops")
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -195,9 +196,7 @@ def assert_same_as_unbroken(recipe, tmp_path, doubled=()):
 
     def untimed(folder, times=1):
         lines = [m | {name: times * m[name] for name in doubled} for m in read_metrics(folder)]
-        return [
-            {k: v for k, v in m.items() if not k.startswith(("time/", "seconds"))} for m in lines
-        ]
+        return [{k: v for k, v in m.items() if not k.startswith(_TIMED)} for m in lines]
 
     assert same_weights(run, unbroken)
     assert untimed(run) == untimed(unbroken, times=2)

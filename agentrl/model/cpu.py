@@ -23,6 +23,7 @@ def _is_amd() -> bool:
 
 # torch multiplies fp32 with MKL, which takes slower code on AMD. On Intel, oneDNN gains nothing.
 _USES_ONEDNN = _is_amd() and torch.backends.mkldnn.is_available()
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 if _USES_ONEDNN:
     # oneDNN and torch each keep a kernel for the last 1,024 shapes, up to 700 MB in all. A pass
     # needs about a dozen, and the next micro-batch has other lengths. Both read this on first use.
@@ -72,8 +73,13 @@ class _OneDnnLinear(torch.autograd.Function):
         (rows, weight), (for_rows, for_weight) = ctx.saved_tensors, ctx.needs_input_grad
         return (
             _onednn_linear(gradient, weight.t()) if for_rows else None,
-            gradient.t().mm(rows) if for_weight else None,  # oneDNN would first copy the transpose
+            _weight_gradient(gradient, rows) if for_weight else None,
         )
+
+
+def _weight_gradient(gradient: Tensor, rows: Tensor) -> Tensor:
+    """oneDNN first copies the transpose. That pays with AVX-512, which MKL leaves unused."""
+    return _onednn_linear(gradient.t(), rows.t()) if _HAS_AVX512 else gradient.t().mm(rows)
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:

@@ -149,10 +149,10 @@ def check_kernels(
     if (logprobs := kernels.logprobs) is not None:
         # Rows with several targets, with the same one twice, and with none.
         targets = torch.tensor([0, 0, 0, 1, 3]), torch.tensor([7, 9000, 7, 0, 9001])
-        on_device = [each.to(device) for each in targets]
+        rows, labels = (each.to(device) for each in targets)
         yield compare(
             "logprobs",
-            lambda x: _without_last_gradient(logprobs(4 * x, *on_device, 0.7)),
+            lambda x: _without_last_gradient(logprobs(4 * x, rows, labels, 0.7)),
             lambda x: _without_last_gradient(_plain_logprobs(4 * x, *targets, 0.7)),
             (4, 9002),
         )

@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language import constexpr, tensor
 
 _NUMBERS_PER_PROGRAM = 4096
 # Each sums its own rows' share of a norm's weight gradient, which needs no atomic additions.
@@ -16,7 +17,7 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     """Under autocast, in the dtype that the matmuls after it would each cast it to."""
     kind = x.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
-    output: Tensor = _RmsNorm.apply(x.contiguous(), weight, epsilon, dtype)
+    output: Tensor = _RmsNorm.apply(x.contiguous(), weight, epsilon, dtype)  # type: ignore[no-untyped-call]
     return output
 
 
@@ -54,8 +55,14 @@ def _power_of_two(least: int) -> int:
 
 @triton.jit
 def _tile(
-    x, number, epsilon, rows, WIDTH: tl.constexpr, HEIGHT: tl.constexpr, COLUMNS: tl.constexpr
-):
+    x: tensor,
+    number: tensor,
+    epsilon: tensor,
+    rows: tensor,
+    WIDTH: constexpr,
+    HEIGHT: constexpr,
+    COLUMNS: constexpr,
+) -> Any:
     row, column = number * HEIGHT + tl.arange(0, HEIGHT)[:, None], tl.arange(0, COLUMNS)[None, :]
     places, inside = row.to(tl.int64) * WIDTH + column, (row < rows) & (column < WIDTH)
     values = tl.load(x + places, inside, 0).to(tl.float32)
@@ -65,15 +72,15 @@ def _tile(
 
 @triton.jit(do_not_specialize=["rows"])
 def _norm(
-    x,
-    weight,
-    output,
-    epsilon,
-    rows,
-    WIDTH: tl.constexpr,
-    HEIGHT: tl.constexpr,
-    COLUMNS: tl.constexpr,
-):
+    x: tensor,
+    weight: tensor,
+    output: tensor,
+    epsilon: tensor,
+    rows: tensor,
+    WIDTH: constexpr,
+    HEIGHT: constexpr,
+    COLUMNS: constexpr,
+) -> None:
     column = tl.arange(0, COLUMNS)
     scale = tl.load(weight + column, column < WIDTH, 0).to(tl.float32)[None, :]
     places, inside, unit, _ = _tile(x, tl.program_id(0), epsilon, rows, WIDTH, HEIGHT, COLUMNS)
@@ -82,9 +89,17 @@ def _norm(
 
 @triton.jit(do_not_specialize=["rows"])
 def _norm_backward(
-    x, weight, gradient, for_x, sums, epsilon, rows,
-    WIDTH: tl.constexpr, HEIGHT: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
+    x: tensor,
+    weight: tensor,
+    gradient: tensor,
+    for_x: tensor,
+    sums: tensor,
+    epsilon: tensor,
+    rows: tensor,
+    WIDTH: constexpr,
+    HEIGHT: constexpr,
+    COLUMNS: constexpr,
+) -> None:
     column = tl.arange(0, COLUMNS)
     scale = tl.load(weight + column, column < WIDTH, 0).to(tl.float32)[None, :]
     total = tl.zeros((HEIGHT, COLUMNS), tl.float32)
@@ -98,7 +113,7 @@ def _norm_backward(
 
 
 def rope(x_BLNH: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    output: Tensor = _Rope.apply(x_BLNH, cos.flatten(0, -2), sin.flatten(0, -2))
+    output: Tensor = _Rope.apply(x_BLNH, cos.flatten(0, -2), sin.flatten(0, -2))  # type: ignore[no-untyped-call]
     return output
 
 
@@ -125,9 +140,18 @@ def _turned(x_BLNH: Tensor, cos_TH: Tensor, sin_TH: Tensor, direction: int) -> T
 
 @triton.jit
 def _turn(
-    x, output, cos, cos_stride, sin, sin_stride, DIRECTION: tl.constexpr,
-    HEADS: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
+    x: tensor,
+    output: tensor,
+    cos: tensor,
+    cos_stride: tensor,
+    sin: tensor,
+    sin_stride: tensor,
+    DIRECTION: constexpr,
+    HEADS: constexpr,
+    HALF: constexpr,
+    ROWS: constexpr,
+    COLUMNS: constexpr,
+) -> None:
     token = tl.program_id(0).to(tl.int64)
     head, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     cosine = tl.load(cos + token * cos_stride + column, column < HALF).to(tl.float32)
@@ -140,7 +164,7 @@ def _turn(
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    output: Tensor = _SwiGlu.apply(gate.contiguous(), up.contiguous())
+    output: Tensor = _SwiGlu.apply(gate.contiguous(), up.contiguous())  # type: ignore[no-untyped-call]
     return output
 
 
@@ -163,7 +187,7 @@ class _SwiGlu(torch.autograd.Function):
 
 
 @triton.jit
-def _gate(gate, up, output, count, BLOCK: tl.constexpr):
+def _gate(gate: tensor, up: tensor, output: tensor, count: tensor, BLOCK: constexpr) -> None:
     places = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     opening = tl.load(gate + places, places < count).to(tl.float32)
     value = tl.load(up + places, places < count).to(tl.float32)
@@ -171,7 +195,15 @@ def _gate(gate, up, output, count, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _gate_backward(gate, up, gradient, for_gate, for_up, count, BLOCK: tl.constexpr):
+def _gate_backward(
+    gate: tensor,
+    up: tensor,
+    gradient: tensor,
+    for_gate: tensor,
+    for_up: tensor,
+    count: tensor,
+    BLOCK: constexpr,
+) -> None:
     places = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     opening = tl.load(gate + places, places < count).to(tl.float32)
     value = tl.load(up + places, places < count).to(tl.float32)

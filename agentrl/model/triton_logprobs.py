@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language import constexpr, tensor
 
 _BLOCK = 8192
 
@@ -13,7 +14,7 @@ _BLOCK = 8192
 def target_logprobs(
     logits_UV: Tensor, row_T: Tensor, label_T: Tensor, temperature: float
 ) -> Tensor:
-    output: Tensor = _Logprobs.apply(logits_UV.contiguous(), row_T, label_T, temperature)
+    output: Tensor = _Logprobs.apply(logits_UV.contiguous(), row_T, label_T, temperature)  # type: ignore[no-untyped-call]
     return output
 
 
@@ -45,7 +46,9 @@ class _Logprobs(torch.autograd.Function):
 
 
 @triton.jit
-def _sum_rows(logits, sums, scale, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _sum_rows(
+    logits: tensor, sums: tensor, scale: tensor, WIDTH: constexpr, BLOCK: constexpr
+) -> None:
     """A row's top logit, and measured from that its log-sum, entropy and log-sum unscaled."""
     row = tl.program_id(0).to(tl.int64)
     top, total, weighted, plain = -1e30, 0.0, 0.0, 0.0
@@ -69,9 +72,17 @@ def _sum_rows(logits, sums, scale, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 def _backward(
-    logits, sums, starts, labels, by_logprob, by_entropy, output, scale,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    logits: tensor,
+    sums: tensor,
+    starts: tensor,
+    labels: tensor,
+    by_logprob: tensor,
+    by_entropy: tensor,
+    output: tensor,
+    scale: tensor,
+    WIDTH: constexpr,
+    BLOCK: constexpr,
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     first, stop = tl.load(starts + row), tl.load(starts + row + 1)
     top, log_total = tl.load(sums + 4 * row), tl.load(sums + 4 * row + 1)

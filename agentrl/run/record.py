@@ -13,6 +13,7 @@ from agentrl.errors import InputError
 from agentrl.metrics.names import users_numbers
 from agentrl.metrics.statistics import Evaluation, evaluation_of
 from agentrl.metrics.terminal import Display
+from agentrl.metrics.timing import TimeSpent
 from agentrl.run.resuming import Start, find_start
 from agentrl.run.saving import Saver, StartWriting, WriteTensors
 from agentrl.run.setup import RunSetup
@@ -45,6 +46,7 @@ class RunRecord:
         self.progress = start.progress
         """As of the last whole step."""
         on_disk = start.progress if start.is_own else Progress()
+        self.time_spent = TimeSpent()
         self.saver = Saver(folder.checkpoints, on_disk, self._tidy)
         self.state, self.logged = deepcopy(self.progress.state), dict(self.progress.logged)
 
@@ -95,12 +97,14 @@ class RunRecord:
 
     def save(self, write: WriteTensors) -> None:
         """On return, the last whole step is on disk."""
-        if self._prepare_to_save():
-            self.saver.save(self.progress, write)
+        with self.time_spent.on("saving"):
+            if self._prepare_to_save():
+                self.saver.save(self.progress, write)
 
     def start_saving(self, start: StartWriting) -> None:
-        if self._prepare_to_save():
-            self.saver.start(self.progress, start)
+        with self.time_spent.on("saving"):
+            if self._prepare_to_save():
+                self.saver.start(self.progress, start)
 
     def is_unsaved_best(self, result: Evaluation) -> bool:
         """Whether `run.keep_best` wants a checkpoint of this step, whose evaluation is stored."""
@@ -140,6 +144,8 @@ class RunRecord:
         if last:
             self.display.sample(last[0])
         self.display.evaluations({"before": summary["before"], "after": summary["after"]})
+        if spent := self.time_spent.sentence():
+            self.display.say(spent)
         self.display.say(f"The trained model is in {summary['model']}")
         if best is not None:
             self.display.say(f"The best checkpoint is {self.folder}/checkpoints/{best:06d}")

@@ -100,7 +100,8 @@ class StageRunner:
         assert self._runtime.engine is not None
         await self._publish()
         step = self._record.progress.step
-        episodes = await self._runtime.evaluate(step)
+        with self._record.time_spent.on("evaluating"):
+            episodes = await self._runtime.evaluate(step)
         self._runtime.engine.take_counters()  # they are no step's
         write_episodes(episode_file(self._record.folder.episodes, step, "eval"), episodes)
         self._log.evaluation(step, result := evaluation_of(episodes))
@@ -118,7 +119,8 @@ class StageRunner:
 
     async def finish(self) -> None:
         await self.rollouts.scheduler.aclose()
-        await self._runtime.compute.run(lambda: export_trained(self._runtime, self._record.folder))
+        with self._record.time_spent.on("saving"):
+            await self._runtime.compute.run(export_trained, self._runtime, self._record.folder)
         if self._lacks_evaluation:
             await self.evaluate(is_last=True)
 

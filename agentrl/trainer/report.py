@@ -22,6 +22,8 @@ class TrainerCounters:
     """Tokens that went through the layers without."""
     trained_tokens: int = 0
     head_positions: int = 0
+    operations: int = 0
+    """Floating-point, in the matmuls of all these passes. What is computed again counts once."""
     micro_batches: int = 0
     updates: int = 0
     nonfinite_updates: int = 0
@@ -73,6 +75,10 @@ class UpdateReport:
     """If so, the weights were left as they were."""
     critic: dict[str, float] = field(default_factory=dict)
     routing: dict[str, float] = field(default_factory=dict)
+    flops: float = 0.0
+    """The operations in a second, on each device."""
+    mfu: float = 0.0
+    """Their share of the rate at which the device multiplies large matrices."""
 
     @property
     def counters(self) -> TrainerCounters:
@@ -88,6 +94,8 @@ class UpdateReport:
             **{name: total.token_mean(name) for name in total.token_sums},
             **{f"trainer/{key}": count for key, count in asdict(self.counters).items()},
             **{f"trainer/{key}": share for key, share in self.routing.items()},
+            "trainer/tflops": self.flops / 1e12,
+            "trainer/mfu": self.mfu,
             **{f"critic/{key}": value for key, value in self.critic.items()},
         }
 

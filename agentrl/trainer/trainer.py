@@ -1,5 +1,6 @@
 """The update. It knows no estimator: each token comes with an advantage and a weight."""
 
+import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -16,9 +17,12 @@ from agentrl.config.training import TrainerConfig
 from agentrl.engines.protocol import PLAIN, Sampling
 from agentrl.episode import Group
 from agentrl.model.decoder import Decoder
+from agentrl.model.matmul_rate import matmul_rate
+from agentrl.model.pinned import wait_for
 from agentrl.trainer.balancing import RankBatches, rank_batches
 from agentrl.trainer.head import Scores, score
 from agentrl.trainer.losses import PolicyLoss, likelihood_loss
+from agentrl.trainer.operations import Operations
 from agentrl.trainer.optimizer import Optimizer
 from agentrl.trainer.packing import MicroBatch, by_row
 from agentrl.trainer.replaying import RoutingReplay
@@ -49,11 +53,14 @@ class Trainer:
         self._sampling, self._reference, self._max_gap = sampling, reference, max_gap
         self._version = 0
         self._kept: dict[Row, KeptTokens] = {}  # by a micro-batch's first row
+        self._operations = Operations.of(model.family, model.module)
+        self._rate = matmul_rate(model.device, model.build.compute_dtype)
         self._replay = RoutingReplay(model, config.replay_routing and loss is not None)
 
     def update(self, groups: Sequence[Group], lr: float, version: int = 0) -> UpdateReport:
         """An optimizer step for each mini-batch of each pass. The weights are `version` now."""
         self._version, self._kept, report = version, {}, UpdateReport()
+        started = time.monotonic()
         size = self._config.mini_batch_tasks or max(len(groups), 1)
         batches = [
             mini_batch(groups[start : start + size], self._loss)
@@ -83,6 +90,10 @@ class Trainer:
             else:
                 report.counters.nonfinite_updates += 1
         report.routing = self._replay.take_shares()
+        wait_for(self._model.device)
+        device_seconds = (time.monotonic() - started) * self._model.mesh.degrees.ranks
+        report.flops = report.counters.operations / device_seconds
+        report.mfu = report.flops / self._rate
         return report
 
     def _accumulate_gradient(self, rows: RankBatches[Row], weights_moved: bool) -> Tally:
@@ -114,6 +125,7 @@ class Trainer:
             counters.forward_tokens += len(batch.tokens)
             counters.trained_tokens += len(batch.labels)
             counters.head_positions += len(np.unique(batch.nodes))
+            counters.operations += self._operations.in_pass(batch, True, bool(self._config.lora))
         return Tally.sum_of(self._model.mesh.from_data_ranks(tally))
 
     def _tokens_ahead(self, tally: Tally, batch: MicroBatch[Row]) -> Tokens | None:
@@ -122,7 +134,7 @@ class Trainer:
 
     def _score_ahead(self, batch: MicroBatch[Row], tally: Tally) -> Scores:
         with self._replay.of(batch):
-            scores = self._score_policy(_counted(batch, tally))
+            scores = self._score_policy(self._counted(batch, tally))
         self._record_old_logprobs(batch, scores, tally)
         return scores
 
@@ -171,7 +183,7 @@ class Trainer:
         assert self._reference is not None
         with self._reference() as reference:
             for batch in (batch for rows in planned for batch in rows):
-                scores = score(reference, _counted(batch, tally), self._sampling.temperature)
+                scores = score(reference, self._counted(batch, tally), self._sampling.temperature)
                 for row, logprobs in by_row(batch, scores.logprobs):
                     row.reference_logprobs = logprobs
 
@@ -206,10 +218,11 @@ class Trainer:
     def _joined(self, arrays: Sequence[Any], dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.tensor(np.concatenate(arrays), dtype=dtype, device=self._model.device)
 
-
-def _counted(batch: MicroBatch[Row], tally: Tally) -> MicroBatch[Row]:
-    tally.counters.scored_tokens += len(batch.tokens) if batch.rows else 0
-    return batch
+    def _counted(self, batch: MicroBatch[Row], tally: Tally) -> MicroBatch[Row]:
+        if batch.rows:
+            tally.counters.scored_tokens += len(batch.tokens)
+            tally.counters.operations += self._operations.in_pass(batch, backward=False)
+        return batch
 
 
 def _needs_entropy_gradient(loss: LossConfig | None) -> bool:

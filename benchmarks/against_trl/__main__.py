@@ -19,7 +19,7 @@ from agentrl.config.training import ModelConfig
 from agentrl.model.files import open_model
 from benchmarks.against_trl.workloads import WORKLOADS, Measured
 from benchmarks.machine import MODEL, describe_machine, matmul_rate, with_spread
-from benchmarks.model_shapes import forward_operations
+from benchmarks.model_shapes import operations_of
 
 
 def measure(
@@ -68,7 +68,7 @@ def operations(config: Any, side: str, step: Measured) -> float:
     # On a CPU, TRL runs the head on every token, and once more in the backward pass.
     head_passes = 4 * step.forward_tokens if side == "TRL" else 3 * step.trained_tokens
     layer_passes = step.prefilled_tokens + step.sampled_tokens + 3 * step.forward_tokens
-    return forward_operations(config, layer_passes, step.sampled_tokens + head_passes)
+    return operations_of(config).with_weights(layer_passes, step.sampled_tokens + head_passes)
 
 
 def report(sides: dict[str, list[Measured]], config: Any, rate: float) -> None:
@@ -125,7 +125,7 @@ def main() -> None:
     print(f"{args.model} in fp32 on {describe_machine()}: matmuls reach {rate / 1e9:.0f} GFLOP/s.")
     print(
         "TRL uses its stock generation, which prefills the history again on each turn, and torch's "
-        f"own matmuls, which reach {matmul_rate(ways=[torch.mm]) / 1e9:.0f} GFLOP/s. "
+        f"own matmuls, which reach {matmul_rate(ways=(torch.mm,)) / 1e9:.0f} GFLOP/s. "
         "Activation checkpointing is off on both sides."
     )
     for name in args.work:

@@ -19,12 +19,14 @@ from typing import Any
 CHECKOUT = Path(__file__).parents[2]
 # Each part's share of the time, in seconds of the 480. One may take half of the later ones' shares.
 PARTS = {
-    "kernels": 60,
-    "learning": 140,
-    "trainer": 90,
-    "transformers": 60,
-    "engine": 55,
-    "memory": 65,
+    "kernels": 50,
+    "learning": 130,
+    "trainer": 60,
+    "transformers": 50,
+    "engine": 40,
+    "memory": 45,
+    "experts": 55,
+    "sync": 50,
 }
 _SOURCES = ("agentrl", "agents", "envs", "recipes", "pyproject.toml", "README.md", "LICENSE")
 

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from agentrl.config.cluster import DeviceKind
 from benchmarks.made_up_episodes import Shape
-from benchmarks.model_shapes import config_of, forward_operations
+from benchmarks.model_shapes import config_of
 
 Figures = Iterator[tuple[str, object]]
 """A part yields them, and raises if they are wrong."""
@@ -64,14 +64,14 @@ class Bench:
             unfinished.rename(folder)
         return str(folder)
 
-    def speed(self, seconds: float, tokens: int, targets: int, rate: float) -> dict[str, float]:
+    def speed(self, seconds: float, tokens: int, operations: int, rate: float) -> dict[str, float]:
         """Of an update that computed so many `tokens` of the episodes."""
         shape = self.size.episodes
         in_episodes = shape.groups * shape.group_size * (shape.tokens - shape.feedback - 1)
-        operations = 3 * forward_operations(self.size.config, tokens, targets)
         return {
             "seconds": round(seconds, 3),
             "episode_tokens_per_s": round(in_episodes / seconds),
             "computed_tokens_per_s": round(tokens / seconds),
+            "tflops": round(operations / seconds / 1e12, 1),
             "mfu": round(operations / seconds / rate, 3),
         }

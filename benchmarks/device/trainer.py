@@ -18,5 +18,5 @@ def measure(bench: Bench) -> Figures:
     model, config = ModelConfig(path=bench.large_model()), TrainerConfig(precision="bf16")
     rank = Rank(RankSetup(model, config, LossConfig(), shape.tokens, bench.kind))
     for share, (times, counted) in time_updates(rank, config, shape, REPEATS).items():
-        speed = bench.speed(median(times), counted.forward_tokens, counted.head_positions, rate)
+        speed = bench.speed(median(times), counted.forward_tokens, counted.operations, rate)
         yield f"sharing_{'on' if share else 'off'}", speed | {"passes": counted.micro_batches}

@@ -14,10 +14,12 @@ from agentrl.config.training import KernelsConfig
 from agentrl.errors import describe
 from agentrl.model.attention import Layout
 from agentrl.model.devices import Kernels, kernels_for
+from agentrl.trainer.packing import Branch, expand
 from agentrl.trainer.rows import Row, mini_batch
 from benchmarks.device.bench import REPEATS, Bench, Figures
 from benchmarks.machine import matmul_rate, seconds_of
 from benchmarks.made_up_episodes import made_up_groups
+from benchmarks.model_shapes import operations_of
 
 # With the rows in a pass. `varlen` is the kernel that AgentRL has on this device, so that a machine
 # without flash-attn does not hold transformers to SDPA, which has to mask a pack of several rows.
@@ -59,7 +61,8 @@ def measure(bench: Bench) -> Figures:
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=bench.kind != "npu")
     groups = made_up_groups(bench.size.episodes, model.config.vocab_size)
     rows = mini_batch(groups, LossConfig()).rows
-    tokens, targets = sum(len(row.ids) - 1 for row in rows), sum(len(row.targets) for row in rows)
+    unshared = expand([Branch(row, 0) for row in rows])
+    work = len(unshared.tokens), operations_of(model.config).in_pass(unshared, backward=True)
 
     def update(pack: int) -> None:
         optimizer.zero_grad()
@@ -78,7 +81,7 @@ def measure(bench: Bench) -> Figures:
         except RuntimeError as error:  # no memory, or the kernel failed
             yield title, describe(error)[:160]
             continue
-        speeds.append(bench.speed(median(times[1:]), tokens, targets, rate))
+        speeds.append(bench.speed(median(times[1:]), *work, rate))
         yield title, speeds[-1]
     assert speeds, "No setting ran."
     yield "fastest", min(speeds, key=lambda speed: speed["seconds"])

@@ -17,7 +17,7 @@ from agentrl.engines.protocol import Sampling
 from agentrl.model.devices import kernels_for
 from agentrl.model.kernel_check import check_kernels
 
-DEVICE = os.environ.get("TESTED_DEVICE", "cuda")  # `cpu` rehearses them
+DEVICE = os.environ["TESTED_DEVICE"]  # `cpu` rehearses them
 # With the usual small weights, bf16's rounding is not amplified from layer to layer.
 CALM = {"head_dim": 32, "hidden_size": 96, "initializer_range": 0.02}
 SETTINGS = {

@@ -13,10 +13,10 @@ from torch.nn import functional
 from varlen_formula import attention, attention_gradients
 
 from agentrl.config.training import KernelsConfig
-from agentrl.model import cpu, sdpa
+from agentrl.model import cpu, cuda, sdpa
 from agentrl.model.attention import Layout, Segment
 from agentrl.model.devices import Kernels, kernels_for
-from agentrl.model.kernel_check import check_kernels
+from agentrl.model.kernel_check import check_kernels, check_update
 
 CPU = torch.device("cpu")
 
@@ -56,7 +56,9 @@ def flash_attention_on_the_cpu():
     """Only the two CUDA kernels stand in. torch's own `varlen_attn` and its autograd call them."""
 
     def settings(q, k, cu_q, cu_k, max_q, max_k, dropout, causal, scale, **window):
-        assert q.dtype == k.dtype == torch.bfloat16 and q.shape[1] % k.shape[1] == 0
+        assert (
+            q.dtype == k.dtype == torch.bfloat16 and q.shape[1] % k.shape[1] == q.shape[2] % 8 == 0
+        )
         assert cu_q.dtype == cu_k.dtype == torch.int32 and cu_q[0] == cu_k[0] == dropout == 0
         assert (max_q, max_k) == (cu_q.diff().max(), cu_k.diff().max())
         earlier = window.pop("window_size_left")
@@ -76,10 +78,11 @@ def flash_attention_on_the_cpu():
         yield
 
 
-@pytest.mark.parametrize("heads", [(4, 2, 32), (2, 2, 32)])
+@pytest.mark.parametrize("heads", [(4, 2, 32), (2, 2, 12)])
 def test_cudas_call_fits_this_torch(flash_attention_on_the_cpu, heads):
     kernels = kernels_for("cuda", True, KernelsConfig())
-    findings = list(check_kernels(kernels, CPU, torch.bfloat16, heads, needs=["window", "experts"]))
+    own = Kernels(kernels.attention, experts=kernels.experts)
+    findings = list(check_kernels(own, CPU, torch.bfloat16, heads, needs=["window", "experts"]))
     assert [finding.is_right for finding in findings] == [True] * 3, findings
     assert kernels != kernels_for("cuda", False, KernelsConfig())
 
@@ -98,6 +101,35 @@ def test_one_rank_with_fp32_weights_takes_cudas_grouped_matmul(tiny_model, tmp_p
         stacks = [weight for weight in model.weights().values() if weight.ndim == 3]
         gradients.append(torch.cat([stack.grad.flatten() for stack in stacks]))
     assert (gradients[0] - gradients[1]).norm() < 0.01 * gradients[1].norm()
+
+
+def test_padded_rows_for_cudnn_equal_the_formula():
+    (finding,) = check_kernels(Kernels(cuda.CudnnAttention), CPU, torch.float32, (4, 2, 16))
+    assert finding.is_right, finding.detail
+
+
+@pytest.mark.parametrize(
+    ("segments", "suits"),
+    [
+        ([(9000, 9000), (7000, 7200)], True),
+        ([(300, 300)] * 40, False),
+        ([(9000, 9000), *[(100, 9100)] * 7], False),
+        ([(1, 20000)], False),
+    ],
+)
+def test_cudnn_takes_long_rows_that_share_little(monkeypatch, segments, suits):
+    layout = Layout.of([Segment(queries, np.arange(keys)) for queries, keys in segments])
+    for major, expected in [(9, suits), (8, False)]:
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _, m=major: (m, 0))
+        assert cuda.suits_cudnn(layout, torch.device("cuda")) == expected
+
+
+def test_the_check_names_a_wrong_adamw(monkeypatch):
+    assert [finding.is_right for finding in check_update(Kernels(), CPU)] == [True, True]
+    real = torch._fused_adamw_
+    monkeypatch.setattr(torch, "_fused_adamw_", lambda *a, **o: real(*a, **o | {"beta2": 0.91}))
+    assert [f.kernel for f in check_update(Kernels(), CPU) if not f.is_right] == ["adamw"]
+    assert [finding.is_right for finding in check_update(Kernels(adamw=False), CPU)] == [True]
 
 
 def test_an_installed_fla_kernel_is_used_on_a_device(monkeypatch):
@@ -124,12 +156,13 @@ def test_an_installed_fla_kernel_is_used_on_a_device(monkeypatch):
     assert tuned.delta_rule is not plain and finding.is_right, finding.detail
 
 
-@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.parametrize(("onednn", "avx512"), [(False, False), (True, False), (True, True)])
 @pytest.mark.parametrize("rows", [0, 1, 8, 100])
-def test_each_way_to_multiply_on_a_cpu_equals_the_formula(monkeypatch, onednn, rows):
+def test_each_way_to_multiply_on_a_cpu_equals_the_formula(monkeypatch, onednn, avx512, rows):
     if onednn and not torch.backends.mkldnn.is_available():
         pytest.skip("this torch has no oneDNN")
     monkeypatch.setattr(cpu, "_USES_ONEDNN", onednn)
+    monkeypatch.setattr(cpu, "_HAS_AVX512", avx512)
     torch.manual_seed(0)
     inputs = [torch.randn(shape, requires_grad=True) for shape in [(1, rows, 48), (40, 24), (40,)]]
     x, weight, bias = inputs[0][..., ::2], *inputs[1:]

@@ -107,10 +107,14 @@ def _stand_ins(allocations, family, kind, mesh):
         return np.broadcast_to(each + (np.arange(tensor.shape[-1]) < rest), tensor.shape).tolist()
 
     def parked(parking):
-        for storage in parking._storages if not parking._on_host else []:
+        if not parking._is_parked:
             with patch.object(allocations, "is_paused", True):
-                parking._on_host.append(torch.empty(storage.nbytes(), dtype=torch.uint8))
-            storage.resize_(0)
+                parking._on_host = [
+                    torch.empty(s.nbytes(), dtype=torch.uint8) for s in parking._storages
+                ]
+            for storage in parking._storages:
+                storage.resize_(0)
+            parking._is_parked = True
 
     return [
         (rank, "Mesh", lambda *_: mesh),

@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import episode_of, load_decoder, load_oracle, micro_batches, oracle_logprobs
+from torch.utils.flop_counter import FlopCounterMode
 
 from agentrl import Ending
 from agentrl.config.loss import LossConfig
@@ -89,6 +90,22 @@ def test_rows_without_advantage_are_trained_when_another_term_touches_them(loss,
     )
     counters = trainer.update([group_of(advantages=(0.0, 0.0))], 1e-3).counters
     assert (counters.rows, counters.skipped_rows) == (2, 0)
+
+
+def test_operations_are_those_that_torch_counts_in_transformers(tiny_model):
+    ids, oracle = list(range(10, 50)), load_oracle(tiny_model)
+    with FlopCounterMode(display=False) as counter:
+        oracle(torch.tensor([ids[:-1]]), logits_to_keep=10).logits.sum().backward()
+    counted = counter.get_flop_counts()["Global"]
+    # Its attention multiplies every pair, also the masked ones, in two products and four backward.
+    config = oracle.config
+    per_pair = 6 * 2 * config.num_hidden_layers * config.num_attention_heads * config.head_dim
+    assert counted[torch.ops.aten.bmm] == pytest.approx(39 * 39 * per_pair, rel=0.01)
+
+    trainer = Trainer(load_decoder(tiny_model), TrainerConfig(), LossConfig())
+    report = trainer.update([[episode_of((ids[:30], ids[30:], 1.0))]], lr=0)
+    assert report.counters.operations == counted[torch.ops.aten.mm] + 39 * 40 // 2 * per_pair
+    assert report.mfu > 0 and report.flops > 0
 
 
 def test_by_default_even_a_long_prompt_is_shared(tiny_model):

@@ -87,7 +87,7 @@ class Updater:
             metrics |= self._of_trained(groups)
             if metrics["logprob_gap"] is None:  # every token was sampled by an older version
                 metrics["logprob_gap"] = metrics["engine/probe_gap"]
-        line = self._log.step(step, metrics)
+        line = self._log.step(step, metrics | record.time_spent.end_step(metrics))
 
         setup.tasks.observe(rollouts.played)
         counters, record.logged = report.counters, {}

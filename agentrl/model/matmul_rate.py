@@ -1,0 +1,32 @@
+"""How fast a device multiplies. It is measured, so that MFU needs no table of devices."""
+
+import time
+from collections.abc import Callable
+from functools import cache
+
+import torch
+
+from agentrl.model.cpu import linear
+
+
+@cache
+def matmul_rate(
+    device: torch.device,
+    dtype: torch.dtype,
+    repeats: int = 3,
+    ways: tuple[Callable[..., object], ...] = (torch.mm, linear),
+) -> float:
+    """Operations a second, in the best of some large square products in each of the `ways`."""
+    on_cpu = 1024 if dtype == torch.float32 else 256  # without instructions for it, bf16 crawls
+    size, times = on_cpu if device.type == "cpu" else 8192, []
+    # Zeros would run faster than real numbers, and drawing would move the user's random state.
+    numbers = torch.arange(size, device=device).float()
+    left = right = torch.outer(numbers, numbers).sin().to(dtype)
+    wait = torch.get_device_module(device.type).synchronize
+    for multiply in ways * repeats:
+        wait()
+        started = time.perf_counter()
+        multiply(left, right)
+        wait()
+        times.append(time.perf_counter() - started)
+    return 2 * size**3 / min(times)

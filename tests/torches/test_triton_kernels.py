@@ -1,0 +1,28 @@
+"""The GPU's own kernels, run by Triton's interpreter. tests/gpu compiles them."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+CHECK = """
+import torch
+from agentrl.model import triton_layers as layers
+from agentrl.model.devices import Kernels
+from agentrl.model.kernel_check import check_kernels
+from agentrl.model.triton_logprobs import target_logprobs
+
+kernels = Kernels(
+    rms_norm=layers.rms_norm, rope=layers.rope, swiglu=layers.swiglu, logprobs=target_logprobs
+)
+for finding in check_kernels(kernels, torch.device("cpu"), torch.float32, (3, 1, 24)):
+    print(finding.kernel if finding.is_right else finding)
+"""
+
+
+def test_each_equals_its_formula():
+    pytest.importorskip("triton", "3.8", "an older interpreter cannot loop under NumPy 2.4")
+    variables = os.environ | {"TRITON_INTERPRET": "1"}
+    printed = subprocess.check_output([sys.executable, "-c", CHECK], env=variables, text=True)
+    assert printed.split() == ["attention", "rms_norm", "rope", "swiglu", "logprobs"]
