@@ -73,13 +73,17 @@ def _guard(command: list[str]) -> int:
         return 1
     while child.poll() is None and not select.select([sys.stdin], [], [], 0.2)[0]:
         pass
-    end = psutil.Process.terminate
+    rounds = 0
     while descendants := psutil.Process().children(recursive=True):
         for process in descendants:
             with suppress(psutil.NoSuchProcess):
-                end(process)
+                if rounds == 0:
+                    process.terminate()
+                # Python's tracker removes what the others leave in /dev/shm, once they are gone.
+                elif rounds > 1 or "resource_tracker" not in " ".join(process.cmdline()):
+                    process.kill()
         psutil.wait_procs(descendants, _GRACE_SECONDS)
-        end = psutil.Process.kill
+        rounds += 1
     return child.wait()
 
 

@@ -14,6 +14,7 @@ from agentrl import RunError
 from agentrl.config.engine import EngineConfig
 from agentrl.engines.vllm.standalone import agentrl_pipe, agentrl_sync
 from agentrl.engines.vllm.standalone.agentrl_routes import Place, plan_route
+from agentrl.processes import Guarded
 from agentrl.trainer import group_weights
 from benchmarks.scale.sync import RECIPES, count_sync, own_nodes
 from tests.engines.test_vllm_faults import engine_on, on_loopback, request  # noqa: F401
@@ -163,3 +164,15 @@ def test_a_killed_rank_leaves_no_counter_of_a_handle(tmp_path):
     while counter.exists():
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+def test_a_server_that_has_to_be_killed_leaves_no_shared_memory(tmp_path):
+    """vLLM's processes talk through such segments."""
+    code = "import signal, time; from multiprocessing.shared_memory import SharedMemory\n"
+    code += "signal.signal(15, signal.SIG_IGN); print(SharedMemory(None, True, 9).name)\n"
+    server = Guarded([sys.executable, "-u", "-c", code + "time.sleep(99)"], {}, tmp_path / "log")
+    while not (said := server.output()):
+        time.sleep(0.01)
+    assert (segment := Path("/dev/shm", said[0])).exists()
+    server.stop()
+    assert not segment.exists()
