@@ -137,7 +137,7 @@ class Footprint:
         for count, _, size in {shape.state for shape in family.cache.recurrent_layers.values()}:
             mixing = max(mixing, tokens * count * size * _DELTA_RULE_BYTES / self._size)
         saved = tokens * (per_token + 3 * routed) + mixing
-        working = max(tokens * (2 * width + 2 * inner + 6 * routed), gathered)
+        working = max(tokens * (2 * width + 2 * inner + 3 * routed), gathered)
         return self._size * saved / self._token_ranks, self._size * working / self._token_ranks
 
     @property
