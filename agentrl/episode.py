@@ -61,6 +61,8 @@ class Action(str):
     reply: str
     """All that the model wrote, reasoning included, for rewards that judge the form."""
     reply_tokens: int
+    reply_ids: list[int] | None
+    """As they were sampled. None where there are none, as from an endpoint."""
     cut_off: bool
     """Whether a limit on tokens ended the reply, so that its last word may be half of one."""
 
@@ -69,6 +71,7 @@ class Action(str):
         action.tool_calls = tuple(tool_calls)
         # Until the AgentLoop sets them.
         action.reply, action.reply_tokens, action.cut_off = str(text), 0, False
+        action.reply_ids = None
         return action
 
 

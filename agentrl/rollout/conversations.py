@@ -79,6 +79,7 @@ class TokenConversation(Transcript):
         """Add a reply to the chat."""
         reply, cut_off = self.add_reply(context, completion.ids), completion.finish_reason != "stop"
         action = action_for(self._agent, reply, len(completion.ids), cut_off)
+        action.reply_ids = list(completion.ids)
         return Move(context, completion, reply, action, self.room(context))
 
     def room(self, context: Context) -> int:

@@ -272,6 +272,7 @@ def _episode(row: dict[str, Any]) -> Episode:
         }
         fields["action"].reply = fields["reply"]
         fields["action"].reply_tokens = fields.pop("reply_tokens")
+        fields["action"].reply_ids = fields["sampled_ids"] or None
         fields["action"].cut_off = fields["finish_reason"] == "length"
         turns.append(Turn(**fields, previous=turns[-1] if turns else None))
     del row["reward"]  # stored for queries; the turns hold it

@@ -1,21 +1,20 @@
 """Math as an environment: one answer, a calculator, or another try."""
 
-import re
-from pathlib import Path
 from random import Random
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import PositiveInt, validate_call
+from pydantic import FiniteFloat, PositiveInt, validate_call
 
-from agentrl import Action, Env, InputError, Prompt, Toolbox, ToolCall, read_text, register
+from agentrl import Action, Env, Prompt, Toolbox, ToolCall, WorkerError, register
 
 from .answers import marked_answer
 from .calculator import calculator
-from .grading import easyr1_scores, grade_async
+from .grading import grade_async
 from .numerals import is_worked_out, plain_number
 from .problems import Problem, generate
 from .questions import right_answers, whole_question
+from .rewards import Rewards
 
 _PROMPT = "{{ problem }}\nPut your final answer in \\boxed{}."
 
@@ -35,21 +34,14 @@ class Math(Env):
         use_calculator: bool = False,
         choices_from: Literal[0, 1] | None = None,
         prompt: str = _PROMPT,
-        reward_function: str | None = None,
+        reward_function: str | list[str] | None = None,
+        reward_weights: list[FiniteFloat] | None = None,
+        reward_kwargs: dict[str, Any] | None = None,
     ) -> None:
-        if reward_function is not None:
-            file, _, name = reward_function.rpartition(":")
-            if not Path(file).expanduser().is_file():
-                raise InputError(
-                    f"reward_function must be file.py:function, got {reward_function}."
-                )
-            if name not in re.findall(r"\w+", read_text(file)):
-                raise InputError(f"reward_function: {file} has no '{name}'.")
-            reward_function = f"{Path(file).expanduser().resolve()}:{name}"
         self._level, self._tries, self._choices_from = level, tries, choices_from
         self._toolbox = Toolbox([calculator] if use_calculator else [])
         self._prompt = Prompt(prompt, ["problem"])
-        self._reward_function = reward_function
+        self._rewards = Rewards.of(reward_function, reward_weights, reward_kwargs)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -60,16 +52,25 @@ class Math(Env):
         if task is None:
             self._problem = generate(self._level, Random(self.np_random.bytes(8)), split)
             task = {"prompt": self._problem.question, "answer": self._problem.answer}
-        if not task.get("prompt") or "answer" not in task:
+        if not task.get("prompt") or ("answer" not in task and self._needs_verdict):
             raise ValueError(f"a task needs a `prompt` and an `answer`; this has {', '.join(task)}")
-        self._golds = right_answers(task, self._choices_from)
+        self._task = task
+        try:
+            self._golds = right_answers(task, self._choices_from)
+        except ValueError:
+            if self._needs_verdict:
+                raise
+            self._golds = []
         self._tried, self._calculated = 0, False
         if isinstance(opening := whole_question(task), str):  # messages bring their instructions
             opening = self._prompt.render(problem=opening)
-        return opening, {
-            "tools": self._toolbox.schemas,
-            "gold_reply": f"\\boxed{{{self._golds[0]}}}",
-        }
+        gold = {"gold_reply": f"\\boxed{{{self._golds[0]}}}"} if self._golds else {}
+        return opening, {"tools": self._toolbox.schemas, **gold}
+
+    @property
+    def _needs_verdict(self) -> bool:
+        """Otherwise a reward function decides, and its gold need not be math."""
+        return self._rewards is None or self._tries > 1
 
     async def step(  # type: ignore[override]
         self, action: str
@@ -79,17 +80,27 @@ class Math(Env):
             self._calculated = True
             return await self._toolbox.run(action.tool_calls), 0.0, False, False, {"success": False}
         self._tried += 1
-        right = self._commits_to_an_answer(action) and any(
-            [await grade_async(action, gold) for gold in self._golds]
-        )
+        right = await self._is_right(action)
         if not right and self._tried < self._tries:
             return "That is not right. Try again.", 0.0, False, False, {"success": False}
-        parts = {"overall": float(right)}
-        if self._reward_function is not None:
-            scores = [await easyr1_scores(self._reward_function, action, g) for g in self._golds]
-            parts = max(scores, key=lambda each: each["overall"])
-        reward, verdict = parts.pop("overall"), "Right." if right else "Wrong."
-        return verdict, reward, True, False, {"success": right, "rewards": parts}
+        reward, info = float(bool(right)), dict[str, Any](rewards={})
+        if self._rewards is not None:
+            reward, info = await self._rewards.pay(action, self._task, self._golds)
+        verdict = "Done." if right is None else "Right." if right else "Wrong."
+        return verdict, reward, True, False, {"success": right, **info}
+
+    async def _is_right(self, reply: Action) -> bool | None:
+        """None for a gold that only the reward function can read."""
+        if not self._golds:
+            return None
+        try:
+            return self._commits_to_an_answer(reply) and any(
+                [await grade_async(reply, gold) for gold in self._golds]
+            )
+        except (TimeoutError, WorkerError):
+            if self._needs_verdict:
+                raise
+            return None
 
     def _commits_to_an_answer(self, reply: Action) -> bool:
         """Or a reply that only repeats "14 + 30" would be paid, since that does equal 44."""

@@ -2,23 +2,23 @@
 
 import math
 import os
-from collections.abc import Mapping
 from decimal import Decimal
 from functools import cache
 from pathlib import Path
 
-from agentrl import Action, WorkerError, WorkerPool
+from agentrl import WorkerError, WorkerPool
 
 from .numerals import plain_number
 
 _SECONDS = 20
-_IN_WORKER = Path(__file__).with_name("in_worker.py")
+_IS_RIGHT = "in_worker.py:is_right"
 
 
 @cache
-def _pool(function: str) -> WorkerPool:
+def pool(function: str) -> WorkerPool:
+    """`function` is in a file of this folder."""
     size = min(8, os.cpu_count() or 1)
-    return WorkerPool(f"{_IN_WORKER}:{function}", size=size, timeout=_SECONDS)
+    return WorkerPool(str(Path(__file__).with_name(function)), size=size, timeout=_SECONDS)
 
 
 def gold_texts(gold: object) -> list[str]:
@@ -45,29 +45,13 @@ def grade(response: str, gold: str | float | list[str | float]) -> bool:
 
     Where there is no verdict it raises: TimeoutError, or agentrl.WorkerError.
     """
-    return any(_pool("is_right").call_blocking(response, each) for each in gold_texts(gold))
+    return any(pool(_IS_RIGHT).call_blocking(response, each) for each in gold_texts(gold))
 
 
 async def grade_async(response: str, gold: str) -> bool:
     """An answer that breaks the grader is wrong. As a failure, it would escape training."""
     try:
-        return bool(await _pool("is_right").call(response, gold))
+        return bool(await pool(_IS_RIGHT).call(response, gold))
     except (TimeoutError, WorkerError):
-        await _pool("is_right").call(gold, gold)  # it raises if the gold is to blame
+        await pool(_IS_RIGHT).call(gold, gold)  # it raises if the gold is to blame
         return False
-
-
-async def easyr1_scores(target: str, action: Action, gold: str) -> dict[str, float]:
-    """A reply that was cut off earns no more than an empty one: its answer may be half of one."""
-    responses = [action.reply, ""] if action.cut_off else [action.reply]
-    found = [await _easyr1_scores(target, each, action.reply_tokens, gold) for each in responses]
-    return min(found, key=lambda scores: scores["overall"])
-
-
-async def _easyr1_scores(target: str, response: str, tokens: int, gold: str) -> dict[str, float]:
-    sample = {"response": response, "response_length": tokens, "ground_truth": gold}
-    scores = await _pool("easyr1_reward").call(target, sample)
-    overall = scores.get("overall") if isinstance(scores, Mapping) else None
-    if not isinstance(overall, int | float) or not math.isfinite(overall):
-        raise ValueError(f"{target} must give a dict with a finite `overall`, got {scores!r}")
-    return {name: value for name, value in scores.items() if value is not None}

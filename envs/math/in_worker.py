@@ -2,9 +2,8 @@
 
 import logging
 import re
-import runpy
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 from math_verify import parse, verify
@@ -81,17 +80,3 @@ def _as_expression(text: str) -> list[Any]:
 
 def _parse(text: str) -> list[Any]:
     return list(parse(text, parsing_timeout=None))
-
-
-def easyr1_reward(target: str, sample: dict[str, Any]) -> Any:
-    path, _, name = target.rpartition(":")
-    module = _module(path)
-    kind = module.get("REWARD_TYPE", "batch")
-    if kind not in ("batch", "sequential"):
-        raise ValueError(f"REWARD_TYPE must be batch or sequential, got {kind!r}")
-    return module[name]([sample])[0] if kind == "batch" else module[name](sample)
-
-
-@cache
-def _module(path: str) -> dict[str, Any]:
-    return runpy.run_path(path)

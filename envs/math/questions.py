@@ -25,7 +25,7 @@ def whole_question(task: Mapping[str, Any]) -> Any:
     """Text, or messages whose last one has the parts that none had."""
     prompt, row = task["prompt"], _columns(task)
     known = {*_OWN, *_BEFORE, *_AFTER}
-    unseen = (name for name, value in row.items() if value not in (prompt, task["answer"]))
+    unseen = (name for name, value in row.items() if value not in (prompt, task.get("answer")))
     _list_once(frozenset(name for name in unseen if name.lower() not in known))
     row = {name.lower(): value for name, value in row.items() if not _is_copy(value, prompt)}
     texts = [prompt] if isinstance(prompt, str) else [str(each["content"]) for each in prompt]
@@ -44,7 +44,7 @@ def right_answers(task: Mapping[str, Any], choices_from: int | None) -> list[str
     """A gold that is the number or the text of a choice stands for that choice's letter."""
     row = {name.lower(): value for name, value in _columns(task).items()}
     choices = _by_label(row.get("choices", row.get("options")))
-    golds = gold_texts(task["answer"])
+    golds = gold_texts(task.get("answer"))
     if not choices or len(golds) > 1 or (gold := golds[0]) in choices:
         return golds
     labels = list(choices)

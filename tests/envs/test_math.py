@@ -206,8 +206,9 @@ def test_a_gold_with_two_readings_is_an_error():
 def test_time_in_the_graders_queue_is_not_charged_to_the_environment(
     recipe, endpoint, tmp_path, monkeypatch
 ):
-    pool = agentrl.WorkerPool(f"{grading._IN_WORKER}:is_right", size=2, timeout=2)
-    monkeypatch.setattr(grading, "_pool", lambda function: pool)
+    worker = grading.__file__.replace("grading.py", "in_worker.py:is_right")
+    pool = agentrl.WorkerPool(worker, size=2, timeout=2)
+    monkeypatch.setattr(grading, "pool", lambda function: pool)
     answers = ["9^{9^{9^{9^9}}}"] * 3 + ["4"] * 50
     rows = [{"prompt": f"\\boxed{{{answer}}} {n}", "answer": 4} for n, answer in enumerate(answers)]
     endpoint.answer = lambda body: body["messages"][0]["content"]

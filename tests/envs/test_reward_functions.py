@@ -1,0 +1,155 @@
+"""Reward functions that were written for verl or TRL. EasyR1's are in test_math.py."""
+
+import asyncio
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+from agentrl_envs.math import Math
+from support import write_lines
+
+import agentrl
+from agentrl import Action
+
+TRL = Path(__file__).parents[2] / ".venv/trl"
+SHIPPED = f"""
+import os, sys
+sys.path.append({str(TRL)!r})
+os.environ["PYTHONPATH"] = {str(TRL)!r}  # it grades in a process of its own
+from trl.rewards import *
+
+accuracy, form, reasoned = accuracy_reward, think_format_reward, reasoning_accuracy_reward
+cosine = get_cosine_scaled_reward(max_len=8)
+repeats = get_repetition_penalty_reward(ngram_size=1)
+overlong = get_soft_overlong_punishment(max_completion_len=6, soft_punish_cache=4)
+"""
+OWN = """
+import asyncio
+import numpy as np
+
+def compute_score(data_source, solution_str, ground_truth, extra_info=None, scale=1):
+    assert data_source == "countdown" and extra_info["num_turns"] is None
+    right = solution_str == f"<think></think>{ground_truth['target']}"
+    return {"score": scale * right + extra_info["bonus"], "acc": np.bool_(right), "pred": "x"}
+
+async def waits(data_source, solution_str, ground_truth, extra_info):
+    await asyncio.sleep(0)
+    return np.float32(len(solution_str))
+
+def batch(data_sources, solution_strs, ground_truths, extra_infos):
+    return [each["target"] for each in ground_truths]
+
+async def plain(prompts, completions, extra_info, log_metric, **kwargs):
+    log_metric("seen", len(prompts))
+    return [len(p) + len(c) + e["bonus"] for p, c, e in zip(prompts, completions, extra_info)]
+
+def id_sum(completion_ids, **kwargs):
+    return list(map(sum, completion_ids))
+
+def skips(completions, **kwargs):
+    return [None]
+
+def too_many(completions, **kwargs):
+    return [1, 1]
+
+def infinite(solution_str, **kwargs):
+    return float("inf")
+
+def no_score(solution_str, **kwargs):
+    return {"reward": 1}
+
+def nameless(**kwargs):
+    return 1
+
+def easyr1(samples):
+    return [{"overall": 1}]
+
+constant = 1
+"""
+GOLD = {"target": 24, "numbers": [4, 6]}
+ROW = {"prompt": "Q?", "data_source": "countdown", "extra_info": {"bonus": 0.5}}
+ROW |= {"reward_model": {"ground_truth": GOLD}}
+
+
+@pytest.fixture(scope="module")
+def own(tmp_path_factory):
+    (file := tmp_path_factory.mktemp("rewards") / "own.py").write_text(OWN)
+    return file
+
+
+def paid(file, names, row=ROW, reply="<think></think>24", ids=(), cut_off=False, **options):
+    env = Math(reward_function=[f"{file}:{name}" for name in names.split()], **options)
+    env.reset(options={"task": row})
+    action = Action(agentrl.strip_reasoning(reply))
+    action.reply, action.reply_ids, action.cut_off = reply, list(ids), cut_off
+    _, reward, _, _, info = asyncio.run(env.step(action))
+    return reward, info
+
+
+def test_a_verl_function_gets_the_row_and_the_whole_reply(own):
+    info = {"success": None, "rewards": {"acc": 1}, "notes": {"pred": "x"}}
+    assert paid(own, "compute_score", reward_kwargs={"scale": 3}) == (3.5, info)
+    assert paid(own, "compute_score", cut_off=True)[0] == 0.5
+    assert paid(own, "waits")[0] == 17 and paid(own, "batch")[0] == 24
+
+
+def test_functions_add_up_by_weight_and_one_that_gives_none_is_left_out(own):
+    reward, info = paid(own, "plain skips compute_score", reward_weights=[2, 5, -1])
+    assert reward == 39 - 1.5 and info["metrics"] == {"seen": 1}
+    assert info["rewards"] == {"plain": 39, "compute_score": -1.5, "compute_score/acc": -1}
+
+
+def test_the_rewards_that_trl_ships_pay_what_they_pay_when_called_directly(tmp_path, monkeypatch):
+    (file := tmp_path / "shipped.py").write_text(SHIPPED)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setenv("PYTHONPATH", "")
+    direct, names = runpy.run_path(str(file)), "accuracy form reasoned cosine repeats overlong"
+    row = {"prompt": [{"role": "user", "content": "Half of 1?"}], "solution": r"$\frac12$"}
+    totals = set()
+    for reply, ids in [
+        (r"<think>Hm.</think>\boxed{0.5}", [1, 2, 2]),
+        (r"\boxed{0.5}", [1, 2, 3, 4]),
+        (r"<think>Hm.</think>\boxed{2}", [7] * 7),
+    ]:
+        given = {"completions": [[{"role": "assistant", "content": reply}]]}
+        given |= {"completion_ids": [ids], "solution": [row["solution"]]}
+        expected = {name: direct[name](**given)[0] for name in names.split()}
+        reward, info = paid(file, names, row, reply, ids)
+        assert info["rewards"] == expected and reward == pytest.approx(sum(expected.values()))
+        assert info["notes"]["accuracy/solution"] == row["solution"]
+        totals.add((expected["accuracy"], expected["form"]))
+    assert totals == {(1, 1), (1, 0), (0, 1)}
+
+
+def test_a_run_gives_a_function_the_sampled_ids(own, recipe, tmp_path):
+    recipe["tasks"] = {"train": write_lines(tmp_path / "t.jsonl", [ROW])}
+    recipe["env"] = {"id": "math", "options": {"reward_function": f"{own}:id_sum"}}
+    agentrl.train(recipe, run={"steps": 1}, eval={"tasks": 0})
+    episodes = agentrl.read_episodes(tmp_path / "run")
+    assert len(episodes) == 8
+    for episode in episodes:
+        (turn,) = episode.turns
+        assert episode.reward == sum(turn.sampled_ids) == sum(turn.action.reply_ids)
+
+
+@pytest.mark.parametrize(
+    ("names", "options", "problem"),
+    [
+        ("skips", {}, "every reward function gave None"),
+        ("too_many", {}, "one entry for each reply"),
+        ("infinite", {}, "a finite number"),
+        ("no_score", {}, "a finite `score`"),
+        ("nameless", {}, "must take verl's solution_str"),
+        ("easyr1", {}, "needs an `answer`"),
+        ("constant", {}, "no function 'constant'"),
+        ("absent", {}, "has no 'absent'"),
+        ("batch batch", {}, "the same name"),
+        ("batch", {"reward_weights": [1, 2]}, "needs 1 numbers"),
+        ("batch", {"tries": 2}, "needs a `prompt` and an `answer`"),
+        ("", {"reward_kwargs": {"scale": 2}}, "need a reward_function"),
+    ],
+)
+def test_what_cannot_be_paid_says_why(own, names, options, problem):
+    with pytest.raises((ValueError, agentrl.WorkerError, agentrl.InputError), match=problem):
+        paid(own, names, **options)
