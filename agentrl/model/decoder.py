@@ -114,24 +114,25 @@ class Decoder:
         for name, weight in weights.items():
             factors = [name.replace(".weight", f".lora_{factor}.weight") for factor in "ba"]
             if self.build.lora and name.endswith(".weight") and factors[0] in weights:
-                base, b, a = (
-                    whole(weights[n], self.device, torch.float32) for n in [name, *factors]
-                )
+                base, b, a = (self._whole(n, weights[n], torch.float32) for n in [name, *factors])
                 yield from stored_as(name, base.addmm(b, a, alpha=self.build.lora.scale).to(dtype))
             elif not is_adapter(name):
-                yield from stored_as(name, whole(weight, self.device, _kept(name, dtype)))
+                yield from stored_as(name, self._whole(name, weight, _kept(name, dtype)))
         for name, buffer in self._buffers().items():  # in bf16, a router's bias picks other experts
-            yield from stored_as(name, buffer)
+            yield from stored_as(name, self._whole(name, buffer, buffer.dtype))
         if self._carried:
             for name, tensor in read_tensors(self._folder, self._carried):
                 yield name, tensor.to(self.device, dtype)
 
     def whole_adapters(self) -> list[tuple[str, Tensor]]:
         return [
-            (self.names.adapter_name(name), whole(weight, self.device, torch.float32).cpu())
+            (self.names.adapter_name(name), self._whole(name, weight, torch.float32).cpu())
             for name, weight in self.weights().items()
             if is_adapter(name)
         ]
+
+    def _whole(self, name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        return whole(tensor, self.device, dtype)
 
     def _buffers(self) -> dict[str, Tensor]:
         """Those that the files hold. Training leaves them as they are."""

@@ -19,36 +19,21 @@ class StoredModel(Decoder):
     """It holds no weights, and so can only be exported. What was not trained is the base's."""
 
     def __init__(self, base: ModelFiles, lora: LoraConfig | None, checkpoint: Path) -> None:
-        self._base, self._state = base.folder, StateReader(checkpoint)
         super().__init__(base, Build(2, lora=lora, device=torch.device("meta")))
+        self.device, self._state = torch.device("cpu"), StateReader(checkpoint)
 
     def load(self, folder: Path) -> None:
         pass
 
     def whole_tensors(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-        weights, manifest = self.weights(), self.manifest(dtype)
-        own = {name: w for name, w in weights.items() if not is_adapter(name)} | self._buffers()
-        with reading_weights(own, self.names, self._base) as fill:
-            for name, empty in own.items():
-                if empty.requires_grad:
-                    tensor = self._trained(name, empty)
-                else:
-                    fill(name, tensor := torch.empty_like(empty, device="cpu"))
-                factors = [name.replace(".weight", f".lora_{factor}.weight") for factor in "ba"]
-                if self.build.lora and name.endswith(".weight") and factors[0] in weights:
-                    b, a = (self._trained(factor, weights[factor]) for factor in factors)
-                    tensor = tensor.addmm(b, a, alpha=self.build.lora.scale)
-                for stored, piece in self.names.stored_as(name, tensor):
-                    yield stored, piece.to(manifest[stored].dtype)
+        own = {name: each for name, each in self.weights().items() if not is_adapter(name)}
+        with reading_weights(own | self._buffers(), self.names, self._folder) as self._read_base:
+            yield from super().whole_tensors(dtype)
 
-    def whole_adapters(self) -> list[tuple[str, Tensor]]:
-        return [
-            (self.names.adapter_name(name), self._trained(name, weight))
-            for name, weight in self.weights().items()
-            if is_adapter(name)
-        ]
-
-    def _trained(self, name: str, like: Tensor) -> Tensor:
-        tensor = torch.empty_like(like, device="cpu")
-        self._state.load({f"model.{name}": tensor}, alone=True)
-        return tensor
+    def _whole(self, name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        read = torch.empty_like(tensor, device=self.device)
+        if tensor.requires_grad:
+            self._state.load({f"model.{name}": read}, alone=True)
+        else:
+            self._read_base(name, read)
+        return read.to(dtype)
