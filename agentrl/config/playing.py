@@ -90,6 +90,13 @@ class JudgeConfig(Section):
         return self
 
 
+class CurriculumConfig(Section):
+    floor: Annotated[float, Field(ge=0.01, lt=1)] = 0.1
+    """The least chance that a row is played when its turn comes, however flat its groups were."""
+    memory: Annotated[float, Field(ge=0, le=0.99)] = 0.25
+    """The weight that a row's chance keeps with each new group. The rest is 0 if that was flat."""
+
+
 class TasksConfig(Section):
     train: Text | Annotated[list[Text], Field(min_length=1)] | None = None
     """A file, folder, glob or Hugging Face data set, or a list of them. Else tasks are seeds."""
@@ -99,6 +106,7 @@ class TasksConfig(Section):
     """Columns to add from others, such as `{prompt: text, answer: meta.gold}`."""
     drop_duplicates: bool = False
     """Keep only the first of the rows that are equal apart from an index."""
+    curriculum: CurriculumConfig | None = None
 
 
 class BranchingConfig(Section):

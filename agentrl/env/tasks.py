@@ -1,4 +1,4 @@
-"""Which task comes when. The n-th task depends on n and the run's seed alone."""
+"""Which task comes when. Without a curriculum, the n-th depends on n and the run's seed alone."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -40,8 +40,11 @@ class TaskSource(Protocol):
     def peek(self, count: int) -> list[Task]:
         """What `take` would give. With staleness, these are played ahead."""
 
-    def observe(self, groups: Sequence[Group]) -> None:
-        """Told of all that a step played, before its state is saved."""
+    def observe(self, groups: Sequence[Group], ahead: int) -> None:
+        """Told of all that a step played, before its state is saved.
+
+        The next `ahead` tasks may be in play already, and must stay what they are.
+        """
 
     def state(self) -> dict[str, Any]:
         """As JSON data, for a checkpoint."""
@@ -63,7 +66,7 @@ class TaskStream:
     def remaining(self) -> int | None:
         return None if self.limit is None else self.limit - self.taken
 
-    def observe(self, groups: Sequence[Group]) -> None:
+    def observe(self, groups: Sequence[Group], ahead: int) -> None:
         pass
 
     def state(self) -> dict[str, Any]:
@@ -97,12 +100,16 @@ class TaskStream:
         return [self._task_at(number) for number in range(self.taken, stop)]
 
     def _task_at(self, number: int) -> Task:
-        return _task("train", number, self._seed, self._rows, self._index(number))
+        return _task("train", number, self._seed, self._rows, self._row_at(self._place(number)))
 
-    def _index(self, number: int) -> int:
+    def _place(self, number: int) -> int:
+        """In the order of all epochs, one after another."""
+        return number + self._shift
+
+    def _row_at(self, place: int) -> int:
         if self._rows is None:
-            return number
-        epoch, place = divmod(number + self._shift, len(self._rows))
+            return place
+        epoch, place = divmod(place, len(self._rows))
         if self._order is None or self._order[0] != epoch:
             rng = np.random.default_rng(derive_seed(self._seed, "epoch", epoch))
             self._order = epoch, rng.permutation(len(self._rows))
@@ -118,6 +125,12 @@ class MixedStream(TaskStream):
         exact = {name: Fraction(str(weight)) for name, weight in weights.items()}
         self._shares = {name: weight / sum(exact.values()) for name, weight in exact.items()}
         super().__init__(None, 0, None)
+
+    def observe(self, groups: Sequence[Group], ahead: int) -> None:
+        now, then = (self._given_before(self.taken + more)[0] for more in (0, ahead))
+        for name, stream in self._streams.items():
+            stream.taken = now[name]
+            stream.observe([g for g in groups if g[0].member == name], then[name] - now[name])
 
     def state(self) -> dict[str, Any]:
         for name, count in self._given_before(self.taken)[0].items():

@@ -11,6 +11,11 @@ _MOST_TRIES = 16
 """Where next to nothing is usable, this bounds what one round starts."""
 
 
+def most_started(groups: int, tries: int) -> int:
+    """At any rate."""
+    return groups * min(tries, _MOST_TRIES)
+
+
 class Demand(NamedTuple):
     """A likely range for the number of tasks that will be taken."""
 
@@ -39,4 +44,4 @@ class UsableRate(NamedTuple):
         square = sum((2 * failed + 1) * chance for failed, chance in enumerate(chances))
         margin = _MARGIN * math.sqrt(groups * max(0.0, square - mean**2))
         least, most = round(groups * mean - margin), round(groups * mean + margin)
-        return Demand(max(least, groups), min(most, groups * tries))
+        return Demand(max(least, groups), min(most, most_started(groups, tries)))

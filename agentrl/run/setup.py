@@ -12,6 +12,7 @@ from agentrl.advantages.shaping import charge_cuts
 from agentrl.config.playing import EnvConfig
 from agentrl.config.schema import Recipe
 from agentrl.digests import digest_of
+from agentrl.env.curriculum import Curriculum
 from agentrl.env.held_out import held_apart, question_key
 from agentrl.env.task_files import TaskTable, read_tasks
 from agentrl.env.tasks import (
@@ -152,13 +153,13 @@ async def make_setup(
             before = origin.held_out.get(member or "") if origin else None
             before = before or None if command == "eval" else before
             rows, apart, evaluated = _tasks_of(alone, command, first_order, is_new, before)
+            streams[member] = _stream_of(alone, rows, command)
         has_own = member is not None and recipe.mix[member].tasks is not None
         digests |= _digests(f"mix.{member}.tasks" if has_own else "tasks", alone, rows, apart)
         training_rows[member], held_out[member] = (
             rows,
             set(apart.keys(question_key) if apart else ()),
         )
-        streams[member] = TaskStream(rows, recipe.run.seed, recipe.run.epochs)
         for task in evaluated:
             eval_tasks.append(replace(task, number=len(eval_tasks), member=member))
     agent = recipe.agent
@@ -232,6 +233,16 @@ def _digests(
         trained, evaluated = trained and digest_of([trained, evaluated]), ""
     found = {f"{section}.train": trained, f"{section}.eval": evaluated}
     return {key: digest for key, digest in found.items() if digest}
+
+
+def _stream_of(recipe: Recipe, rows: TaskTable | None, command: Command) -> TaskStream:
+    if recipe.tasks.curriculum is None or command != "train":
+        return TaskStream(rows, recipe.run.seed, recipe.run.epochs)
+    if rows is None:
+        raise InputError("tasks.curriculum needs a file in tasks.train: a seed never comes again.")
+    if recipe.rollout.group_size == 1:
+        raise InputError("tasks.curriculum: a group of 1 is always flat. Raise rollout.group_size.")
+    return Curriculum(rows, recipe.run.seed, recipe.run.epochs, recipe.tasks.curriculum)
 
 
 def _tasks_of(

@@ -16,7 +16,7 @@ from agentrl.rollout.branching import branched
 from agentrl.rollout.conversations import Model
 from agentrl.rollout.groups import Play, PlayEpisode, PlayGroup, independently
 from agentrl.rollout.loop import AgentLoop
-from agentrl.rollout.oversampling import UsableRate
+from agentrl.rollout.oversampling import UsableRate, most_started
 from agentrl.rollout.policies import Policy, TeacherPolicy
 from agentrl.rollout.scheduler import Scheduler, steps_ahead
 from agentrl.rollout.written_chats import WrittenChats
@@ -96,6 +96,12 @@ class Rollouts:
             self.counts.update({f"engine/{name}": count for name, count in counters.items()})
             self.counts.update({"time/sampling": sampling_seconds})
         return kept
+
+    @property
+    def ahead(self) -> int:
+        """No task that is in play between steps is further than this past the taken ones."""
+        steps = self._staleness and 1 + self._staleness
+        return most_started(self._setup.tasks_per_step * steps, self._tries)
 
     def metrics(self) -> Metrics:
         return {**self.counts, "engine/probe_gap": self._probe_gap} if self._is_rl else {}

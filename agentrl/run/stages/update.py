@@ -89,7 +89,7 @@ class Updater:
                 metrics["logprob_gap"] = metrics["engine/probe_gap"]
         line = self._log.step(step, metrics | record.time_spent.end_step(metrics))
 
-        setup.tasks.observe(rollouts.played)
+        setup.tasks.observe(rollouts.played, rollouts.ahead)
         counters, record.logged = report.counters, {}
         sampled = rollouts.counts["engine/sampled_tokens"]
         all_skipped = counters.nonfinite_updates and not counters.updates
