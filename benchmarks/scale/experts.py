@@ -49,9 +49,8 @@ def count_pass(recipe: Recipe, path: Path) -> PassCounts:
     family, ranks = family_of(config_of(recipe.model.path)), recipe.trainer.parallel.expert
     wanted = KernelsConfig(experts=path != "loop")
     own = kernels_for("npu" if path == "npu" else "cuda", True, wanted)
-    kernels = Kernels(
-        CudaAttention, swiglu=own.swiglu, experts=own.experts
-    )
+    swiglu = own.swiglu if path == "npu" else _FusedSwiglu.apply
+    kernels = Kernels(CudaAttention, swiglu=swiglu, experts=own.experts)
     with _mesh(ranks) as mesh, _ascends_derivatives() if path == "npu" else nullcontext():
         build = Build(_TOKENS, bf16=True, device=torch.device("meta"), kernels=kernels, mesh=mesh)
         module = skeleton(family, build).bfloat16()
@@ -73,6 +72,20 @@ def count_pass(recipe: Recipe, path: Path) -> PassCounts:
             mixing = Mixing(layout, kernels, mesh, build.device, None)
             module(ids, ids, mixing, lambda hidden, project: hidden).sum().backward()
     return counter.counts
+
+
+class _FusedSwiglu(torch.autograd.Function):
+    """For Triton's, which cannot run on the meta device: one operator each way."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return torch.empty_like(gate)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, Tensor]:
+        gradient = torch.empty_like(ctx.saved_tensors[0])
+        return gradient, gradient
 
 
 class _Counter(TorchDispatchMode):

@@ -47,7 +47,7 @@ class SamplingCounts(NamedTuple):
     rounds: float
     """The longest chain of groups, one after another, that a step waited for, on average."""
     waited: float
-    """A step's mean wait, in replies of full length."""
+    """A step's mean wait, on the engine's clock."""
     played_per_used: float
     """Groups that reached the engine, for each that was trained. A replay counts again."""
     concurrency: int
@@ -71,31 +71,36 @@ class Lottery(Env):
 
 
 class StandInEngine:
-    def __init__(self, replies: list[list[int]], capacity: int) -> None:
-        self.capacity: int | None = capacity
-        self._replies, self._room, self._version = replies, asyncio.Semaphore(capacity), 0
+    def __init__(self, recipe: Recipe) -> None:
+        self.capacity: int | None = capacity_of(recipe)
+        """With None, the rollout stage refills in serial rounds."""
+        self.replies: list[list[int]] = []
+        self._room, self._version = asyncio.Semaphore(capacity_of(recipe)), 0
         self._running = self.most_running = self.groups_played = 0
-        self._seeds: dict[Any, set[int]] = {}
+        self.seeds: dict[Any, set[int]] = {}
         self.spans: dict[Any, tuple[float, float]] = {}
         """When each group's latest play sent its first request, and got its last reply."""
 
     async def generate(self, request: Request) -> Completion:
         clock, group = asyncio.get_running_loop().time, request.group
-        if group not in self._seeds or request.seed in self._seeds[group]:
-            self._seeds[group], self.spans[group] = set(), (clock(), clock())
+        if group not in self.seeds or request.seed in self.seeds[group]:
+            self.seeds[group], self.spans[group] = set(), (clock(), clock())
             self.groups_played += 1
-        self._seeds[group].add(request.seed)
-        rng = random.Random(request.seed)
+        self.seeds[group].add(request.seed)
+        rng, version = random.Random(request.seed), self._version
+        await self.take_time(request, rng)
+        self.spans[group] = self.spans[group][0], clock()
+        ids = list(rng.choice(self.replies))
+        return Completion(ids, [-1.0] * len(ids), "stop", [VersionSpan(len(ids), version)])
+
+    async def take_time(self, request: Request, rng: random.Random) -> None:
         async with self._room:
-            version, self._running = self._version, self._running + 1
+            self._running += 1
             self.most_running = max(self.most_running, self._running)
             try:
                 await asyncio.sleep(min(1, rng.lognormvariate(math.log(MEDIAN_REPLY), REPLY_SIGMA)))
             finally:
                 self._running -= 1
-        self.spans[group] = self.spans[group][0], clock()
-        ids = list(rng.choice(self._replies))
-        return Completion(ids, [-1.0] * len(ids), "stop", [VersionSpan(len(ids), version)])
 
     async def publish(self, version: int) -> None:
         self._version = version
@@ -111,7 +116,11 @@ class StandInEngine:
 
 
 def count_sampling(
-    recipe: Recipe, usable: float = 0.5, update: float = 0.5, steps: int = STEPS
+    recipe: Recipe,
+    usable: float = 0.5,
+    update: float = 0.5,
+    steps: int = STEPS,
+    given: StandInEngine | None = None,
 ) -> SamplingCounts:
     """From a run's start, when the share of `usable` groups is not known yet.
 
@@ -120,7 +129,7 @@ def count_sampling(
 
     async def count() -> SamplingCounts:
         clock, rounds, waits, used = asyncio.get_running_loop().time, [], [], 0
-        async with rollout_stage(recipe, usable, steps) as (rollouts, engine):
+        async with rollout_stage(recipe, usable, steps, given=given) as (rollouts, engine):
             for step in range(1, steps + 1):
                 await engine.publish(step - 1)
                 began, earlier = clock(), len(rollouts.played)
@@ -165,7 +174,11 @@ def simulated(work: Coroutine[Any, Any, T]) -> T:
 
 @asynccontextmanager
 async def rollout_stage(
-    recipe: Recipe, usable: float, steps: int, keep_reasoning: bool = True
+    recipe: Recipe,
+    usable: float,
+    steps: int,
+    keep_reasoning: bool = True,
+    given: StandInEngine | None = None,
 ) -> AsyncIterator[tuple[Rollouts, StandInEngine]]:
     """Of the recipe it has the `rollout` section, the seed and the servers' capacity."""
     with tempfile.TemporaryDirectory() as folder, ComputeThread() as compute:
@@ -184,8 +197,8 @@ async def rollout_stage(
         with closing(await make_setup("train", load_recipe(shrunk), "sampling")) as setup:
             with patch.object(Display, "say"):
                 runtime = Runtime(setup, compute, Display())
-            replies = list(map(runtime.chat.written_reply, _REPLIES))
-            engine = StandInEngine(replies, capacity_of(recipe))
+            engine = given or StandInEngine(recipe)
+            engine.replies = list(map(runtime.chat.written_reply, _REPLIES))
             runtime.trainers, runtime.engine = None, engine
             rollouts = Rollouts(runtime)
             async with aclosing(rollouts.scheduler):
