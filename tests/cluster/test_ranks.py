@@ -61,7 +61,7 @@ def test_two_ranks_give_one_processes_gradients(two, folders, trainer, model, lo
     [
         ("experts", {"parallel": {"fsdp": 2, "expert": 2}}, "token"),
         ("experts", {"parallel": {"context": 2, "expert": 2}}, "sequence"),
-        ("experts", {"parallel": {"tensor": 2, "expert": 2}}, "token"),
+        ("experts", {"parallel": {"tensor": 2, "expert": 2}, "share_prefixes": False}, "token"),
         ("experts", {"parallel": {"fsdp": 2, "expert": 2}, **LORA}, "token"),
         ("tied", {"parallel": {"tensor": 2}, **LORA}, "token"),
         ("three-heads", {"parallel": {"context": 2}, "share_prefixes": False}, "token"),

@@ -1,5 +1,6 @@
 """Each family in the real vLLM, on the CPU."""
 
+import asyncio
 import json
 import os
 from pathlib import Path
@@ -8,15 +9,20 @@ import numpy as np
 import pytest
 import torch
 from families import FAMILIES, write_family
+from routes import assert_oracles_routing
 from safetensors.torch import load_file, save_file
-from support import oracle_logprobs, read_metrics
+from support import load_oracle, oracle_logprobs, read_metrics
 from transformers import AutoModelForImageTextToText, AutoTokenizer
 from watching import VLLM_PYTHON
 
 import agentrl
 from agentrl.config.training import ModelConfig
+from agentrl.engines.protocol import Request, Sampling
+from agentrl.engines.vllm.routing import routing_flags
+from agentrl.engines.vllm.server import AttachedServer
 from agentrl.model.files import open_model
 from tests.cluster.test_vllm import as_a_user_starts_it, post
+from tests.engines.test_vllm_faults import engine_on
 
 _MROPE = FAMILIES["qwen3_5"]["rope_parameters"] | {"mrope_section": [3, 3, 2]}
 _LONGROPE = {"rope_type": "longrope", "short_factor": [1.5] * 32, "long_factor": [4.0] * 32}
@@ -52,13 +58,16 @@ def train(recipe, tmp_path):
         for line in read_metrics(run["dir"]):
             assert line["engine/probe_gap"] < limit and line["logprob_gap"] < limit
             assert line["failed"] == 0 and line["grad_norm"] > 0
+            assert line.get("trainer/routing_replayed", 1) == 1
+            assert line.get("trainer/routing_differed", 0) < 0.05
         return Path(summary["model"])
 
     return train
 
 
 def served(folder, log, bf16=False, **flags):
-    of_family = open_model(ModelConfig(path=str(folder))).family.vllm_flags()
+    family = open_model(ModelConfig(path=str(folder))).family
+    of_family = family.vllm_flags() | routing_flags(family, replays=True)
     return as_a_user_starts_it(["--model", str(folder)], log, of_family | flags, bf16)
 
 
@@ -121,6 +130,31 @@ def test_an_export_is_served_and_takes_each_transport(kind, train, recipe, tiny_
     with served(export, tmp_path / "log") as url:
         for sync in ("auto", "files", "broadcast"):
             train(export, sync, **{"engine.urls": [url], "engine.sync": sync})
+        if any(".experts." in name for name in load_file(export / "model.safetensors")):
+            assert_routing_of_cached_and_interrupted_replies(url, export, tmp_path)
+
+
+def assert_routing_of_cached_and_interrupted_replies(url, folder, tmp_path):
+    prompt = np.random.default_rng(0).integers(1, 250, size=140).tolist()
+    requests = [Request(prompt, 60, seed, Sampling(), wants_routing=True) for seed in range(3)]
+
+    async def sample():
+        server = type("Attached", (AttachedServer,), {"folder": folder})(url)
+        async with engine_on([server], tmp_path) as (engine, _):
+            await engine.generate(Request(prompt, 1, 0, Sampling()))
+            client = engine._replicas[0].client
+            before = await client.tokens_computed()
+            replies = asyncio.gather(*map(engine.generate, requests))
+            while await client.tokens_computed() == before:
+                await asyncio.sleep(0.01)
+            await engine.publish(1)
+            return await replies, engine.take_counters()
+
+    (replies, counters), oracle = asyncio.run(sample()), load_oracle(folder)
+    assert counters.prefilled_tokens < counters.prompt_tokens
+    assert any(len(reply.versions) == 2 for reply in replies)
+    for reply in replies:
+        assert_oracles_routing(oracle, prompt, reply)
 
 
 def test_a_routers_bias_is_broadcast_in_fp32_among_bf16_weights(train, tiny_model, tmp_path):

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 from like_one_process import make_groups
 from routes import assert_oracles_routing, made_up_routing, routed, with_routing
-from support import MOE, load_decoder, load_oracle, oracle_logprobs, write_model
+from support import MOE, load_decoder, load_oracle, oracle_logprobs, read_metrics, write_model
 
+import agentrl
 from agentrl.config.loss import LossConfig
 from agentrl.config.training import TrainerConfig
 from agentrl.engines.embedded import EmbeddedEngine
@@ -88,6 +89,37 @@ def test_the_embedded_engine_tells_its_experts_for_cached_tokens_too(folder):
     with ComputeThread() as compute:  # with so small a cache, slots are used again
         engine = EmbeddedEngine(load_decoder(folder), str, compute, 256, 64)
         asyncio.run(together())
+
+
+AGENT = """
+import asyncio
+from openai import AsyncOpenAI
+
+async def solve(task, base_url):
+    async def ask(chat, text):
+        chat = [*chat, {"role": "user", "content": text}]
+        reply = await client.chat.completions.create(model="policy", messages=chat)
+        return [*chat, reply.choices[0].message]
+
+    async with AsyncOpenAI(base_url=base_url, api_key="unused") as client:
+        first = await ask([], "one")
+        second, _ = await asyncio.gather(ask(first, "two"), ask([], "aside"))
+        return float(sum(map(ord, (await ask(second, "three"))[-1].content)) % 7)
+"""
+
+
+@pytest.mark.parametrize("through", ["branches", "the gateway"])
+def test_every_token_keeps_its_record(through, recipe, family_folder, tmp_path):
+    recipe["model"]["path"] = str(family_folder("mixtral"))
+    if through == "branches":
+        recipe["rollout"]["branching"] = {"at": "random"}
+    else:
+        (tmp_path / "agent.py").write_text(AGENT)
+        recipe["env"]["id"], recipe["rollout"]["max_turns"] = f"{tmp_path}/agent.py:solve", 4
+    agentrl.train(recipe, run={"steps": 1}, eval={"tasks": 0})
+    (line,) = read_metrics(tmp_path / "run")
+    assert line["failed"] == 0 and line["trainer/routing_replayed"] == 1
+    assert line["trainer/routing_differed"] < 0.01  # records of other tokens would
 
 
 def as_vllm_sends(array):
