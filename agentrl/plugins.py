@@ -7,7 +7,8 @@ import os
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import chdir, suppress
-from importlib.metadata import entry_points
+from functools import lru_cache
+from importlib.metadata import EntryPoints, entry_points
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -27,7 +28,7 @@ def load_plugin(key: str, name: str, group: str, also_known: Iterable[str] = ())
     """What recipe key `key` names: an entry point of `group`, `module:Name` or `file.py:Name`."""
     if is_object_name(name):
         return object_named(key, name)
-    installed = entry_points(group=group)
+    installed = installed_plugins(group)
     if name in installed.names:
         target = installed[name].value
     elif ":" in name:
@@ -44,6 +45,17 @@ def load_plugin(key: str, name: str, group: str, also_known: Iterable[str] = ())
         public = (name for name in vars(module) if not name.startswith("_"))
         raise InputError(f"{key}: {source} has no '{attribute}'. {suggest(attribute, public)}")
     return getattr(module, attribute)
+
+
+def installed_plugins(group: str) -> EntryPoints:
+    """Read again only when the path or a folder on it changes: it opens a file in each package."""
+    folders = filter(Path.exists, map(Path, sys.path))
+    return _entry_points(group, *((each.absolute(), each.stat().st_mtime_ns) for each in folders))
+
+
+@lru_cache(16)
+def _entry_points(group: str, *state_of_the_path: object) -> EntryPoints:
+    return entry_points(group=group)
 
 
 def import_source(key: str, source: str) -> ModuleType:

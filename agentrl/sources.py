@@ -5,7 +5,7 @@ import dis
 import importlib.util
 import inspect
 from collections.abc import Iterator
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from types import CodeType
 from typing import Any, NamedTuple
@@ -29,8 +29,8 @@ def local_sources(file: Path) -> dict[Path, Source]:
     while waiting:
         if (path := waiting.pop()) in found or not path.is_file():
             continue
-        found[path], tree = _read(path)
-        for level, parts in _imports(tree):
+        found[path], imports = _parsed(path.read_bytes())
+        for level, parts in imports:
             bases = path.parents[level - 1 : level] if level else (file.parent, root)
             for base in bases if level or own in (None, parts[0]) else ():
                 for place in (base.joinpath(*parts[: n + 1]) for n in range(len(parts))):
@@ -77,15 +77,16 @@ def _is_constant(value: object) -> bool:
     return isinstance(value, str | int | float)
 
 
-def _read(path: Path) -> tuple[Source, ast.Module]:
-    data = path.read_bytes()
+@lru_cache(256)  # each start of a run reads every plugin of this process several times
+def _parsed(data: bytes) -> tuple[Source, list[tuple[int, list[str]]]]:
     try:
         tree = ast.parse(importlib.util.decode_source(data))
     except (SyntaxError, ValueError, RecursionError):  # it may be for another Python
-        return Source(repr(data), []), ast.Module([], [])
+        return Source(repr(data), []), []
     tree.body = [node for node in tree.body if not _runs_as_a_script(node)]
     constants = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant))
-    return Source(ast.unparse(tree), [each for each in constants if isinstance(each, str)]), tree
+    strings = [each for each in constants if isinstance(each, str)]
+    return Source(ast.unparse(tree), strings), list(_imports(tree))
 
 
 def _runs_as_a_script(node: ast.stmt) -> bool:

@@ -3,18 +3,17 @@
 import inspect
 import json
 from collections.abc import Callable, Iterator
-from importlib.metadata import entry_points
 from typing import Any
 
 from agentrl.errors import InputError
-from agentrl.plugins import load_plugin
+from agentrl.plugins import installed_plugins, load_plugin
 
 _GROUP = "agentrl.envs"
 _DEFAULT_CHARACTERS = 60
 
 
 def installed_environments() -> list[str]:
-    return sorted(entry_points(group=_GROUP).names)
+    return sorted(installed_plugins(_GROUP).names)
 
 
 def describe_environments() -> Iterator[str]:

@@ -4,7 +4,6 @@ import copy
 import importlib.util
 import sys
 from collections.abc import Awaitable, Callable
-from importlib.metadata import entry_points
 from typing import Any, TypeVar, cast
 
 import gymnasium
@@ -13,7 +12,7 @@ from gymnasium.envs.registration import EnvSpec
 from agentrl.config.playing import EnvConfig
 from agentrl.errors import InputError, suggest
 from agentrl.objects import is_object_name
-from agentrl.plugins import check_option_names, import_source, load_plugin
+from agentrl.plugins import check_option_names, import_source, installed_plugins, load_plugin
 
 EnvClass = TypeVar("EnvClass", bound=type[gymnasium.Env[Any, Any]])
 EnvFactory = Callable[[], Any]
@@ -75,7 +74,7 @@ def env_target(config: EnvConfig) -> tuple[str, dict[str, Any]]:
     if spec is None and ":" in config.id:
         return config.id, config.options
     if spec is None or config.python:
-        installed = entry_points(group="agentrl.envs")
+        installed = installed_plugins("agentrl.envs")
         if config.id not in installed.names:
             raise InputError(
                 f"env.id: '{config.id}' is unknown. {suggest(config.id, installed.names)}"

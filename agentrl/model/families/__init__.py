@@ -1,11 +1,10 @@
 """Which family builds a model. A family is imported when it is asked for, since that takes long."""
 
-from importlib.metadata import entry_points
 from typing import Any
 
 from agentrl.errors import InputError
 from agentrl.model.families.family import Family
-from agentrl.plugins import load_plugin
+from agentrl.plugins import installed_plugins, load_plugin
 
 __all__ = ["Family", "family_class", "family_of"]
 
@@ -19,7 +18,7 @@ _BUILT_IN = {
 
 def family_class(model_type: str) -> type[Family]:
     """An installed entry point of that name comes first."""
-    is_installed = model_type in entry_points(group=_GROUP).names
+    is_installed = model_type in installed_plugins(_GROUP).names
     built_in = f"{__name__}.{_BUILT_IN.get(model_type, 'general:TransformersFamily')}"
     found = load_plugin(f"{_GROUP}.{model_type}", model_type if is_installed else built_in, _GROUP)
     if not (isinstance(found, type) and issubclass(found, Family)):
