@@ -27,7 +27,7 @@ def permute(x_TD: Tensor, chosen_TK: Tensor) -> tuple[Tensor, Restore]:
         y_RD = _gather(y_RD, places_R, order_R[:, None])
         if weights_TK is None:
             return y_RD
-        return (y_RD.unflatten(0, (tokens, choices)) * weights_TK[..., None]).sum(1)
+        return (y_RD.view(tokens, choices, -1) * weights_TK[..., None]).sum(1)
 
     return _gather(x_TD, order_R // choices, places_R.view(tokens, choices)), restore
 

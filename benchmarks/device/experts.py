@@ -43,7 +43,7 @@ def measure(bench: Bench) -> Figures:
         yield name, {"seconds": round(median(times), 3), "tokens": tokens}
         logprobs.append(rank.logprobs_of(made_up[0][0].turns[-1].context_ids))
         gradients.append(_gradients(rank, sampled))  # with replay, both use the same experts
-    yield "logprob_difference", (apart := float(np.abs(np.subtract(*logprobs)).mean()))
+    yield "logprob_difference", (apart := float(np.abs(np.diff(logprobs, axis=0)).mean()))
     errors = [(ours - loops).norm() / loops.norm() for loops, ours in zip(*gradients, strict=True)]
     yield "worst_gradient_error", (error := float(torch.stack(errors).max()))
 
