@@ -146,6 +146,8 @@ class Turn:
     reply: str
     """The sampled text, reasoning included."""
     action: Action
+    aside: bool = False
+    """Whether the agent asked for this reply, which no environment then saw."""
     rewards: dict[str, float] = field(default_factory=dict)
     """Named parts of the reward. Change one, and `reward` follows."""
     reward: _TotalReward = _TotalReward()
@@ -289,6 +291,11 @@ class Episode:
     def inherits(self, turn: int) -> bool:
         """Whether the turn at this index is a copy of its parent's."""
         return self.parent is not None and turn < self.parent.turns
+
+    @property
+    def acted_turns(self) -> list[Turn]:
+        """Those that the environment saw."""
+        return [turn for turn in self.turns if not turn.aside]
 
     @property
     def sampled_tokens(self) -> int:

@@ -1,11 +1,12 @@
 """What all shipped agents have in common: prompts."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydantic import validate_call
 
-from agentrl import Agent, Message, Observation, Prompt
+from agentrl import Agent, InputError, Message, Observation, Prompt
 
 _VARIABLES = ("observation", "info", "task")
 
@@ -29,6 +30,8 @@ class PromptedAgent(Agent):
         self, observation: Observation, info: Mapping[str, Any], task: Mapping[str, Any] | None
     ) -> Sequence[Message]:
         self._task = task
+        if inspect.iscoroutinefunction(self.observe):
+            raise InputError("For an async observe, subclass agentrl.Agent. Or ask in rewrite.")
         messages = self.observe(observation, info)
         if self._system_prompt is None:
             return messages

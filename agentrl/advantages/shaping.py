@@ -59,7 +59,8 @@ def charge_cuts(peers: Sequence[Episode], max_turns: int) -> None:
         (reward for episode in played for reward in paid(episode)),
     )
     for episode in (episode for episode in played if episode.unsettled):
-        forfeited = max_turns - len(episode.turns) if episode.ending is Ending.CONTEXT_FULL else 0
+        is_full = episode.ending is Ending.CONTEXT_FULL
+        forfeited = max_turns - len(episode.acted_turns) if is_full else 0
         if owed := penalty.owed(paid(episode), episode.reward, forfeited):
             episode.turns[-1].add_reward(owed, {"cut": owed})
         episode.unsettled = False

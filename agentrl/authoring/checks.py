@@ -123,9 +123,9 @@ def no_signal(plays: Sequence[Play]) -> Finding | None:
 
 async def agent_failure(setup: EnvSetup, play: Play) -> Finding | None:
     def repeat(chat: TextConversation) -> str:
-        if len(chat.episode.turns) == len(play.actions):
+        if (number := len(chat.episode.acted_turns)) == len(play.actions):
             raise ContextFullError
-        return chat.agent.spell(play.actions[len(chat.episode.turns)])
+        return chat.agent.spell(play.actions[number])
 
     conversations = partial(TextConversation, repeat)
     loop = AgentLoop(setup.env, setup.pool, setup.make_agent, conversations, setup.recipe.rollout)

@@ -127,7 +127,8 @@ class Player:
             agent = self.setup.suited_to(play.seen[0]).make_agent()
             episode = new_episode(self.setup.env, play.task, index=0, step=0)
             for seen, action in zip(play.seen, play.actions, strict=False):
-                add_turn(episode.turns, written_move(agent, agent.spell(action)), seen.observation)
+                move = await written_move(agent, agent.spell(action))
+                add_turn(episode.turns, move, seen.observation)
             episode.final_observation = play.seen[-1].observation
             try:
                 await self.setup.judge.add_reward(episode)

@@ -1,6 +1,6 @@
 """Chats of an environment and its agent, played without a model."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
@@ -10,6 +10,7 @@ from agentrl.authoring.stalls import StallWatch
 from agentrl.env.outcomes import as_message
 from agentrl.episode import EpisodeError, Message
 from agentrl.errors import InputError
+from agentrl.rollout.agent import ASK, Aside, result_of
 from agentrl.rollout.chat_format import Tools
 
 _TASKS = 100
@@ -35,7 +36,7 @@ async def sample_chats(setup: EnvSetup) -> list[Chat]:
     for task, n in product(tasks, (0, 1)):
         play = await (player.follow_teacher(task, n) if has_teacher else player.guess(task, n))
         try:
-            chats.append(_chat(setup, play))
+            chats.append(await _chat(setup, play))
         except EpisodeError as error:
             raise InputError(f"{error}\n`agentrl check-env` says how to mend it.") from error
         characters += sum(len(message.content) for message in chats[-1].messages)
@@ -44,17 +45,27 @@ async def sample_chats(setup: EnvSetup) -> list[Chat]:
     return chats
 
 
-def _chat(setup: EnvSetup, play: Play) -> Chat:
+async def _chat(setup: EnvSetup, play: Play) -> Chat:
     if play.error is not None:
         raise play.error
     opening = play.seen[0]
     agent = setup.suited_to(opening).make_agent()
+    shown = {name: value for name, value in opening.info.items() if name != "gold_reply"}
+    messages = list[Message]()
 
-    def messages() -> Iterator[Message]:
-        shown = {name: value for name, value in opening.info.items() if name != "gold_reply"}
-        yield from map(as_message, agent.start(opening.observation, shown, play.task.row))
+    async def ask(chat: Sequence[Message]) -> Aside:
+        """The question's words belong in the vocabulary. There is no policy to answer it yet."""
+        messages.extend(chat[-1:])
+        return Aside("", "", Message("assistant", ""), cut_off=False)
+
+    token = ASK.set(ask)
+    try:
+        said = await result_of(agent.start(opening.observation, shown, play.task.row))
+        messages += map(as_message, said)
         for action, seen in zip(play.actions, play.seen[1:], strict=False):
-            yield Message("assistant", agent.spell(action))
-            yield from map(as_message, agent.observe(seen.observation, seen.info))
-
-    return Chat(list(messages()), agent.tools)
+            messages.append(Message("assistant", agent.spell(action)))
+            said = await result_of(agent.observe(seen.observation, seen.info))
+            messages += map(as_message, said)
+    finally:
+        ASK.reset(token)
+    return Chat(messages, agent.tools)

@@ -27,14 +27,15 @@ class TextConversation:
     def rewrite(self, messages: Sequence[Message]) -> None:
         self.messages = list(messages)
 
-    async def next_move(self, seed: int) -> Move:
-        move = written_move(self.agent, self._write(self))
+    async def next_move(self, seed: int, *, aside: bool = False) -> Move:
+        move = await written_move(self.agent, self._write(self), aside)
         kept = move.reply.text if self.agent.keep_reasoning else move.reply.answer
         self.messages.append(Message("assistant", kept))
         self.answered = list(self.messages)
         return move
 
 
-def written_move(agent: Agent, text: str) -> Move:
+async def written_move(agent: Agent, text: str, aside: bool = False) -> Move:
     reply = THINK_TAGS.parse(text, agent.call_format)
-    return Move(Context([], 0), Completion([], [], "stop", []), reply, action_for(agent, reply, 0))
+    action = await action_for(agent, reply, 0, False, aside)
+    return Move(Context([], 0), Completion([], [], "stop", []), reply, action)

@@ -36,7 +36,8 @@ class _Script:
     async def reply(self, turn: TurnRequest) -> Completion:
         action = self.actions[min(len(self.lengths), len(self.actions) - 1)]
         ids = self.chat.written_reply(turn.agent.spell(action), turn.context)
-        self.lengths.append(len(ids))
+        if turn.env is not None:  # otherwise the agent asked, and any text will do
+            self.lengths.append(len(ids))
         cut = len(ids) > turn.max_tokens
         return Completion(ids[: turn.max_tokens], [], "length" if cut else "stop", [])
 

@@ -62,6 +62,8 @@ def _flaw(episode: Episode) -> str | None:
         return "were no success"
     if not any(map(_is_sound, episode.turns)):
         return "had only cut or malformed replies"
+    if any(turn.aside for turn in episode.turns):
+        return "had replies that their agent asked for"
     if not episode.tools and any(turn.action.tool_calls for turn in episode.turns):
         return "were stored without their tools' schemas"
     # A gateway's function sees no `step`, and where it opens a row it has begun another chat.

@@ -1,10 +1,14 @@
 """What an agent is: the go-between of an environment and a chat model."""
 
+import asyncio
 import copy
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from agentrl.config.playing import AgentConfig
 from agentrl.env.worker_main import raised, users_place
@@ -12,16 +16,36 @@ from agentrl.episode import Action, Ending, EpisodeError, Message, Observation
 from agentrl.errors import InputError
 from agentrl.plugins import check_option_names, load_plugin
 from agentrl.rollout.call_format import CallFormat
+from agentrl.rollout.encoder import ContextFullError
 from agentrl.rollout.family_calls import HERMES
 from agentrl.rollout.reply_format import Reply
 from agentrl.watchdog.alarm import Overdue
-from agentrl.watchdog.calls import call_within
+from agentrl.watchdog.calls import DeadlineError, call_within, run_within
 
-_METHODS = ("adopt", "start", "observe", "rewrite", "act", "spell")
+T = TypeVar("T")
+
+_MAY_BE_ASYNC, _NEVER_ASYNC = ("start", "observe", "rewrite", "act"), ("adopt", "spell")
+_METHODS = _MAY_BE_ASYNC + _NEVER_ASYNC
+
+
+@dataclass(frozen=True)
+class Aside(Reply):
+    """The policy's reply to the agent's own question."""
+
+    message: Message
+    """In a history or a later question, it stands for the very ids that were sampled."""
+    cut_off: bool
+
+
+ASK: ContextVar[Callable[[Sequence[Message]], Awaitable[Aside]]] = ContextVar("ask")
+"""Set while an agent may ask."""
 
 
 class Agent:
-    """Turns observations into messages and replies into actions. Each episode gets its own."""
+    """Turns observations into messages and replies into actions. Each episode gets its own.
+
+    `start`, `observe`, `rewrite` and `act` may be async.
+    """
 
     keep_reasoning: bool = True
     """Whether earlier replies stay in the context with their reasoning."""
@@ -46,7 +70,9 @@ class Agent:
         """The messages that an observation adds."""
         return [Message("user", observation)] if isinstance(observation, str) else observation
 
-    def rewrite(self, history: Sequence[Message]) -> Sequence[Message] | None:
+    def rewrite(
+        self, history: Sequence[Message]
+    ) -> Sequence[Message] | Awaitable[Sequence[Message] | None] | None:
         """Called before each reply: a new history, or None to leave it as it is.
 
         A reply keeps its sampled tokens as long as its `Message` object stays in the history.
@@ -59,6 +85,25 @@ class Agent:
     def spell(self, action: Action) -> str:
         """The reverse of `act`: the reply that makes a teacher's action."""
         return str(action)
+
+    async def ask(self, messages: Sequence[Message]) -> Aside:
+        """The policy's reply to this chat. It is trained as a turn, and changes no history."""
+        if (ask := ASK.get(None)) is None:
+            raise InputError(
+                "An agent can ask the policy only in start, observe and rewrite, as it plays."
+            )
+        return await ask(messages)
+
+
+async def result_of(called: T | Awaitable[T]) -> T:
+    """Of a method that may be async."""
+    return cast(T, await called if inspect.isawaitable(called) else called)
+
+
+def refuse_async(agent: Agent, where: str) -> None:
+    for name in _MAY_BE_ASYNC:
+        if inspect.iscoroutinefunction(getattr(agent, name)):
+            raise InputError(f"agent.id: its {name} is async, which {where} cannot wait for.")
 
 
 AgentFactory = Callable[[], Agent]
@@ -76,16 +121,36 @@ class _Watched:
         return partial(self._call, name, found) if name in _METHODS else found
 
     def _call(self, name: str, method: Callable[..., Any], *arguments: Any) -> Any:
+        with self._failing_the_episode(name, is_async=False):
+            result = call_within(self._timeout, lambda: method(*arguments))
+        return self._awaited(name, result) if inspect.isawaitable(result) else result
+
+    async def _awaited(self, name: str, result: Awaitable[Any]) -> Any:
+        with self._failing_the_episode(name, is_async=True):
+            return await run_within(self._timeout, lambda: result)
+
+    @contextmanager
+    def _failing_the_episode(self, name: str, is_async: bool) -> Iterator[None]:
         try:
-            return call_within(self._timeout, lambda: method(*arguments))
+            yield
+            return
         except (InputError, KeyboardInterrupt):
             raise
-        except Overdue as overdue:
+        except (Overdue, DeadlineError) as overdue:
             where = "".join(getattr(overdue, "__notes__", ())) or users_place(overdue.frames)
             problem = f"The agent's {name} took over env.timeout ({self._timeout:g} s){where}"
         except BaseException as error:
+            if is_async and _is_not_the_agents(error):
+                raise
             problem = f"The agent {raised(error)}"
         raise EpisodeError(Ending.AGENT_ERROR, problem)
+
+
+def _is_not_the_agents(error: BaseException) -> bool:
+    """It came from `ask`, or the episode is being cancelled."""
+    if isinstance(error, asyncio.CancelledError):
+        return (task := asyncio.current_task()) is not None and task.cancelling() > 0
+    return isinstance(error, EpisodeError | ContextFullError | GeneratorExit)
 
 
 def watched(make: AgentFactory, timeout: float) -> AgentFactory:
@@ -98,5 +163,8 @@ def agent_factory(config: AgentConfig) -> AgentFactory:
         raise InputError("agent.id: a function that plays whole episodes goes in env.id.")
     if not (isinstance(agent_class, type) and issubclass(agent_class, Agent)):
         raise InputError(f"agent.id: {config.id} is not a subclass of agentrl.Agent.")
+    for name in _NEVER_ASYNC:
+        if inspect.iscoroutinefunction(getattr(agent_class, name)):
+            raise InputError(f"agent.id: the {name} of {config.id} cannot be async.")
     check_option_names("agent.options", config.id, agent_class, config.options)
     return lambda: agent_class(**copy.deepcopy(config.options))

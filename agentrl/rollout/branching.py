@@ -55,7 +55,8 @@ async def _branch(
     loop: AgentLoop, play: PlayEpisode, root: Episode, trail: Trail, index: int, turns: int
 ) -> Episode:
     replay, differences = Replay(root, turns, loop.open_conversation), list[str]()
-    restored = partial(RestoredEnv, trail[: turns + 1], differences)
+    steps = sum(not turn.aside for turn in root.turns[:turns])
+    restored = partial(RestoredEnv, trail[: steps + 1], differences)
     episode = await play(index, replace(loop, open_conversation=replay, run_env=restored).play)
     if differences:
         raise InputError(

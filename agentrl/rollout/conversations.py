@@ -10,7 +10,7 @@ from agentrl.engines.protocol import Completion
 from agentrl.env.outcomes import as_action
 from agentrl.env.running import RunningEnv
 from agentrl.episode import Action, Episode, Message, ToolCall
-from agentrl.rollout.agent import Agent
+from agentrl.rollout.agent import Agent, result_of
 from agentrl.rollout.chat_format import ChatFormat
 from agentrl.rollout.encoder import ContextFullError
 from agentrl.rollout.policies import Policy, TurnRequest
@@ -31,8 +31,8 @@ class Conversation(Protocol):
 
     def rewrite(self, messages: Sequence[Message]) -> None: ...
 
-    async def next_move(self, seed: int) -> Move:
-        """Raises ContextFullError if there is no room for a reply."""
+    async def next_move(self, seed: int, *, aside: bool = False) -> Move:
+        """Raises ContextFullError if there is no room for a reply. No agent acts on an `aside`."""
 
 
 OpenConversation = Callable[[Episode, Agent, RunningEnv | None], Conversation]
@@ -60,7 +60,13 @@ class TokenConversation(Transcript):
         self._stop_strings = (*setup.limits.stop, *agent.stop)  # a replayed reply has them too
 
     async def next_move(
-        self, seed: int, max_tokens: int | None = None, stop: Sequence[str] = (), **asked: float
+        self,
+        seed: int,
+        max_tokens: int | None = None,
+        stop: Sequence[str] = (),
+        *,
+        aside: bool = False,
+        **asked: float,
     ) -> Move:
         """`max_tokens` and `stop` narrow the recipe's limits. For `asked`, see TurnRequest."""
         context, limits = self.context(), self.setup.limits
@@ -70,15 +76,14 @@ class TokenConversation(Transcript):
             )
         self._stop_strings = stop = (*limits.stop, *self._agent.stop, *stop)
         most = min(room, max_tokens or room)
-        turn = TurnRequest(
-            context.ids, most, seed, stop, self._env, self._agent, self._group, asked
-        )
-        return self.move(context, await self.setup.policy.reply(turn))
+        env = None if aside else self._env
+        turn = TurnRequest(context.ids, most, seed, stop, env, self._agent, self._group, asked)
+        return await self.move(context, await self.setup.policy.reply(turn), aside)
 
-    def move(self, context: Context, completion: Completion) -> Move:
+    async def move(self, context: Context, completion: Completion, aside: bool) -> Move:
         """Add a reply to the chat."""
         reply, cut_off = self.add_reply(context, completion.ids), completion.finish_reason != "stop"
-        action = action_for(self._agent, reply, len(completion.ids), cut_off)
+        action = await action_for(self._agent, reply, len(completion.ids), cut_off, aside)
         action.reply_ids = list(completion.ids)
         return Move(context, completion, reply, action, self.room(context))
 
@@ -96,7 +101,12 @@ def sent_call(call: ToolCall) -> dict[str, Any]:
     return {"id": call.id, "type": "function", "function": function}
 
 
-def action_for(agent: Agent, reply: Reply, tokens: int, cut_off: bool = False) -> Action:
-    action = as_action(agent.act(reply))
+async def action_for(agent: Agent, reply: Reply, tokens: int, cut_off: bool, aside: bool) -> Action:
+    acted = Action(reply.answer) if aside else await result_of(agent.act(reply))
+    return with_its_reply(acted, reply, tokens, cut_off)
+
+
+def with_its_reply(acted: Action, reply: Reply, tokens: int, cut_off: bool = False) -> Action:
+    action = as_action(acted)
     action.reply, action.reply_tokens, action.cut_off = reply.text, tokens, cut_off
     return action

@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import takewhile
 from typing import Protocol
 
 from agentrl.config.playing import EnvConfig, RolloutConfig
@@ -14,7 +16,8 @@ from agentrl.env.tasks import Task
 from agentrl.env.worker_main import raised
 from agentrl.episode import Ending, Episode, EpisodeError, Observation, Turn
 from agentrl.errors import InputError
-from agentrl.rollout.agent import AgentFactory
+from agentrl.rollout.agent import AgentFactory, result_of
+from agentrl.rollout.asking import Asker
 from agentrl.rollout.conversations import Move, OpenConversation
 from agentrl.rollout.encoder import ContextFullError
 from agentrl.rollout.judging.judge import Judge
@@ -75,17 +78,33 @@ class AgentLoop:
         episode.tools = list(seen.info.get("tools") or ())
         episode.info = kept_info(seen.info)
         shown = {name: value for name, value in seen.info.items() if name != "gold_reply"}
-        messages = agent.start(seen.observation, shown, episode.task)
-        conversation = self.open_conversation(episode, agent, env)
-        for number in range(self.limits.max_turns):
-            if number:
-                messages = agent.observe(seen.observation, seen.info)
-            conversation.messages += map(as_message, messages)
-            if (rewritten := agent.rewrite(tuple(conversation.messages))) is not None:
-                conversation.rewrite(rewritten)
 
+        def next_seed() -> int:
+            return turn_seed(episode, len(episode.turns))
+
+        def add_aside(move: Move, question: Observation) -> None:
+            # A state of its own, so that no estimator compares it with an action.
+            place = len(list(takewhile(lambda turn: turn.aside, reversed(episode.turns))))
+            state = None if seen.state is None else f"aside {place} in {seen.state}"
+            add_turn(episode.turns, move, question, state).aside = True
+
+        opened = partial(self.open_conversation, episode, agent, env)
+        asker = Asker(agent, opened, next_seed, add_aside)
+        for number in range(self.limits.max_turns):
             try:
-                move = await conversation.next_move(turn_seed(episode, number))
+                with asker.allowed():
+                    if number:
+                        messages = await result_of(agent.observe(seen.observation, seen.info))
+                    else:
+                        messages = await result_of(
+                            agent.start(seen.observation, shown, episode.task)
+                        )
+                        conversation = asker.conversation()
+                    conversation.messages += map(as_message, messages)
+                    rewritten = await result_of(agent.rewrite(tuple(conversation.messages)))
+                if rewritten is not None:
+                    conversation.rewrite(rewritten)
+                move = await conversation.next_move(next_seed())
             except ContextFullError as full:
                 if number:
                     return Ending.CONTEXT_FULL

@@ -21,7 +21,7 @@ class TurnRequest:
     seed: int
     stop: tuple[str, ...]
     env: RunningEnv | None
-    """None behind the gateway."""
+    """None where it will not see the reply: behind the gateway, or when the agent asks."""
     agent: Agent
     group: Hashable
     asked: Mapping[str, Any] = field(default_factory=dict)
@@ -56,7 +56,9 @@ class TeacherPolicy:
     skill: float
 
     async def reply(self, turn: TurnRequest) -> Completion:
-        assert turn.env is not None
+        if turn.env is None:
+            problem = "The agent asked the policy, but a teacher knows only actions. Set agent.id"
+            raise EpisodeError(Ending.AGENT_ERROR, f"{problem} to one that does not ask, for SFT")
         action = await turn.env.demonstrate(self.skill, turn.seed)
         ids = self.chat.written_reply(turn.agent.spell(action), turn.context)
         if len(ids) > turn.max_tokens:  # a cut reply would teach the model to stop halfway

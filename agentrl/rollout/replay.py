@@ -20,6 +20,7 @@ from agentrl.rollout.conversations import (
     OpenConversation,
     TokenConversation,
 )
+from agentrl.rollout.encoder import ContextFullError
 from agentrl.seeds import derive_seed
 
 _BRIEFLY = reprlib.Repr()
@@ -54,7 +55,8 @@ async def check_replay(config: EnvConfig, pool: EnvPool | None, episode: Episode
 
 
 async def _first_difference(env: RunningEnv, episode: Episode) -> str | None:
-    turns, actions = episode.turns, (turn.action for turn in episode.turns)
+    turns = episode.acted_turns
+    actions = (turn.action for turn in turns)
 
     async def saved_action() -> Action | None:
         return next(actions, None)
@@ -132,7 +134,9 @@ class _Replayed:
     def rewrite(self, messages: Sequence[Message]) -> None:
         self._inner.rewrite(messages)
 
-    async def next_move(self, seed: int) -> Move:
+    async def next_move(self, seed: int, *, aside: bool = False) -> Move:
+        if aside and self._inner.room(self._inner.context()) < 1:
+            raise ContextFullError("the question fills rollout.max_context")  # and left no turn
         self._number += 1
         saved, number, turns = self._replay.saved, self._number, self._replay.turns
         if number < min(turns + 1, len(saved.turns)):
@@ -142,7 +146,8 @@ class _Replayed:
                 raise EpisodeError(Ending.AGENT_ERROR, "The context is not the saved one.")
         if number >= turns:
             # The loop's seeds are the saved group's, and would repeat its very episodes.
-            return await self._inner.next_move(derive_seed(seed, "branch", saved.index, turns))
+            seed = derive_seed(seed, "branch", saved.index, turns)
+            return await self._inner.next_move(seed, aside=aside)
         sampled = turn.sampled_ids, turn.logprobs, turn.finish_reason, turn.versions
         completion = Completion(*sampled, turn.drawn_logprobs, turn.routing)
-        return self._inner.move(context, completion)
+        return await self._inner.move(context, completion, aside)

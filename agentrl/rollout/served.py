@@ -40,7 +40,7 @@ class EndpointConversation:
     def rewrite(self, messages: Sequence[Message]) -> None:
         self.messages = list(messages)
 
-    async def next_move(self, seed: int) -> Move:
+    async def next_move(self, seed: int, *, aside: bool = False) -> Move:
         choice = await self._ask(seed)
         served, cut = choice["message"], choice.get("finish_reason") == "length"
         text, calls = served.get("content") or "", served.get("tool_calls") or []
@@ -50,7 +50,8 @@ class EndpointConversation:
         text = through_stop_string(text, (*self._limits.stop, *self._agent.stop))
         reasoning = served.get("reasoning_content") or served.get("reasoning")
         reply = Reply(valid_unicode(THINK_TAGS.render(text, reasoning)), strip_reasoning(text))
-        action = action_for(self._agent, reply, choice["usage"].get("completion_tokens", 0), cut)
+        tokens = choice["usage"].get("completion_tokens", 0)
+        action = await action_for(self._agent, reply, tokens, cut, aside)
         message = Message("assistant", text if self._agent.keep_reasoning else reply.answer)
         if self._agent.tools and action.tool_calls:
             message = Message("assistant", str(action), tool_calls=action.tool_calls)

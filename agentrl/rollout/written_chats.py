@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from agentrl.engines.protocol import Completion
 from agentrl.env.outcomes import ContractError, as_message
@@ -23,7 +23,7 @@ from agentrl.rollout.agent import Agent, AgentFactory
 from agentrl.rollout.chat_files import Chats, report_unusable
 from agentrl.rollout.chat_format import ChatFormat
 from agentrl.rollout.chat_rows import Chat
-from agentrl.rollout.conversations import Move, action_for
+from agentrl.rollout.conversations import Move, with_its_reply
 from agentrl.rollout.encoder import ContextFullError
 from agentrl.rollout.loop import add_turn
 from agentrl.rollout.reply_format import THINK_TAGS
@@ -105,13 +105,13 @@ def written_turns(chat: Chat, format: ChatFormat, make_agent: AgentFactory) -> l
             shown = agent.observe(_observation(seen), {})
         transcript.messages += map(as_message, shown)
         if (rewritten := agent.rewrite(tuple(transcript.messages))) is not None:
-            transcript.rewrite(rewritten)
+            transcript.rewrite(cast(Sequence[Message], rewritten))  # async agents are refused
 
         text = _spelled(message, agent, reader) if chat.uses_tools else message.content
         context = transcript.context()
         ids = format.written_reply(text, context.ids)
         reply = transcript.add_reply(context, ids)
-        action = action_for(agent, reply, len(ids))
+        action = with_its_reply(agent.act(reply), reply, len(ids))
         if message.tool_calls and _gist(action.tool_calls) != _gist(message.tool_calls):
             raise InputError(
                 "the agent does not read these tool calls back. Set agent.id to react."

@@ -13,7 +13,7 @@ from agentrl.env.pools import EnvPool
 from agentrl.env.registry import AgentFunction
 from agentrl.errors import InputError
 from agentrl.redaction import note_secrets
-from agentrl.rollout.agent import AgentFactory, agent_factory, watched
+from agentrl.rollout.agent import AgentFactory, agent_factory, refuse_async, watched
 from agentrl.rollout.conversations import OpenConversation
 from agentrl.rollout.judging.judge import Judge
 from agentrl.rollout.loop import AgentLoop, Loop
@@ -59,7 +59,9 @@ async def make_mixed_env(recipe: Recipe, needs_teacher: bool) -> MixedEnv:
     function = agent_function(recipe, needs_teacher)
     pool = None if function else await checked_pool(recipe, needs_teacher)
     make_agent = agent_factory(recipe.agent)
-    construct("agent", make_agent, recipe.env.timeout)
+    agent = construct("agent", make_agent, recipe.env.timeout)
+    if function is not None:
+        refuse_async(agent, "the gateway")
     note_secrets()
     make_agent = watched(make_agent, recipe.env.timeout)
     judge = None if recipe.judge is None else Judge(recipe.judge)

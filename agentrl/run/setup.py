@@ -27,7 +27,7 @@ from agentrl.episode import Episode
 from agentrl.errors import InputError
 from agentrl.plugins import forget_edited_plugins
 from agentrl.redaction import blanked_keys
-from agentrl.rollout.agent import AgentFactory, agent_factory, watched
+from agentrl.rollout.agent import AgentFactory, agent_factory, refuse_async, watched
 from agentrl.rollout.chat_files import Chats, read_chats
 from agentrl.rollout.conversations import Model
 from agentrl.rollout.groups import Play
@@ -166,9 +166,10 @@ async def make_setup(
     if chats is not None and chats.use_tools and agent.id == "chat":  # which takes no tools
         agent = agent.model_copy(update={"id": "tool_calling"})
     timeout = recipe.env.timeout if recipe.env else EnvConfig.model_fields["timeout"].default
-    construct("agent", make_agent := agent_factory(agent), timeout)
+    made = construct("agent", make_agent := agent_factory(agent), timeout)
 
     if chats is not None:
+        refuse_async(made, "SFT on sft.chats")
         tasks = TaskStream(chats.as_tasks(), recipe.run.seed, recipe.run.epochs)
     elif recipe.mix:
         weights = {member: config.weight for member, config in recipe.mix.items()}

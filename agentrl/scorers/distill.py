@@ -26,8 +26,9 @@ async def distill(
 
 
 def _probes(episode: Episode, hint: Prompt | None) -> Iterator[Probe]:
-    following = [*(turn.observation for turn in episode.turns[1:]), episode.final_observation or ""]
-    for turn, seen in zip(episode.turns, following, strict=True):
+    later = (turn.observation for turn in episode.acted_turns[1:])
+    for turn in episode.turns:
+        seen = "" if turn.aside else next(later, episode.final_observation or "")
         feedback = seen if isinstance(seen, str) else "\n".join(each.text for each in seen)
         known = {"task": episode.task, "info": episode.info | turn.info, "feedback": feedback}
         yield Probe(turn, hint=None if hint is None else hint.render(**known).strip())

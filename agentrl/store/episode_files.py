@@ -61,6 +61,7 @@ _TURN = pa.struct(
         "value": pa.float64(),
         "advantage": pa.float64(),
         "trained": pa.bool_(),
+        "aside": pa.bool_(),
         "scores": _NAMED_NUMBERS,
         "columns": pa.map_(pa.string(), pa.list_(pa.float32())),
     }

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from itertools import groupby
+from typing import cast
 
 from agentrl.env.outcomes import as_message
 from agentrl.episode import Action, Episode, Message
@@ -99,7 +100,7 @@ def _observe(chat: Chat, sent: Sequence[SentMessage]) -> None:
         messages = said if is_written_reply else chat.agent.observe(said, {})
         conversation.messages += map(as_message, messages)
     if (rewritten := chat.agent.rewrite(tuple(conversation.messages))) is not None:
-        conversation.rewrite(rewritten)
+        conversation.rewrite(cast(Sequence[Message], rewritten))  # async agents are refused
 
 
 def _message(sent: SentMessage) -> Message:

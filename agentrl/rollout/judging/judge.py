@@ -47,7 +47,8 @@ class Judge:
     async def add_reward(self, episode: Episode) -> None:
         """Turns share the weight, or a judge of turns would pay for dragging an episode out."""
         count, room = len(episode.turns), asyncio.Semaphore(_TURNS_AT_ONCE)
-        ends = {"episode": [count], "turn": range(1, count + 1), "group": []}[self._config.scope]
+        acted = [number for number, turn in enumerate(episode.turns, 1) if not turn.aside]
+        ends = {"episode": [count], "turn": acted, "group": []}[self._config.scope]
 
         async def judged(turns: int) -> tuple[float, str | None]:
             async with room:
@@ -127,15 +128,15 @@ def _failing_the_episode() -> Iterator[None]:
 
 
 def _chat(episode: Episode, turns: int, sees_result: bool) -> _Chat:
-    """Through so many turns. Reasoning is left out, so that it is not trained to please."""
+    """Through so many turns. Reasoning and asides are left out, or they would learn to please."""
 
     def as_messages(seen: str | Sequence[Message]) -> Sequence[Message]:
         return [Message("user", seen)] if isinstance(seen, str) else seen
 
     messages: list[Message] = []
-    for turn in episode.turns[:turns]:
+    for turn in (turn for turn in episode.turns[:turns] if not turn.aside):
         messages += [*as_messages(turn.observation), Message("assistant", turn.answer)]
-    rest = episode.turns[turns:]
+    rest = [turn for turn in episode.turns[turns:] if not turn.aside]
     if sees_result and (result := rest[0].observation if rest else episode.final_observation):
         messages += as_messages(result)
     # The judge's server would read such text as the end of a turn.
