@@ -7,6 +7,7 @@ import shutil
 from functools import partial
 from pathlib import Path
 
+import pytest
 import torch
 from agentrl_agents.chat import ChatAgent
 from families import SMALL
@@ -42,6 +43,7 @@ PLUGINS = Path(__file__).with_name("plugins.py")
 MOE = {"head_dim": 8, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 _TIMED = ("time/", "seconds", "trainer/mfu", "trainer/tflops")
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NEEDS_A_SANDBOX = pytest.mark.skipif(not shutil.which("bwrap"), reason="it needs bubblewrap")
 
 
 def write_model(folder, tokenizer_from, model_type="qwen3", shard_size="1GB", **fields):

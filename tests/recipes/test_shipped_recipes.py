@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from families import write_family
 from huggingface_hub import constants
-from support import MOE, write_lines, write_model
+from support import MOE, NEEDS_A_SANDBOX, write_lines, write_model
 
 import agentrl
 from agentrl import InputError
@@ -24,6 +24,12 @@ def offline(monkeypatch):
 
 SCALING = (Path(__file__).parents[2] / "docs/scaling.md").read_text()
 FOR_A_LAPTOP = re.search(r"on a laptop, `(.*?)`", SCALING)[1]
+RECIPES = [
+    pytest.param(
+        name, marks=[NEEDS_A_SANDBOX] if re.match("code/|math/python", name) else [], id=name
+    )
+    for name in shipped_recipes()
+]
 
 
 def run_one_step(name, tokenizer_from, tmp_path, **more):
@@ -52,6 +58,8 @@ def run_one_step(name, tokenizer_from, tmp_path, **more):
     if recipe.tasks.train or recipe.tasks.eval:
         held_out = write_lines(tmp_path / "e.jsonl", [{"prompt": "3+1?", "answer": 4}])
         small["tasks"] = {"train": rows, "eval": held_out}
+    if recipe.agent.id == "tool_calling":  # the small model's template has no tools
+        small["agent.id"] = "react"
     if recipe.trainer.mini_batch_tasks:
         small["trainer.mini_batch_tasks"] = 1
     if recipe.advantage.overlong_buffer:
@@ -70,12 +78,12 @@ def run_one_step(name, tokenizer_from, tmp_path, **more):
 
 
 # The other has an integration test, since it needs a Python of its own.
-@pytest.mark.parametrize("name", [n for n in shipped_recipes() if n != "gaia2/qwen3-4b"])
+@pytest.mark.parametrize("name", [r for r in RECIPES if r.id != "gaia2/qwen3-4b"])
 def test_one_step(name, tiny_model, tmp_path):
     run_one_step(name, tiny_model, tmp_path)
 
 
-@pytest.mark.parametrize("name", shipped_recipes())
+@pytest.mark.parametrize("name", RECIPES)
 def test_a_dry_run(name, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     dry_run(name, {})

@@ -1,0 +1,5 @@
+"""Programming problems, graded by hidden tests."""
+
+from .env import Code
+
+__all__ = ["Code"]
