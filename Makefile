@@ -4,6 +4,11 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 # These rules would put another torch there, beside which torch-npu aborts.
 NOT_FOR_ASCEND = @test ! -e $(@D)/for-ascend || \
 	{ echo "$(@D) is for Ascend. Update it with make ascend, or delete it."; exit 2; }
+# The pip that comes with Python 3.11 takes over twice as long to choose among an index's files.
+define NEW_VENV
+$(PYTHON) -m venv $(1) $(@D)
+$(@D)/bin/python -m pip install --quiet pip==25.3
+endef
 
 # The oldest and the newest that pyproject.toml allows.
 TORCHES := 2.11 2.14
@@ -18,11 +23,15 @@ DEVICE_PYTHON ?= 3.12
 DEVICE_ARCH ?= x86_64
 WHEELS ?= .wheels
 
-.PHONY: install ascend quickstart test test-integration test-cluster test-npu test-gpu \
+.PHONY: install install-all ascend quickstart test test-integration test-cluster test-npu test-gpu \
 	test-torches test-lowest test-device-benchmark test-endurance lint bench device-wheels are vllm-cpu
 .PRECIOUS: .venv-torch-%/installed
 
 install: .venv/installed
+
+# What the tests need, the slowest first.
+install-all: .venv/installed .venv-vllm/installed $(TORCHES:%=.venv-torch-%/installed) \
+	.venv-are/installed .venv-lowest/installed .venv-npu/installed .venv/transformers-4/installed
 
 ascend:
 	PYTHON=$(PYTHON) scripts/install_ascend.sh
@@ -92,7 +101,7 @@ lint: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(NOT_FOR_ASCEND)
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("AgentRL needs Python 3.11 or newer: make PYTHON=python3.11")'
-	$(PYTHON) -m venv .venv
+	$(NEW_VENV)
 	@echo "Installing into .venv. The first time, this takes a few minutes."
 	$(INSTALL) --editable '.[dev]'
 	@# The tests read its copies of real chat templates. Its dependencies conflict with ours.
@@ -110,7 +119,7 @@ lint: .venv/installed
 
 # No more than `benchmarks.device` expects of a machine.
 .venv-torch-%/installed: constraints.txt
-	$(PYTHON) -m venv .venv-torch-$*
+	$(NEW_VENV)
 	grep -v '^torch==' $< > .venv-torch-$*/constraints.txt
 	.venv-torch-$*/bin/pip install --quiet --constraint .venv-torch-$*/constraints.txt \
 		'torch==$*.*' transformers pyarrow
@@ -118,7 +127,7 @@ lint: .venv/installed
 
 # The oldest torch is linked in, since it takes 5 GB.
 .venv-lowest/installed: pyproject.toml .venv/installed .venv-torch-$(firstword $(TORCHES))/installed
-	$(PYTHON) -m venv --clear .venv-lowest
+	$(call NEW_VENV,--clear)
 	for name in torch functorch nvidia triton cuda; do \
 		find $$PWD/.venv-torch-$(firstword $(TORCHES))/lib/*/site-packages -maxdepth 1 \
 			-name "$$name*" -exec ln -s {} .venv-lowest/lib/*/site-packages ';'; \
@@ -135,19 +144,19 @@ lint: .venv/installed
 
 # Meta's ARE pins versions that cannot be installed beside transformers 5.
 .venv-are/installed: requirements/are.txt
-	$(PYTHON) -m venv .venv-are
+	$(NEW_VENV)
 	.venv-are/bin/pip install --quiet --requirement $<
 	@touch $@
 
 .venv-trl/installed: requirements/trl.txt
-	$(PYTHON) -m venv .venv-trl
+	$(NEW_VENV)
 	.venv-trl/bin/pip install --quiet --requirement $<
 	.venv-trl/bin/pip install --quiet --no-deps --editable .
 	@touch $@
 
 .venv-vllm/installed: requirements/vllm-cpu.txt scripts/build_cpu_vllm.py
 	$(NOT_FOR_ASCEND)
-	$(PYTHON) -m venv .venv-vllm
+	$(NEW_VENV)
 	.venv-vllm/bin/pip install --quiet --requirement $<
 	.venv-vllm/bin/python scripts/build_cpu_vllm.py
 	@touch $@
