@@ -12,6 +12,9 @@ from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import startup.sitecustomize  # before torch
+
+# isort: split
 import pytest
 from agentrl_recipes.tiny_model import write_tiny_model
 from families import write_family
@@ -19,6 +22,10 @@ from hypothesis import HealthCheck, settings
 from like_one_process import write_models
 from ranks import gloo_ranks
 
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.environ.get("PYTHONPATH"), str(Path(startup.sitecustomize.__file__).parent)])
+)
+os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"  # vLLM's default on CUDA, and faster to start
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -57,6 +64,12 @@ def folders(tiny_model, tmp_path_factory):
 def two(tmp_path_factory):
     with gloo_ranks(2, tmp_path_factory.mktemp("two")) as on_all:
         yield on_all
+
+
+@pytest.fixture
+def stock_python(monkeypatch):
+    """The Pythons that the test starts collect garbage as a user's do."""
+    monkeypatch.delenv("PYTHONPATH")
 
 
 @pytest.fixture(scope="session")

@@ -28,9 +28,10 @@ CPU = torch.device("cpu")
 @contextmanager
 def gloo_ranks(count, folder):
     """Yields a function that runs a function on every rank, and returns all their results."""
-    spawn = multiprocessing.get_context("spawn")
+    forks = multiprocessing.get_context("forkserver")
+    forks.set_forkserver_preload(["agentrl.trainer.rank"])  # so that torch is imported only once
     with ExitStack() as stack:
-        pools = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in range(count)]
+        pools = [stack.enter_context(ProcessPoolExecutor(1, forks)) for _ in range(count)]
 
         def on_all(function, *arguments):
             pending = [pool.submit(function, *arguments) for pool in pools]

@@ -12,7 +12,7 @@ def test_a_rank_takes_its_nodes_value_then_the_users_then_ours(monkeypatch):
         set_variables()
         return as_c_sees_them()
 
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=":")
     monkeypatch.setenv("CPU_AFFINITY_CONF", "0")
     with connected(load_recipe({"model": {"path": "none"}})):
         from agentrl.cluster.ranks import RayTrainerGroup

@@ -37,7 +37,7 @@ def as_a_user_starts_it(arguments, log, of_family=None, bf16=False):
     )
     path = f"{Path(VLLM_PYTHON).parent}:{os.environ['PATH']}"
     variables = launch.variables | {
-        "PYTHONPATH": str(EXTENSION_FOLDER),
+        "PYTHONPATH": f"{EXTENSION_FOLDER}:{os.environ['PYTHONPATH']}",
         "PATH": path,
         "GLOO_SOCKET_IFNAME": "lo",
     }

@@ -3,6 +3,7 @@
 Each life is a real process, forked from this one so that torch is imported only once.
 """
 
+import gc
 import os
 import random
 import signal
@@ -11,6 +12,7 @@ import sys
 import time
 from pathlib import Path
 
+import pandas  # noqa: F401  pyarrow imports it at its first table
 import transformers.models.qwen3.configuration_qwen3  # noqa: F401
 
 import agentrl.run.stage_runner  # noqa: F401
@@ -19,6 +21,7 @@ from agentrl.config.loading import load_recipe
 
 RECIPE = sys.argv[2]
 RUN = Path(load_recipe(RECIPE).run.dir)
+gc.freeze()  # or each life would copy the pages that it walks
 
 
 def start(waits_for_its_kill=False):

@@ -106,7 +106,7 @@ def test_two_runs_at_once_both_work(recipe, tmp_path):
     assert same_weights(first.folder, second.folder)
 
 
-def test_a_long_run_with_failing_episodes_stays_level(recipe):
+def test_a_long_run_with_failing_episodes_stays_level(recipe, stock_python):
     flaky = {"id": f"{PLUGINS}:Flaky", "timeout": 1}
     places = {"loop": {}, "thread": {}, "process": {"workers": 2}}
     recipe["env"] = None

@@ -22,7 +22,7 @@ PROBE, OLD = (
 def test_both_major_versions_agree_with_the_run(kind, fields, recipe, tiny_model, tmp_path):
     export = trained_export(recipe, tiny_model, tmp_path, kind, **fields)
     for major, path in {"4": [str(OLD)], "5": []}.items():
-        variables = os.environ | {"PYTHONPATH": os.pathsep.join(path)}
+        variables = os.environ | {"PYTHONPATH": os.pathsep.join([*path, os.environ["PYTHONPATH"]])}
         asked = json.dumps([TEXT, export.ids, export.stop])
         result = subprocess.run(
             [sys.executable, PROBE, export.folder, asked],

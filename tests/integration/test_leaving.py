@@ -4,10 +4,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import unruly
 import yaml
 
 UNRULY = Path(unruly.__file__)
+pytestmark = pytest.mark.usefixtures("stock_python")
 
 
 def run_command(recipe, tmp_path):

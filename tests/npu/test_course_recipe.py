@@ -57,7 +57,8 @@ def train(player, tmp_path, monkeypatch):
 
         monkeypatch.setattr(RayTrainerGroup, "build", build_all)
         monkeypatch.setattr(RayTrainerGroup, "run", run_all)
-        monkeypatch.setenv("PYTHONPATH", f"{Path(__file__).parent}:{Path(__file__).parents[1]}")
+        for folder in Path(__file__).parents[:2]:
+            monkeypatch.setenv("PYTHONPATH", str(folder), prepend=":")
         monkeypatch.setenv("VLLM_PYTHON", VLLM_PYTHON)
         where = [f"model.path={player}", f"run.dir={tmp_path}", "eval.tasks=2"]
         with Gradients() as plain:
@@ -88,8 +89,9 @@ def test_with_context_parallelism_the_gradient_is_the_plain_one(train, tmp_path)
     assert max(errors) < 1e-4 and worst_gap(tmp_path) < 1e-4
 
 
-def test_in_bf16_as_shipped_it_points_the_same_way(train, tmp_path):
+def test_in_bf16_as_shipped_it_points_the_same_way(train, tmp_path, monkeypatch):
     """This model rounds badly: the plain path in bf16 is 3 to 16% off, by the episodes."""
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # as on Ascend
     own, exact = (
         torch.cat([gradient.ravel() for step in steps for gradient in step.values()])
         for steps in train()
