@@ -143,10 +143,15 @@ class WeightSender:
             )
         addresses = await self._weights.listen(route, urlsplit(client.url).hostname or "")
         where = json.dumps(route), json.dumps(addresses)
-        await asyncio.gather(
-            client.call_workers("agentrl_join", *where, config.timeout),
-            self._weights.connect(number),
-        )
+        try:
+            await asyncio.gather(
+                client.call_workers("agentrl_join", *where, config.timeout),
+                self._weights.connect(number),
+            )
+        except RunError as error:
+            raise RunError(
+                f"{error}\nA server that cannot reach the trainer needs engine.sync=files."
+            ) from error
         await self._weights.admit(number)
         if replica.client is client:
             replica.channel = route["secret"]

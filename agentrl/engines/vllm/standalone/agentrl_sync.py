@@ -27,6 +27,8 @@ else:  # vLLM's Python has this folder on its path, and no AgentRL
     from agentrl_pipe import Reader, connect
     from agentrl_routes import Address, Route, locate
 
+_REACH_SECONDS = 60  # the store listens already
+
 if "AGENTRL_SERVER_KEY" in os.environ:  # a worker imports this file before it meets the others
     importlib.import_module("agentrl_guard").keep_the_store_on_its_address()
 
@@ -63,7 +65,8 @@ class Inlet:
         member = 1 + far.index(worker), 1 + len(far), self._device.type
         for sender in route["senders"]:
             host, port = addresses[sender]["host"], addresses[sender]["port"]
-            store = TCPStore(host, port, timeout=timedelta(seconds=seconds))
+            store = TCPStore(host, port, timeout=timedelta(seconds=min(seconds, _REACH_SECONDS)))
+            store.set_timeout(timedelta(seconds=seconds))
             self._channels.append(Channel(store, f"{route['secret']}-{sender}", *member, seconds))
 
     def tensors(self, manifest: Manifest) -> Iterator[tuple[str, Tensor]]:
