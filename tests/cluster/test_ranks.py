@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from families import write_family
 from like_one_process import (
     LORA,
     LOSSES,
@@ -21,6 +22,7 @@ from ranks import (
     train_and_save,
 )
 from support import PLUGINS, episode_of
+from sync_from_ranks import send_to
 
 from agentrl.config.loss import LossConfig
 from agentrl.config.training import ModelConfig
@@ -233,3 +235,14 @@ def test_the_rank_with_the_least_free_memory_sizes_the_micro_batches(two, folder
 def test_truncated_sampling_gives_one_processes_gradients(two, folders, parallel):
     trainer, setup = {"parallel": {parallel: 2}}, {"sampling": Sampling(0.8, top_k=50, top_p=0.9)}
     assert_like_one_process(two, folders["tied"], trainer, LOSSES["token"], make_groups(), setup)
+
+
+@pytest.mark.parametrize(
+    ("servers", "senders"),
+    [(["bcc"], [[0, 1]]), (["cc", "ab", "d"], [[0], [], [1]])],
+)
+def test_every_worker_gets_the_whole_model_with_its_tower(
+    two, tiny_model, tmp_path, servers, senders
+):
+    folder = write_family(tmp_path / "m", "qwen3_5", tiny_model)
+    assert two(send_to, folder, servers)[0] == (len("".join(servers)), senders)

@@ -2,10 +2,8 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
 import torch
 import torch.distributed as dist
-from families import write_family
 from ranks import CPU, make_rank
 from safetensors.torch import load_file
 
@@ -46,14 +44,3 @@ def send_to(folder, servers):
         assert all(torch.equal(taken[name], stored[name]) for name in stored)
     rank.close()
     return len(taking), [route["senders"] for route in routes]
-
-
-@pytest.mark.parametrize(
-    ("servers", "senders"),
-    [(["bcc"], [[0, 1]]), (["cc", "ab", "d"], [[0], [], [1]])],
-)
-def test_every_worker_gets_the_whole_model_with_its_tower(
-    two, tiny_model, tmp_path, servers, senders
-):
-    folder = write_family(tmp_path / "m", "qwen3_5", tiny_model)
-    assert two(send_to, folder, servers)[0] == (len("".join(servers)), senders)
