@@ -52,7 +52,7 @@ def measure(name: str, rates: Rates, steps: int) -> Result:
     paths: list[Path] = ["cuda", "loop", "npu"] if find_spec("torch_npu") else ["cuda", "loop"]
     has_experts = recipe.trainer.parallel.expert > 1
     passes = {path: count_pass(recipe, path) for path in paths if has_experts}
-    sync, none = count_sync(name, nodes), PassCounts(0, 0, 0)
+    sync, none = count_sync(name, nodes), PassCounts(0, 0)
     # CUDA's count is charged, so that the estimate is the same with and without torch_npu.
     now = Counts(sync["auto"], count_offload(recipe), count_saving(name), passes.get("cuda", none))
     before = now._replace(sync=sync["files"], experts=passes.get("loop", none))

@@ -38,8 +38,6 @@ _TOKENS = 1024  # the counts are the same for any number that gives each expert 
 class PassCounts(NamedTuple):
     operators: int
     """All that the host dispatches."""
-    launches: int
-    """Those that are not mere views."""
     waits: int
     """Reads from the device, each of which stops the host until the device has caught up."""
 
@@ -93,11 +91,10 @@ class _Counter(TorchDispatchMode):
 
     def __init__(self, rows: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.counts, self._rows = PassCounts(0, 0, 0), rows
+        self.counts, self._rows = PassCounts(0, 0), rows
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        operators, launches, waits = self.counts
-        self.counts = PassCounts(operators + 1, launches + (not func.is_view), waits)
+        self.counts = PassCounts(self.counts.operators + 1, self.counts.waits)
         return func(*args, **kwargs or {})
 
     def read(self, counts: Tensor) -> Any:
