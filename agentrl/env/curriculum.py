@@ -26,6 +26,19 @@ class Curriculum(TaskStream):
         self._table, self._config = rows, config
         super().__init__(rows, seed, epochs)
 
+    def restore(self, state: Mapping[str, Any]) -> None:
+        super().restore(state)
+        own = state.get("curriculum", {})
+        self._chances: dict[str, float] = own.get("chances", {})
+        """Those below 1. A row is known by its content, so its copies share one."""
+        has_places = own and state["order"] == self._order_digest
+        self._first = self.taken - 1
+        self._places: list[int] = (
+            list(own["places"]) if has_places else [super()._place(self._first)]
+        )
+        """Where the tasks stand in the plain order, from the number `_first` on."""
+        self._settled: int = self._first + len(self._places)
+
     def observe(self, groups: Sequence[Group], ahead: int) -> None:
         self._settled = max(self._settled, self.taken + ahead)
         self._places, self._first = self._settled_places(), self.taken - 1
@@ -40,19 +53,6 @@ class Curriculum(TaskStream):
     def state(self) -> dict[str, Any]:
         own = {"places": self._settled_places(), "chances": self._chances}
         return super().state() | {"curriculum": own}
-
-    def restore(self, state: Mapping[str, Any]) -> None:
-        super().restore(state)
-        own = state.get("curriculum", {})
-        self._chances: dict[str, float] = own.get("chances", {})
-        """Those below 1. A row is known by its content, so its copies share one."""
-        has_places = own and state["order"] == self._order_digest
-        self._first = self.taken - 1
-        self._places: list[int] = (
-            list(own["places"]) if has_places else [super()._place(self._first)]
-        )
-        """Where the tasks stand in the plain order, from the number `_first` on."""
-        self._settled: int = self._first + len(self._places)
 
     def _settled_places(self) -> list[int]:
         """Of the last task taken, and of those after it that can no longer change."""

@@ -62,7 +62,7 @@ def _easyr1(name: str, call: Callable[..., Any], sample: Sample, kind: str) -> S
 
 def _verl(name: str, call: Callable[..., Any], sample: Sample, is_batch: bool) -> Score:
     row = sample["row"]
-    arguments = {
+    arguments: dict[str, Any] = {
         "data_source": row.get("data_source"),
         "solution_str": sample["response"],
         "ground_truth": (row.get("reward_model") or {}).get("ground_truth", row.get("answer")),
