@@ -77,6 +77,14 @@ class EngineConfig(Section):
             return device != "npu" or bool(self.urls)
         return self.seed_requests
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_stored_default(cls, given: object) -> object:
+        """Run folders spell out every key, and in older ones `sync` is `files` for any engine."""
+        if isinstance(given, dict) and given.get("sync") == "files" and given.get("kind") != "vllm":
+            return given | {"sync": "auto"}
+        return given
+
     @model_validator(mode="after")
     def _every_key_counts(self) -> Self:
         changed = [key for key in type(self).model_fields if self.differs(key)]
