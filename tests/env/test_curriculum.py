@@ -16,6 +16,7 @@ from agentrl.config.playing import CurriculumConfig
 from agentrl.env.curriculum import Curriculum
 from agentrl.env.task_files import TaskTable
 from agentrl.env.tasks import MixedStream, TaskStream
+from benchmarks import curriculum as benchmark
 from benchmarks.scale.sampling import rollout_stage, simulated
 
 
@@ -175,3 +176,9 @@ def test_it_needs_rows_and_groups(recipe, tmp_path):
     with pytest.raises(InputError, match="a group of 1 is always flat"):
         own = {"rollout": {"group_size": 1}, "advantage": {"estimator": "turn_gae"}}
         agentrl.train(recipe, tasks=tasks, **own)
+
+
+def test_the_benchmarks_arms_start_alike_and_spend_their_budget(tmp_path):
+    model = benchmark.taught_model(tmp_path, steps=1)
+    uniform, own = (benchmark.measure(model, arm, 0, 1, rows=10) for arm in benchmark.ARMS)
+    assert uniform == own and own["steps"] == 1
