@@ -43,7 +43,11 @@ class RunningEnv:
         self._max_steps = getattr(env_spec(config), "max_episode_steps", None)
 
     async def reset(self, task: Task) -> Outcome:
-        await self._call("__init__", None, _ignore)
+        try:
+            await self._call("__init__", None, _ignore)
+        except asyncio.CancelledError:  # a thread or a process goes on building it
+            self._built = True
+            raise
         self._built = True
         options = {"task": copy.deepcopy(task.row), "split": task.split}
         return await self._call("reset", {"seed": task.seed, "options": options}, reset_outcome)

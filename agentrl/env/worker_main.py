@@ -97,6 +97,7 @@ class _Server:
             )
         if method == "__init__":
             os.chdir(self._home)  # wherever the last episode went
+            self._env = None  # if building fails, the last episode's must not be closed again
             self._env = self._target(**argument)
             return None
         if method == "step":

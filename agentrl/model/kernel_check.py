@@ -46,12 +46,11 @@ def require_right_kernels(
     shares: bool = True,
     needs: Collection[str] = (),
 ) -> None:
-    for finding in check_kernels(kernels, device, dtype, (4, 2, 64), shares, needs):
-        if not finding.is_right:
-            raise RunError(
-                f"The {finding.kernel} kernel is wrong on this machine: {finding.detail}. Run "
-                f"`agentrl doctor`, or go without it: trainer.kernels.{finding.kernel}=false."
-            )
+    findings = check_kernels(kernels, device, dtype, (4, 2, 64), shares, needs)
+    if wrong := {each.kernel: each.detail for each in findings if not each.is_right}:
+        faults = (f"The {name} kernel is wrong on this machine: {wrong[name]}.\n" for name in wrong)
+        keys = " ".join(f"trainer.kernels.{name}=false" for name in wrong)
+        raise RunError(f"{''.join(faults)}Run `agentrl doctor`, or go without: {keys}")
 
 
 def check_kernels(

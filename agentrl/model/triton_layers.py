@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from triton.language import constexpr, tensor
 
 _NUMBERS_PER_PROGRAM = 4096
@@ -13,18 +14,23 @@ _NUMBERS_PER_PROGRAM = 4096
 _SUMMING_PROGRAMS = 1024
 
 
+def in_memory(given: Tensor) -> Tensor:
+    """Triton takes a bare address, which the result of a collective under way does not have."""
+    return (given.wait() if isinstance(given, AsyncCollectiveTensor) else given).contiguous()
+
+
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     """Under autocast, in the dtype that the matmuls after it would each cast it to."""
     kind = x.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
-    output: Tensor = _RmsNorm.apply(x.contiguous(), weight, epsilon, dtype)  # type: ignore[no-untyped-call]
+    output: Tensor = _RmsNorm.apply(x, weight, epsilon, dtype)  # type: ignore[no-untyped-call]
     return output
 
 
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> Tensor:
-        ctx.save_for_backward(x, weight)
+        ctx.save_for_backward(x := in_memory(x), weight := in_memory(weight))
         ctx.epsilon, output = epsilon, torch.empty_like(x, dtype=dtype)
         tiles, sizes = _tiles(x)
         _norm[(tiles,)](x, weight, output, epsilon, *sizes, num_warps=8)
@@ -36,7 +42,7 @@ class _RmsNorm(torch.autograd.Function):
         tiles, sizes = _tiles(x)
         for_x = torch.empty_like(x)
         sums = x.new_empty(min(tiles, _SUMMING_PROGRAMS), len(weight), dtype=torch.float32)
-        tensors = x, weight, gradient.contiguous(), for_x, sums
+        tensors = x, weight, in_memory(gradient), for_x, sums
         _norm_backward[(len(sums),)](*tensors, ctx.epsilon, *sizes, num_warps=8)
         return for_x, sums.sum(0).to(weight.dtype), None, None
 
@@ -130,7 +136,7 @@ class _Rope(torch.autograd.Function):
 
 
 def _turned(x_BLNH: Tensor, cos_TH: Tensor, sin_TH: Tensor, direction: int) -> Tensor:
-    x_BLNH = x_BLNH.contiguous()
+    x_BLNH = in_memory(x_BLNH)
     output, heads, half = torch.empty_like(x_BLNH), int(x_BLNH.shape[2]), int(x_BLNH.shape[3]) // 2
     tables = cos_TH, cos_TH.stride(0), sin_TH, sin_TH.stride(0)
     sizes = heads, half, _power_of_two(heads), _power_of_two(half)
@@ -164,14 +170,14 @@ def _turn(
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    output: Tensor = _SwiGlu.apply(gate.contiguous(), up.contiguous())  # type: ignore[no-untyped-call]
+    output: Tensor = _SwiGlu.apply(gate, up)  # type: ignore[no-untyped-call]
     return output
 
 
 class _SwiGlu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
-        ctx.save_for_backward(gate, up)
+        ctx.save_for_backward(gate := in_memory(gate), up := in_memory(up))
         output, grid = torch.empty_like(gate), (-(-gate.numel() // _NUMBERS_PER_PROGRAM),)
         _gate[grid](gate, up, output, gate.numel(), _NUMBERS_PER_PROGRAM, num_warps=8)
         return output
@@ -180,7 +186,7 @@ class _SwiGlu(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         gate, up = ctx.saved_tensors
         for_gate, for_up = torch.empty_like(gate), torch.empty_like(up)
-        tensors = gate, up, gradient.contiguous(), for_gate, for_up
+        tensors = gate, up, in_memory(gradient), for_gate, for_up
         grid = (-(-gate.numel() // _NUMBERS_PER_PROGRAM),)
         _gate_backward[grid](*tensors, gate.numel(), _NUMBERS_PER_PROGRAM, num_warps=8)
         return for_gate, for_up

@@ -8,13 +8,15 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
+from agentrl.model.triton_layers import in_memory
+
 _BLOCK = 8192
 
 
 def target_logprobs(
     logits_UV: Tensor, row_T: Tensor, label_T: Tensor, temperature: float
 ) -> Tensor:
-    output: Tensor = _Logprobs.apply(logits_UV.contiguous(), row_T, label_T, temperature)  # type: ignore[no-untyped-call]
+    output: Tensor = _Logprobs.apply(logits_UV, row_T, label_T, temperature)  # type: ignore[no-untyped-call]
     return output
 
 
@@ -23,7 +25,7 @@ class _Logprobs(torch.autograd.Function):
     def forward(
         ctx: Any, logits_UV: Tensor, row_T: Tensor, label_T: Tensor, temperature: float
     ) -> Tensor:
-        rows, vocabulary = logits_UV.shape
+        (rows, vocabulary), logits_UV = logits_UV.shape, in_memory(logits_UV)
         sums_U4 = logits_UV.new_empty(rows, 4, dtype=torch.float32)
         _sum_rows[(rows,)](logits_UV, sums_U4, 1 / temperature, vocabulary, _BLOCK, num_warps=16)
         ctx.save_for_backward(logits_UV, row_T, label_T, sums_U4)
@@ -39,7 +41,7 @@ class _Logprobs(torch.autograd.Function):
         logits_UV, row_T, label_T, sums_U4 = ctx.saved_tensors
         (rows, vocabulary), for_logits = logits_UV.shape, torch.empty_like(logits_UV)
         starts = torch.searchsorted(row_T, torch.arange(rows + 1, device=row_T.device))
-        given = gradient_3T[0].contiguous(), gradient_3T[1].contiguous()
+        given = in_memory(gradient_3T)[:2].unbind()
         tensors = logits_UV, sums_U4, starts, label_T, *given, for_logits
         _backward[(rows,)](*tensors, 1 / ctx.temperature, vocabulary, _BLOCK, num_warps=16)
         return for_logits, None, None, None

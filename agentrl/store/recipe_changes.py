@@ -47,7 +47,12 @@ _HOUSEKEEPING = (
     "trainer.activation_checkpointing",
 )
 _SERVER = re.compile(r"(distill|scorer\.models\..+)\.(url|api_key)")
-_TUNING = ("trainer.precision", "trainer.schedule_steps", "loss.engine_correction")
+_TUNING = (
+    "trainer.precision",
+    "trainer.schedule_steps",
+    "trainer.replay_routing",
+    "loss.engine_correction",
+)
 _SAFE_TO_LOWER = ("trainer.lr", "trainer.critic_lr", "trainer.max_grad_norm")
 _PLACES = ("model.path", "model.chat_template", "distill.model", *ROWS_KEYS, *CODE_KEYS)
 

@@ -3,8 +3,10 @@
 import asyncio
 import json
 import resource
+import threading
 from contextlib import closing
 from itertools import count
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -185,3 +187,30 @@ def test_a_cancelled_episode_closes_its_environment_in_a_process(tmp_path):
     with closing(pool := make_pool(config, None)):
         asyncio.run(run())
     assert (tmp_path / "closed-cancelled").exists()
+
+
+def test_an_environment_that_is_cancelled_while_it_is_built_is_closed():
+    building, may_finish, closed = (threading.Event() for _ in range(3))
+
+    def build():
+        building.set()
+        may_finish.wait()
+        return SimpleNamespace(close=closed.set)
+
+    async def episode():
+        config = EnvConfig(id="wordle", runs_in="thread")
+        async with make_pool(config, build).acquire() as handle:
+            try:
+                await (env := RunningEnv(config, handle)).reset(Task("train", 0, 0, None))
+            finally:
+                await env.close()
+
+    async def run():
+        task = asyncio.create_task(episode())
+        await asyncio.to_thread(building.wait)
+        task.cancel()
+        await asyncio.wait([task])
+        may_finish.set()
+
+    asyncio.run(run())
+    assert closed.wait(30)

@@ -8,6 +8,7 @@ import pytest
 
 CHECK = """
 import torch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from agentrl.model import triton_layers as layers
 from agentrl.model.devices import Kernels
 from agentrl.model.kernel_check import check_kernels
@@ -18,6 +19,13 @@ kernels = Kernels(
 )
 for finding in check_kernels(kernels, torch.device("cpu"), torch.float32, (3, 1, 24)):
     print(finding.kernel if finding.is_right else finding)
+
+# Under tensor parallelism, inputs and gradients may be collectives that are still under way.
+x, weight, gradient, results = torch.randn(5, 8), torch.randn(8), torch.randn(5, 8), []
+for wrap in (torch.clone, AsyncCollectiveTensor):
+    output = layers.rms_norm(given := wrap(x).requires_grad_(), weight, 0.1)
+    results.append(torch.stack([output, *torch.autograd.grad(output, given, wrap(gradient))]))
+assert torch.equal(*results)
 """
 
 
