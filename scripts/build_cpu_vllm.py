@@ -142,6 +142,17 @@ def serve_linear_attention(vllm: Path) -> None:
     )
 
 
+def spare_the_cores(vllm: Path) -> None:
+    # Each spawned process imports vLLM again. With this, one may ask for a fork, as on CUDA.
+    method = r'\[("VLLM_WORKER_MULTIPROC_METHOD")\] = ("spawn")'
+    edit(vllm / "platforms/cpu.py", method, r".setdefault(\1, \2)")
+    # It looks at a new model class in yet another process, only to keep CUDA uninitialized.
+    edit(vllm / "model_executor/models/registry.py", r"= _run_in_subprocess", "= (lambda f: f())")
+    # A process that waits for another spins for a second first, on a core that the other needs.
+    queue = vllm / "distributed/device_communicators/shm_broadcast.py"
+    edit(queue, r"busy_loop_s: float = 1,", "busy_loop_s: float = 0.001,")
+
+
 def main() -> None:
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         sys.exit("This build of vLLM needs Linux on x86-64.")
@@ -159,6 +170,7 @@ def main() -> None:
         for name in MODULE_NAMES:
             shutil.copy(library, site / "vllm" / f"{name}.abi3.so")
     serve_linear_attention(site / "vllm")
+    spare_the_cores(site / "vllm")
     # The experts' plain path builds a layer in mid-forward, which vLLM itself forbids.
     experts = site / "vllm/model_executor/layers/fused_moe/cpu_fused_moe.py"
     edit(experts, r"SiluAndMul\(compile_native=False\)", "SiluAndMul")
