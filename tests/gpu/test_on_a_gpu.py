@@ -14,6 +14,7 @@ from support import MOE, write_model
 import agentrl
 from agentrl.config.training import KernelsConfig
 from agentrl.engines.protocol import Sampling
+from agentrl.engines.vllm.standalone.agentrl_channel import Channel
 from agentrl.model.devices import kernels_for
 from agentrl.model.kernel_check import check_kernels
 
@@ -113,3 +114,13 @@ def test_a_run_trains_resumes_and_exports(recipe, tmp_path, changes):
     assert summary["steps"] == sum(line["trainer/updates"] for line in lines) == 3
     assert max(line["logprob_gap"] for line in lines) < 0.02
     agentrl.evaluate(recipe, **{"model.path": summary["model"], "run.dir": tmp_path / "eval"})
+
+
+def test_a_broadcast_group_opens_and_sends(monkeypatch):
+    """With one member, since NCCL refuses two on a device."""
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        monkeypatch.setenv(name, "lo")
+    channel = Channel(torch.distributed.HashStore(), "alone", 0, 1, DEVICE, 30)
+    channel.start(sent := torch.arange(5.0, device=DEVICE))
+    channel.wait()
+    assert sent.tolist() == [0, 1, 2, 3, 4]

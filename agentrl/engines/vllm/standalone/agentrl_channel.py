@@ -1,6 +1,7 @@
 """Bytes from a rank to workers on other machines, by broadcast."""
 
 import importlib
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -10,6 +11,12 @@ import torch.distributed
 from torch import Tensor
 
 _C10D: Any = torch.distributed  # its classes depend on how torch was built
+# A group reads these as it is made. By default its watchdog ends the process when a member is lost.
+_SURVIVING = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",
+    "HCCL_ASYNC_ERROR_HANDLING": "0",
+    "HCCL_BLOCKING_WAIT": "1",
+}
 
 
 class Channel:
@@ -30,8 +37,9 @@ class Channel:
             options.group_id = name  # HCCL refuses a second communicator of one name
         else:
             backend, options = _C10D.ProcessGroupNCCL, _C10D.ProcessGroupNCCL.Options()
-        options._timeout = 2 * self._patience  # its watchdog ends the process, so we give up first
-        self._group = backend(store, rank, size, options)
+        options._timeout = 2 * self._patience  # so that we give up before its watchdog does
+        with _variables(_SURVIVING):
+            self._group = backend(store, rank, size, options)
 
     def start(self, flat: Tensor) -> None:
         """A broadcast from the rank."""
@@ -51,3 +59,15 @@ class Channel:
             with suppress(AttributeError, RuntimeError):  # not every back end can
                 self._group.abort()
             raise
+
+
+@contextmanager
+def _variables(values: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del os.environ[name]
+        os.environ.update(before)
