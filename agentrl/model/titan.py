@@ -2,8 +2,11 @@
 
 import importlib.util
 import sys
+from collections.abc import Callable
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.distributed import fsdp
@@ -24,6 +27,13 @@ def _scatter_layouts(target: Any, dim: int, index: Any, value: object) -> list[A
     return [([each], [each, None, each, None]) for each in [Replicate(), *cuts]]
 
 
+def _compile_at_first_call(
+    function: Callable[..., Any], _compile: Any = torch.compile, **options: Any
+) -> Callable[..., Any]:
+    compiled = cache(partial(_compile, function, **options))
+    return lambda *args, **kwargs: compiled()(*args, **kwargs)
+
+
 # Each TorchTitan decoder imports triton, undeclared, for MoE kernels that dense models never call.
 if importlib.util.find_spec("triton") is None:
     _kernels = "torchtitan.distributed.minimal_async_ep.kernels"
@@ -35,20 +45,27 @@ vars(torch.compiler).setdefault("_is_non_strict_tracing", lambda: False)
 if torch.__version__ < "2.13":  # which cannot mark the experts of tokens that are split among ranks
     register_sharding(torch.ops.aten.scatter_.value)(_scatter_layouts)
 
-from torchtitan.components.lora import LoRAConverter
-from torchtitan.distributed import parallel_dims
-from torchtitan.distributed.activation_checkpoint import FullAC
-from torchtitan.distributed.parallel_dims import ParallelDims
-from torchtitan.distributed.utils import set_spmd_backend
-from torchtitan.models.common import CosSinRoPE, Embedding, Linear
-from torchtitan.models.common.attention import GQAttention, QKVLinear
-from torchtitan.models.common.feed_forward import FeedForward
-from torchtitan.models.common.moe import GroupedExperts, MoE, RoutedExperts, TokenChoiceTopKRouter
-from torchtitan.models.common.nn_modules import RMSNorm
-from torchtitan.models.common.token_dispatcher import AllToAllTokenDispatcher
-from torchtitan.models.qwen3.model import Qwen3Model, Qwen3TransformerBlock
-from torchtitan.models.qwen3.sharding import set_qwen3_sharding_config
-from torchtitan.protocols.module import Module
+# As it is imported, TorchTitan compiles flex attention, unused here, and so loads all of Inductor.
+with patch.object(torch, "compile", _compile_at_first_call):
+    from torchtitan.components.lora import LoRAConverter
+    from torchtitan.distributed import parallel_dims
+    from torchtitan.distributed.activation_checkpoint import FullAC
+    from torchtitan.distributed.parallel_dims import ParallelDims
+    from torchtitan.distributed.utils import set_spmd_backend
+    from torchtitan.models.common import CosSinRoPE, Embedding, Linear
+    from torchtitan.models.common.attention import GQAttention, QKVLinear
+    from torchtitan.models.common.feed_forward import FeedForward
+    from torchtitan.models.common.moe import (
+        GroupedExperts,
+        MoE,
+        RoutedExperts,
+        TokenChoiceTopKRouter,
+    )
+    from torchtitan.models.common.nn_modules import RMSNorm
+    from torchtitan.models.common.token_dispatcher import AllToAllTokenDispatcher
+    from torchtitan.models.qwen3.model import Qwen3Model, Qwen3TransformerBlock
+    from torchtitan.models.qwen3.sharding import set_qwen3_sharding_config
+    from torchtitan.protocols.module import Module
 
 set_spmd_backend("partial_dtensor")
 
