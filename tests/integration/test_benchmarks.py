@@ -90,7 +90,7 @@ def test_transformers_gets_the_same_gradient_from_a_pack_as_from_lone_rows(tiny_
 
 
 def test_the_credit_study_tunes_on_other_seeds_and_resumes(tmp_path):
-    arguments = ["--shrunk", "--tasks", "hops", "--dir", tmp_path]
+    arguments = ["--shrunk", "--tasks", "hops", "--dir", tmp_path, "--jobs", "1"]
     command = [sys.executable, "-m", "benchmarks.credit_study", *arguments]
 
     def study():

@@ -6,14 +6,11 @@ import sys
 
 from support import read_metrics
 from test_docs import BLOCK, ROOT
-from test_installing import run
+from test_installing import copy_of_the_checkout, run
 
 
 def test_a_new_package_installs_passes_its_checks_and_trains(tmp_path):
-    source, home = tmp_path / "source", tmp_path / "home"
-    shutil.copytree(
-        ROOT, source, ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info")
-    )
+    source, home = copy_of_the_checkout(tmp_path / "source"), tmp_path / "home"
     run(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
     run(tmp_path / "venv/bin/pip", "install", "--no-deps", source, cwd=tmp_path)
     shutil.rmtree(source)
