@@ -46,7 +46,7 @@ def _explain_one(problem: ErrorDetails, prefix: str) -> str:
     if named := re.search(r"scorer\.models\.[^.]+", key):
         known = [each.replace("scorer.models.NAME", named[0]) for each in known]
     if problem["type"] == "extra_forbidden":
-        return f"{key}: unknown key. {_suggest_key(key, known)}"
+        return f"{key}: unknown key. {_suggest_key(key, known)}".rstrip()
     if problem["type"] == "missing":
         return f"{'model.path' if key == 'model' else key}: required, but not set."
     if problem["type"] == "model_type":
@@ -72,4 +72,4 @@ def _suggest_key(key: str, keys: list[str]) -> str:
     if f"{section}.options" in siblings.values():
         return f"Did you mean '{section}.options.{name}'?"
     hint = "" if section else " An environment's own options go in env.options."
-    return f"Choose from: {', '.join(siblings.values())}.{hint}"
+    return f"Choose from: {', '.join(siblings.values())}.{hint}" if siblings else ""
