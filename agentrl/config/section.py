@@ -47,5 +47,9 @@ class Section(BaseModel):
     def _refuse_booleans_as_numbers(cls, value: object, info: ValidationInfo) -> object:
         wanted = cls.model_fields[info.field_name or ""].annotation
         if isinstance(value, bool) and wanted not in (bool, bool | None):
-            raise ValueError("this key is not a switch")
+            default = cls.model_fields[info.field_name or ""].default
+            holds = type(default).model_fields if isinstance(default, Section) else ()
+            raise ValueError(
+                "this key is not a switch" + (f". It holds {', '.join(holds)}" if holds else "")
+            )
         return value

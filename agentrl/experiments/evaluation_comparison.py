@@ -14,6 +14,7 @@ from agentrl.episode import Episode
 from agentrl.errors import InputError
 from agentrl.experiments.intervals import bounds_of, paired_difference
 from agentrl.experiments.tables import markdown_table
+from agentrl.store.best import kept_best
 from agentrl.store.episode_files import read_step
 from agentrl.store.saved_run import SavedRun
 
@@ -108,10 +109,12 @@ def evaluations_report(found: EvaluationComparison, top: int) -> str:
 
 
 def _read(place: str) -> tuple[str, list[Episode]]:
-    named = None if Path(place).exists() else re.fullmatch(r"(.+)@([0-9]{1,18})", place)
+    named = None if Path(place).exists() else re.fullmatch(r"(.+)@([0-9]{1,18}|best)", place)
     run = SavedRun.at(named[1] if named else place)
     files = run.files("eval")
-    step = int(named[2]) if named else max(files, default=0)
+    step = max(files, default=0)
+    if named:
+        step = kept_best(run.folder) if named[2] == "best" else int(named[2])
     if step not in files or not (episodes := read_step(files[step])):
         has = f"those of steps {', '.join(map(str, files))}" if files else "none"
         raise InputError(f"{place} names no evaluation. {run.folder} has {has}.")

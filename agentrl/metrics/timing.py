@@ -45,4 +45,4 @@ class TimeSpent:
         )
         shares = ", ".join(f"{seconds / total:.0%} {name}" for name, seconds in ranked if seconds)
         mfu = self._busy / self._totals["training"]
-        return f"Of {total:.0f} s: {shares}. Training reached an MFU of {mfu:.0%}."
+        return f"Of {total:.1f} s: {shares}. Training reached an MFU of {mfu:.1%}."

@@ -132,7 +132,11 @@ def _read_family(folder: Path) -> Family:
                 f"model.path: {folder} is a checkpoint, which only a run's own model.path can "
                 "name, and only inside its run folder. `agentrl export` makes a model of it."
             )
-        raise InputError(f"model.path: {folder} has no config.json, so it is not a model's folder.")
+        inner = folder / "model"
+        hint = f" Did you mean {inner}?" if (inner / "config.json").is_file() else ""
+        raise InputError(
+            f"model.path: {folder} has no config.json, so it is not a model's folder.{hint}"
+        )
     try:
         fields = read_fields(folder / "config.json")
         if "model_type" not in fields:

@@ -153,6 +153,8 @@ def _memory(
         capacity, source = device_capacity(device)
         yield f"a device has {capacity / 2**30:.0f} GiB ({source})"
         yield f"{RESERVE:.0%} stays in reserve, which leaves {(1 - RESERVE) * capacity / 2**30:.1f}"
+    elif recipe.cluster.device is None:
+        yield "planned for CPUs; to see if it fits a device, add cluster.device=npu or cuda"
     trainer = TrainerEstimate.of(
         recipe, family, device, context, needs_critic(recipe), capacity, teachers
     )

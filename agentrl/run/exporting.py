@@ -20,7 +20,7 @@ from agentrl.rollout.chat_format import ChatFormat
 from agentrl.run.checkpoint_models import named_checkpoint, refuse_unkept
 from agentrl.run.inputs import model_digest
 from agentrl.run.runtime import Runtime
-from agentrl.store.best import best_step
+from agentrl.store.best import kept_best
 from agentrl.store.checkpoints import Progress
 from agentrl.store.folder import RunFolder
 from agentrl.store.written import exported_folder
@@ -57,7 +57,7 @@ def export_checkpoint(
         raise InputError(f"{run} is not a run folder with a checkpoint.")
     if adapter and (folder.stored_recipe().trainer.lora is None or dtype != "fp32"):
         raise InputError("--adapter needs a run with trainer.lora, and is always fp32.")
-    if (number := _best(folder) if step == "best" else step) is not None:
+    if (number := kept_best(folder) if step == "best" else step) is not None:
         refuse_unkept(folder, number, "export")
     while True:
         progress = (
@@ -126,14 +126,6 @@ def base_model(folder: RunFolder, as_it_was: bool = False) -> ModelConfig:
         return base
     # All but the weights is the same there, and the base may be gone or far away.
     return ModelConfig(path=str(folder.model.absolute()), template_options=base.template_options)
-
-
-def _best(folder: RunFolder) -> int:
-    if (metric := folder.stored_recipe().run.keep_best) is None:
-        raise InputError(f"--step: {folder} was run without run.keep_best. Name a step's number.")
-    if (step := best_step(folder, metric)) is None:
-        raise InputError(f"--step: none of the checkpoints in {folder} has been evaluated.")
-    return step
 
 
 def _torch_dtype(dtype: ExportDtype, base: ModelFiles) -> torch.dtype:

@@ -97,7 +97,8 @@ def _resumed(
     kept = {c.key: c.new for c in changes_between(given, setup.recipe) if c.old is None}
     at_end = setup.is_over(progress)
     has_ended = summary is not None and summary["steps"] == progress.step
-    is_complete = at_end and has_ended and folder.model.exists()
+    is_exported = folder.model.exists() and before.run.export_dtype == given.run.export_dtype
+    is_complete = at_end and has_ended and is_exported
 
     changes = changes_between(before, setup.recipe)
     for change in (change for change in changes if change.key == "run.fork_from"):
@@ -209,6 +210,8 @@ def _keeping_its_course(setup: RunSetup, before: Recipe, stored: Lineage) -> Run
             )
     if run.fork_from is None:
         run = run.model_copy(update={"fork_from": before.run.fork_from})
+    if run.keep_best is None:  # or leaving it out would delete that checkpoint
+        run = run.model_copy(update={"keep_best": before.run.keep_best})
     kept: dict[str, Any] = {"trainer": trainer, "loss": loss, "run": run}
     return replace(setup, recipe=recipe.model_copy(update=kept))
 

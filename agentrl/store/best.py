@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from agentrl.errors import InputError
 from agentrl.store.folder import RunFolder
 from agentrl.store.saved_run import SavedRun
 
@@ -15,3 +16,12 @@ def best_step(folder: RunFolder, metric: str, unsaved: Collection[int] = ()) -> 
         if (score := evaluations.get(step, {}).get(f"eval/{metric}")) is not None
     }
     return max(scores, key=scores.__getitem__, default=None)
+
+
+def kept_best(folder: RunFolder) -> int:
+    """The step that a user means by `best`."""
+    if (metric := folder.stored_recipe().run.keep_best) is None:
+        raise InputError(f"{folder} was run without run.keep_best. Name a step's number.")
+    if (step := best_step(folder, metric)) is None:
+        raise InputError(f"None of the checkpoints in {folder} has been evaluated.")
+    return step

@@ -13,7 +13,7 @@ def test_a_run_says_where_its_time_went(recipe, tmp_path, capsys):
     assert 0 < second["trainer/mfu"] < 1 and second["trainer/tflops"] > 0
 
     (line,) = re.findall(
-        r"Of \d+ s: (.*)\. Training reached an MFU of \d+%", capsys.readouterr().out
+        r"Of [\d.]+ s: (.*)\. Training reached an MFU of [\d.]+%", capsys.readouterr().out
     )
     shares = {name: int(share) for share, name in re.findall(r"(\d+)% ([^,]+)", line)}
     assert shares.keys() == {"waiting for episodes", "training", "syncing", "saving", "evaluating"}

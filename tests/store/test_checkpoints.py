@@ -130,12 +130,16 @@ def test_the_best_checkpoint_is_kept_and_any_kept_one_is_a_model(recipe, tmp_pat
         with pytest.raises(InputError, match=said):
             command("export", run, "--step", wrong)
 
+    del recipe["run"]["keep_best"]
+    agentrl.train(recipe, run={"steps": 5})
+    assert RunFolder(run).checkpoints.steps() == [best, 5]
+
     recipe["model"]["path"] = checkpoint = run / f"checkpoints/{best:06d}"
     dry_run(recipe, {})
     assert not (run / "checkpoint-models").exists()
     step = best
     assert agentrl.evaluate(recipe)["reward"] == rewards[best]
-    found = json.loads(command("compare", f"{run}@{best}", run / "evals/1", "--json"))
+    found = json.loads(command("compare", f"{run}@best", run / "evals/1", "--json"))
     assert found["metrics"]["reward"]["same"] == 4
     agentrl.train(recipe, run={"dir": tmp_path / "next", "steps": 1})
     shutil.rmtree(checkpoint)
@@ -147,7 +151,8 @@ def test_an_export_in_the_models_own_dtype(recipe, tiny_model, tmp_path):
     recipe["model"]["path"] = base = shutil.copytree(tiny_model, tmp_path / "base")
     halved = {name: w.half() for name, w in load_file(base / "model.safetensors").items()}
     save_file(halved, base / "model.safetensors")
-    agentrl.train(recipe, run={"export_dtype": "own", "steps": 1}, eval={"tasks": 0})
+    for changes in ({}, {"export_dtype": "own"}):  # the second finds the run finished
+        agentrl.train(recipe, run={"steps": 1} | changes, eval={"tasks": 0})
     command("export", tmp_path / "run", "--own-dtype", "--to", tmp_path / "again/model")
     for run in (tmp_path / "run", tmp_path / "again"):
         assert {weight.dtype for weight in exported_weights(run).values()} == {torch.float16}
