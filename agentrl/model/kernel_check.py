@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from agentrl.errors import RunError, describe
+from agentrl.model import formulas
 from agentrl.model.attention import Attend, Layout, Segment
 from agentrl.model.delta_rule import DeltaRule
 from agentrl.model.devices import Kernels
@@ -93,13 +93,13 @@ def check_kernels(
         yield compare(
             "attention",
             partial(_attention, kernels.attention, layout.within(window), scale),
-            partial(_plain_attention, segments, scale, window),
+            partial(formulas.attention, segments, scale, window),
             queries,
             keys,
             keys,
         )
     if kernels.cudnn is not None and device.type == "cuda":
-        plain = partial(_plain_attention, segments, scale, None)
+        plain = partial(formulas.attention, segments, scale, None)
         yield compare(
             "cudnn", partial(_attention, kernels.cudnn, layout, scale), plain, queries, keys, keys
         )
@@ -108,7 +108,7 @@ def check_kernels(
         yield compare(
             "delta_rule",
             lambda *inputs: _gated(kernels.delta_rule(lengths, device), *inputs),
-            partial(_gated, partial(_plain_delta_rule, lengths)),
+            partial(_gated, partial(formulas.delta_rule, lengths)),
             *[tokens] * 4,
             (len(lengths), key_heads, size, size),
         )
@@ -122,7 +122,7 @@ def check_kernels(
         yield compare(
             "experts",
             partial(_experts, kernels.experts, chosen.to(device)),
-            partial(_plain_experts, chosen),
+            partial(formulas.experts, chosen),
             *shapes,
         )
     if (rms_norm := kernels.rms_norm) is not None:
@@ -152,7 +152,7 @@ def check_kernels(
         yield compare(
             "logprobs",
             lambda x: _without_last_gradient(logprobs(4 * x, rows, labels, 0.7)),
-            lambda x: _without_last_gradient(_plain_logprobs(4 * x, *targets, 0.7)),
+            lambda x: _without_last_gradient(formulas.logprobs(4 * x, *targets, 0.7)),
             (4, 9002),
         )
     if device.type != "cpu":
@@ -168,12 +168,6 @@ def check_update(kernels: Kernels, device: torch.device) -> Iterator[Deviation]:
                 yield Deviation(name, False, f"it raised {describe(raised)}")
             else:
                 yield Deviation(name, error <= limit, f"relative error {error:.0e}")
-
-
-def _plain_logprobs(logits: Tensor, rows: Tensor, labels: Tensor, temperature: float) -> Tensor:
-    logprobs = (logits / temperature).log_softmax(1)
-    entropy = -(logprobs.exp() * logprobs).sum(1)
-    return torch.stack([logprobs[rows, labels], entropy[rows], logits.log_softmax(1)[rows, labels]])
 
 
 def _without_last_gradient(rows: Tensor) -> Tensor:
@@ -200,11 +194,6 @@ def _experts(
     return kernels.run(x, len(stack) - chosen, weights, experts)
 
 
-def _plain_experts(chosen: Tensor, x: Tensor, stack: Tensor, weights: Tensor) -> Tensor:
-    shares = weights.new_zeros(len(x), len(stack)).scatter(1, chosen, weights)
-    return torch.einsum("td,efd,te->tf", x, stack, shares)
-
-
 def _gated(
     rule: DeltaRule, q: Tensor, k: Tensor, v: Tensor, gates: Tensor, first: Tensor
 ) -> Tensor:
@@ -213,36 +202,6 @@ def _gated(
     decay, rate = (part.sum(2).sigmoid() for part in (0.2 * gates.to(wide)).chunk(2, dim=2))
     output, last = rule(q, k, v, -0.1 * decay, rate, first.to(wide))
     return torch.cat([output.to(wide) * q.shape[2] ** 0.5, last.transpose(1, 2).flatten(0, 1)])
-
-
-def _plain_delta_rule(
-    lengths: list[int], q: Tensor, k: Tensor, v: Tensor, decay: Tensor, rate: Tensor, first: Tensor
-) -> tuple[Tensor, Tensor]:
-    q, k = (each / each.norm(dim=2, keepdim=True) for each in (q, k))
-    tokens, outputs, lasts = zip(q, k, v, decay.exp(), rate, strict=True), [], []
-    for length, state in zip(lengths, first, strict=True):
-        for query, key, value, kept, learnt in islice(tokens, length):
-            state = kept[:, None, None] * state
-            error = value[:, None] - key[:, None] @ state
-            state = state + learnt[:, None, None] * key[..., None] * error
-            outputs.append((query[:, None] @ state)[:, 0] * q.shape[2] ** -0.5)
-        lasts.append(state)
-    return torch.stack(outputs), torch.stack(lasts)
-
-
-def _plain_attention(
-    segments: Sequence[Segment], scale: float, window: int | None, q: Tensor, k: Tensor, v: Tensor
-) -> Tensor:
-    k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for each in (k, v))
-    outputs = []
-    for queries, path in segments:
-        scores = torch.einsum("qnh,knh->nqk", q[path[-queries:]], k[path]) * scale
-        age = torch.arange(len(path))[-queries:, None] - torch.arange(len(path))
-        weights = scores.masked_fill(
-            (age < 0) | (age >= (window or len(path))), -torch.inf
-        ).softmax(-1)
-        outputs.append(torch.einsum("nqk,knh->qnh", weights, v[path]))
-    return torch.cat(outputs)
 
 
 def _with_gradients(function: _Function, inputs: list[Tensor]) -> list[Tensor]:
