@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -38,14 +37,16 @@ class Decoder:
                 local(weight).copy_(first[local_region(weight)])
             elif name == HEAD and build.value_head:
                 local(weight).zero_()
-        self.load(files.folder)
+        self._load()
 
-    def load(self, folder: Path) -> None:
-        """All but adapters and a value head, from files that are laid out as the model's own."""
+    def _load(self) -> None:
+        """All but adapters and a value head."""
         own = {name: each for name, each in self.weights().items() if not is_adapter(name)}
         if self.build.value_head:
             del own[HEAD]
-        load_weights(own | self._buffers(), self.names, folder, skip_head=self.build.value_head)
+        load_weights(
+            own | self._buffers(), self.names, self._folder, skip_head=self.build.value_head
+        )
 
     def weights(self) -> dict[str, torch.nn.Parameter]:
         """Each parameter once, under its family's name for it."""

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from agentrl.digests import file_digest
@@ -66,9 +65,7 @@ def export_weights(
         except OSError as error:  # the others would wait for this rank in their next gather
             outcome[together[rank].name] = error
         del held
-    outcomes = [outcome] * ranks
-    if ranks > 1:
-        dist.all_gather_object(outcomes, outcome)
+    outcomes = model.mesh.from_all_ranks(outcome)
     hashes = {name: digest for each in outcomes for name, digest in each.items()}
     for failure in (each for each in hashes.values() if isinstance(each, OSError)):
         raise failure

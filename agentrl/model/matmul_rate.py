@@ -7,6 +7,7 @@ from functools import cache
 import torch
 
 from agentrl.model.cpu import linear
+from agentrl.model.pinned import wait_for
 
 
 @cache
@@ -22,11 +23,10 @@ def matmul_rate(
     # Zeros would run faster than real numbers, and drawing would move the user's random state.
     numbers = torch.arange(size, device=device).float()
     left = right = torch.outer(numbers, numbers).sin().to(dtype)
-    wait = torch.get_device_module(device.type).synchronize
     for multiply in ways * repeats:
-        wait()
+        wait_for(device)
         started = time.perf_counter()
         multiply(left, right)
-        wait()
+        wait_for(device)
         times.append(time.perf_counter() - started)
     return 2 * size**3 / min(times)

@@ -54,6 +54,13 @@ class Mesh:
             dist.all_gather_object(gathered, own, self._data)
         return gathered
 
+    def from_all_ranks(self, own: T) -> list[T]:
+        """What each rank passes, in their order."""
+        gathered = [own] * self.degrees.ranks
+        if len(gathered) > 1:
+            dist.all_gather_object(gathered, own)
+        return gathered
+
     def least(self, own: float) -> float:
         """Of what all ranks pass."""
         smallest = torch.tensor(own, dtype=torch.float64)

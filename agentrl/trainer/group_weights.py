@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import TypeVar
 
 import torch
-import torch.distributed as dist
 
 from agentrl.config.engine import EngineConfig
 from agentrl.engines.vllm.standalone.agentrl_routes import Address, Place, Route, locate
@@ -70,7 +69,4 @@ class GroupWeights:
 
 
 def _gathered(rank: Rank, action: Callable[[Rank], T]) -> list[T]:
-    results = [own := action(rank)] * rank.model.mesh.degrees.ranks
-    if len(results) > 1:
-        dist.all_gather_object(results, own)
-    return results
+    return rank.model.mesh.from_all_ranks(action(rank))

@@ -22,7 +22,7 @@ class StoredModel(Decoder):
         super().__init__(base, Build(2, lora=lora, device=torch.device("meta")))
         self.device, self._state = torch.device("cpu"), StateReader(checkpoint)
 
-    def load(self, folder: Path) -> None:
+    def _load(self) -> None:
         pass
 
     def whole_tensors(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
