@@ -18,10 +18,10 @@ from agentrl.episode import Action, Ending, Episode, Message, Observation, ToolC
 from agentrl.errors import InputError, RunError
 from agentrl.experiments.turn_table import read_turns
 from agentrl.rollout.agent import Agent
-from agentrl.rollout.call_format import CallFormat
-from agentrl.rollout.call_values import parse_json
+from agentrl.rollout.formats.call_format import CallFormat
+from agentrl.rollout.formats.call_values import parse_json
+from agentrl.rollout.formats.reply_format import Reply, strip_reasoning
 from agentrl.rollout.prompts import Prompt
-from agentrl.rollout.reply_format import Reply, strip_reasoning
 from agentrl.run.api import evaluate, sft, train
 from agentrl.run.session import Session
 from agentrl.store.episode_files import read_episodes

@@ -14,8 +14,8 @@ from agentrl.config.training import ModelConfig
 from agentrl.engines.protocol import Completion
 from agentrl.episode import Group, VersionSpan
 from agentrl.model.files import open_model
-from agentrl.rollout.chat_format import ChatFormat
 from agentrl.rollout.conversations import TokenConversation, TokenSetup
+from agentrl.rollout.formats.chat_format import ChatFormat
 from agentrl.rollout.groups import independently
 from agentrl.rollout.policies import TurnRequest
 from agentrl.rollout.scheduler import Scheduler

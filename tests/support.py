@@ -30,8 +30,8 @@ from agentrl.model.building import Build
 from agentrl.model.decoder import Decoder
 from agentrl.model.devices import kernels_for
 from agentrl.model.files import open_model
-from agentrl.rollout.chat_format import ChatFormat
 from agentrl.rollout.conversations import TokenConversation, TokenSetup
+from agentrl.rollout.formats.chat_format import ChatFormat
 from agentrl.rollout.groups import independently
 from agentrl.rollout.loop import AgentLoop
 from agentrl.rollout.policies import ModelPolicy

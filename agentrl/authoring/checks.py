@@ -14,7 +14,7 @@ from agentrl.authoring.text_conversation import TextConversation
 from agentrl.env.outcomes import ContractError, NumberError
 from agentrl.env.registry import env_creator
 from agentrl.episode import Action, Ending
-from agentrl.rollout.encoder import ContextFullError
+from agentrl.rollout.formats.encoder import ContextFullError
 from agentrl.rollout.loop import AgentLoop
 
 _COMPARED = ("observation", "reward", "terminated", "truncated", "success", "state")

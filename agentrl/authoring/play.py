@@ -13,7 +13,7 @@ from agentrl.authoring.text_conversation import TextConversation
 from agentrl.episode import Ending, Episode, EpisodeError, Message
 from agentrl.errors import InputError, RunError
 from agentrl.metrics.terminal import Display
-from agentrl.rollout.family_calls import format_written_in
+from agentrl.rollout.formats.family_calls import format_written_in
 from agentrl.rollout.loop import AgentLoop
 
 _STOPPED = "stopped"

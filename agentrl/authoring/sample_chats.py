@@ -11,7 +11,7 @@ from agentrl.env.outcomes import as_message
 from agentrl.episode import EpisodeError, Message
 from agentrl.errors import InputError
 from agentrl.rollout.agent import ASK, Aside, result_of
-from agentrl.rollout.chat_format import Tools
+from agentrl.rollout.formats.chat_format import Tools
 
 _TASKS = 100
 _ENOUGH_CHARACTERS = 2_000_000

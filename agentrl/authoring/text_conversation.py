@@ -7,7 +7,7 @@ from agentrl.env.running import RunningEnv
 from agentrl.episode import Episode, Message
 from agentrl.rollout.agent import Agent
 from agentrl.rollout.conversations import Move, action_for
-from agentrl.rollout.reply_format import THINK_TAGS
+from agentrl.rollout.formats.reply_format import THINK_TAGS
 from agentrl.rollout.transcript import Context
 
 

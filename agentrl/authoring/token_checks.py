@@ -16,8 +16,8 @@ from agentrl.engines.protocol import Completion
 from agentrl.episode import Action, Ending, Episode
 from agentrl.errors import InputError
 from agentrl.model.files import open_tokenizer, tokenizer_folder, window
-from agentrl.rollout.chat_format import ChatFormat
 from agentrl.rollout.conversations import TokenConversation, TokenSetup
+from agentrl.rollout.formats.chat_format import ChatFormat
 from agentrl.rollout.loop import AgentLoop
 from agentrl.rollout.policies import TurnRequest
 

@@ -12,7 +12,7 @@ from agentrl.digests import digest_of
 from agentrl.episode import Episode, Message, Turn
 from agentrl.errors import InputError
 from agentrl.rollout.conversations import sent_call
-from agentrl.rollout.reply_format import Reply, reply_format_of
+from agentrl.rollout.formats.reply_format import Reply, reply_format_of
 from agentrl.store import atomic
 from agentrl.store.episode_files import read_step, read_table
 from agentrl.store.saved_run import SavedRun

@@ -24,7 +24,7 @@ from agentrl.preflight.memory_estimate import (
     require_engines_room,
 )
 from agentrl.rollout.agent import Agent
-from agentrl.rollout.chat_format import ChatFormat
+from agentrl.rollout.formats.chat_format import ChatFormat
 from agentrl.run.runtime import max_context
 from agentrl.run.setup_checks import needs_critic, refuse_idle_keys
 from agentrl.trainer.losses import PolicyLoss

@@ -11,10 +11,10 @@ from agentrl.env.outcomes import as_action
 from agentrl.env.running import RunningEnv
 from agentrl.episode import Action, Episode, Message, ToolCall
 from agentrl.rollout.agent import Agent, result_of
-from agentrl.rollout.chat_format import ChatFormat
-from agentrl.rollout.encoder import ContextFullError
+from agentrl.rollout.formats.chat_format import ChatFormat
+from agentrl.rollout.formats.encoder import ContextFullError
+from agentrl.rollout.formats.reply_format import Reply
 from agentrl.rollout.policies import Policy, TurnRequest
-from agentrl.rollout.reply_format import Reply
 from agentrl.rollout.transcript import Context, Transcript
 
 

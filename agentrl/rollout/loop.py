@@ -19,7 +19,7 @@ from agentrl.errors import InputError
 from agentrl.rollout.agent import AgentFactory, result_of
 from agentrl.rollout.asking import Asker
 from agentrl.rollout.conversations import Move, OpenConversation
-from agentrl.rollout.encoder import ContextFullError
+from agentrl.rollout.formats.encoder import ContextFullError
 from agentrl.rollout.judging.judge import Judge
 from agentrl.seeds import derive_seed
 

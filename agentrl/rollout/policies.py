@@ -9,7 +9,7 @@ from agentrl.env.running import RunningEnv
 from agentrl.episode import Ending, EpisodeError
 from agentrl.errors import describe
 from agentrl.rollout.agent import Agent
-from agentrl.rollout.chat_format import ChatFormat
+from agentrl.rollout.formats.chat_format import ChatFormat
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from agentrl.rollout.conversations import (
     OpenConversation,
     TokenConversation,
 )
-from agentrl.rollout.encoder import ContextFullError
+from agentrl.rollout.formats.encoder import ContextFullError
 from agentrl.seeds import derive_seed
 
 _BRIEFLY = reprlib.Repr()

@@ -14,8 +14,8 @@ from agentrl.env.running import RunningEnv
 from agentrl.episode import Action, Ending, Episode, EpisodeError, Message, ToolCall
 from agentrl.rollout.agent import Agent
 from agentrl.rollout.conversations import Move, action_for, sent_call
-from agentrl.rollout.encoder import ContextFullError
-from agentrl.rollout.reply_format import THINK_TAGS, Reply, strip_reasoning
+from agentrl.rollout.formats.encoder import ContextFullError
+from agentrl.rollout.formats.reply_format import THINK_TAGS, Reply, strip_reasoning
 from agentrl.rollout.transcript import Context, through_stop_string
 from agentrl.textfiles import valid_unicode
 

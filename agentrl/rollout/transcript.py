@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from agentrl.episode import Message
-from agentrl.rollout.chat_format import REPLY, ChatFormat, Tokenized, Tools
-from agentrl.rollout.reply_format import Reply
+from agentrl.rollout.formats.chat_format import REPLY, ChatFormat, Tokenized, Tools
+from agentrl.rollout.formats.reply_format import Reply
 
 
 class Context(NamedTuple):

@@ -16,7 +16,7 @@ from agentrl.model.export import export_weights
 from agentrl.model.files import ModelFiles, open_model
 from agentrl.model.lora import write_adapter
 from agentrl.model.weights import stored_dtype, weights_checksum
-from agentrl.rollout.chat_format import ChatFormat
+from agentrl.rollout.formats.chat_format import ChatFormat
 from agentrl.run.checkpoint_models import named_checkpoint, refuse_unkept
 from agentrl.run.inputs import model_digest
 from agentrl.run.runtime import Runtime

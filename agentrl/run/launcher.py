@@ -34,7 +34,7 @@ from agentrl.model.files import (
 from agentrl.model.hub import refuse_adapters
 from agentrl.objects import objects_among
 from agentrl.processes import LOOPBACK
-from agentrl.rollout.chat_format import ChatFormat
+from agentrl.rollout.formats.chat_format import ChatFormat
 from agentrl.run.setup import RunSetup
 from agentrl.scorers.models import PROBE_ROOM
 from agentrl.seeds import derive_seed

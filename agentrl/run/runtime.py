@@ -20,8 +20,8 @@ from agentrl.model.compute import ComputeThread
 from agentrl.model.family_check import open_checked_family
 from agentrl.model.files import open_model, window
 from agentrl.model.hub import refuse_adapters
-from agentrl.rollout.chat_format import ChatFormat
 from agentrl.rollout.conversations import OpenConversation, TokenConversation, TokenSetup
+from agentrl.rollout.formats.chat_format import ChatFormat
 from agentrl.rollout.policies import ModelPolicy, Policy
 from agentrl.run.evaluation import play_evaluation
 from agentrl.run.launcher import Launcher

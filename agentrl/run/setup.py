@@ -28,11 +28,11 @@ from agentrl.errors import InputError
 from agentrl.plugins import forget_edited_plugins
 from agentrl.redaction import blanked_keys
 from agentrl.rollout.agent import AgentFactory, agent_factory, refuse_async, watched
-from agentrl.rollout.chat_files import Chats, read_chats
 from agentrl.rollout.conversations import Model
 from agentrl.rollout.groups import Play
 from agentrl.rollout.loop import Loop
 from agentrl.rollout.prompts import PROMPT_FILES
+from agentrl.rollout.sft.chat_files import Chats, read_chats
 from agentrl.run.checkpoint_models import with_checkpoint_exported
 from agentrl.run.mixed_env import MixedEnv, errors_naming, make_mixed_env
 from agentrl.run.plugin_checks import construct

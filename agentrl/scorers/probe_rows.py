@@ -9,7 +9,7 @@ import numpy as np
 from agentrl.episode import Action, Turn
 from agentrl.errors import InputError
 from agentrl.model.attention import Ints, shared_length
-from agentrl.rollout.chat_format import ChatFormat
+from agentrl.rollout.formats.chat_format import ChatFormat
 from agentrl.scorers.probes import Probe
 from agentrl.trainer.rows import Targets
 from agentrl.trainer.token_ids import TokenIds

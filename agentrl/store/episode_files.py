@@ -26,7 +26,7 @@ from agentrl.episode import (
 from agentrl.errors import InputError
 from agentrl.parquet import BATCH_BYTES, row_batches
 from agentrl.redaction import without_named_secrets
-from agentrl.rollout.reply_format import strip_reasoning
+from agentrl.rollout.formats.reply_format import strip_reasoning
 from agentrl.store.atomic import replacing
 from agentrl.textfiles import plain_number
 

@@ -21,7 +21,7 @@ from agentrl.config.placement import place
 from agentrl.config.playing import TasksConfig
 from agentrl.env.task_files import read_tasks
 from agentrl.parquet import row_batches
-from agentrl.rollout.encoder import ChatEncoder
+from agentrl.rollout.formats.encoder import ChatEncoder
 
 OPTIONS = "model: {path: m}\nenv:\n  id: wordle\n  options:\n    a0: &a0 [1, 1, 1, 1]\n"
 DOUBLING = "".join(f"    a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(25))

@@ -24,9 +24,9 @@ import agentrl
 from agentrl import Action, Message, ToolCall
 from agentrl.cli import app
 from agentrl.experiments.best_chats import _chat as as_openai_chat
-from agentrl.rollout.chat_rows import chat_of
-from agentrl.rollout.family_calls import FORMATS
-from agentrl.rollout.written_chats import written_turns
+from agentrl.rollout.formats.family_calls import FORMATS
+from agentrl.rollout.sft.chat_rows import chat_of
+from agentrl.rollout.sft.written_chats import written_turns
 from agentrl.trainer.rows import mini_batch
 
 # Written for these tests, with the rules of Mistral Nemo's and Mistral Small 3.2's templates: calls

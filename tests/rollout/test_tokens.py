@@ -19,9 +19,9 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import agentrl
 from agentrl import Ending, Message
-from agentrl.rollout.chat_rows import Chat
-from agentrl.rollout.encoder import ChatEncoder
-from agentrl.rollout.written_chats import written_turns
+from agentrl.rollout.formats.encoder import ChatEncoder
+from agentrl.rollout.sft.chat_rows import Chat
+from agentrl.rollout.sft.written_chats import written_turns
 from agentrl.trainer.rows import mini_batch
 
 OPENING = [Message("system", "Be brief."), Message("user", "\nGuess a word.")]

@@ -26,8 +26,8 @@ from support import (
 import agentrl
 from agentrl import Action, InputError, ToolCall
 from agentrl.config.training import ModelConfig, SftConfig
-from agentrl.rollout.chat_files import read_chats
-from agentrl.rollout.written_chats import written_turns
+from agentrl.rollout.sft.chat_files import read_chats
+from agentrl.rollout.sft.written_chats import written_turns
 
 TOOLS = Adder().toolbox.schemas
 CALL = {

@@ -11,7 +11,7 @@ from agentrl.config.playing import EvalConfig, RolloutConfig
 from agentrl.episode import Action, Ending, Episode, EpisodeError, Message
 from agentrl.errors import InputError, describe
 from agentrl.rollout.conversations import Move
-from agentrl.rollout.encoder import ContextFullError
+from agentrl.rollout.formats.encoder import ContextFullError
 from agentrl.rollout.gateway.chats import Chats
 from agentrl.rollout.gateway.wire import Answer, ChatRequest, RefusalError
 from agentrl.rollout.loop import add_turn, turn_seed

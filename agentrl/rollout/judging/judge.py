@@ -16,11 +16,11 @@ from agentrl.engines.endpoint import Endpoint, EndpointError
 from agentrl.episode import Ending, Episode, EpisodeError, Group, Message, Turn, played
 from agentrl.errors import InputError
 from agentrl.redaction import for_the_model
+from agentrl.rollout.formats.reply_format import strip_reasoning
 from agentrl.rollout.groups import all_of
 from agentrl.rollout.judging.asking import AskedOnce
 from agentrl.rollout.judging.verdicts import ranking_in, score_in
 from agentrl.rollout.prompts import Prompt
-from agentrl.rollout.reply_format import strip_reasoning
 from agentrl.watchdog.alarm import Overdue
 from agentrl.watchdog.calls import call_within
 

@@ -19,7 +19,7 @@ from agentrl.rollout.loop import AgentLoop
 from agentrl.rollout.oversampling import UsableRate, most_started
 from agentrl.rollout.policies import Policy, TeacherPolicy
 from agentrl.rollout.scheduler import Scheduler, steps_ahead
-from agentrl.rollout.written_chats import WrittenChats
+from agentrl.rollout.sft.written_chats import WrittenChats
 from agentrl.run.runtime import Runtime
 from agentrl.run.session_inputs import GivenTasks, numbered_tasks
 from agentrl.store.saved_run import Metrics

@@ -8,9 +8,9 @@ from typing import Any
 
 from agentrl.episode import Action, ToolCall
 from agentrl.errors import InputError
-from agentrl.rollout.call_format import CallFormat
-from agentrl.rollout.call_values import Tools
-from agentrl.rollout.family_calls import FORMATS, HERMES, FencedDeepSeek
+from agentrl.rollout.formats.call_format import CallFormat
+from agentrl.rollout.formats.call_values import Tools
+from agentrl.rollout.formats.family_calls import FORMATS, HERMES, FencedDeepSeek
 
 Fields = dict[str, Any]
 """A message, as a template takes it."""

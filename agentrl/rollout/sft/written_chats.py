@@ -20,13 +20,13 @@ from agentrl.episode import (
 )
 from agentrl.errors import InputError
 from agentrl.rollout.agent import Agent, AgentFactory
-from agentrl.rollout.chat_files import Chats, report_unusable
-from agentrl.rollout.chat_format import ChatFormat
-from agentrl.rollout.chat_rows import Chat
 from agentrl.rollout.conversations import Move, with_its_reply
-from agentrl.rollout.encoder import ContextFullError
+from agentrl.rollout.formats.chat_format import ChatFormat
+from agentrl.rollout.formats.encoder import ContextFullError
+from agentrl.rollout.formats.reply_format import THINK_TAGS
 from agentrl.rollout.loop import add_turn
-from agentrl.rollout.reply_format import THINK_TAGS
+from agentrl.rollout.sft.chat_files import Chats, report_unusable
+from agentrl.rollout.sft.chat_rows import Chat
 from agentrl.rollout.transcript import Transcript
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from agentrl.env.outcomes import ContractError, as_message, as_schemas
 from agentrl.episode import Message
-from agentrl.rollout.chat_fields import Fields, decoded, may_change_training
-from agentrl.rollout.chat_messages import REASONING, in_order_of_calls, messages_of
+from agentrl.rollout.sft.chat_fields import Fields, decoded, may_change_training
+from agentrl.rollout.sft.chat_messages import REASONING, in_order_of_calls, messages_of
 
 _LISTS = ("messages", "conversations", "conversation")
 _PROMPTS = ("instruction", "prompt", "question", "problem", "query", "input")

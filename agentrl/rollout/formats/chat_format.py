@@ -14,12 +14,12 @@ from typing import Any
 
 from agentrl.episode import Action, Message
 from agentrl.errors import InputError, describe
-from agentrl.rollout.call_format import CallFormat
-from agentrl.rollout.call_values import Tools as Tools
-from agentrl.rollout.encoder import ChatEncoder, ContextFullError
-from agentrl.rollout.family_calls import HERMES
-from agentrl.rollout.reply_format import THINK_TAGS, Reply, reply_format_of
-from agentrl.rollout.template_calls import A_CALL, SOME_TOOLS, Fields, TemplateCalls
+from agentrl.rollout.formats.call_format import CallFormat
+from agentrl.rollout.formats.call_values import Tools as Tools
+from agentrl.rollout.formats.encoder import ChatEncoder, ContextFullError
+from agentrl.rollout.formats.family_calls import HERMES
+from agentrl.rollout.formats.reply_format import THINK_TAGS, Reply, reply_format_of
+from agentrl.rollout.formats.template_calls import A_CALL, SOME_TOOLS, Fields, TemplateCalls
 
 REPLY = Message("assistant", "")
 """In a chat that is given to `ChatFormat`, this very object stands for a sampled reply."""

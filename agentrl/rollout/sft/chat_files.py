@@ -14,7 +14,7 @@ from agentrl.env.task_files import TaskTable, column_of
 from agentrl.env.task_formats import Rows, given_rows, open_tasks, unnamed_test_files
 from agentrl.errors import InputError
 from agentrl.objects import is_object_name
-from agentrl.rollout.chat_rows import Chat, chat_of
+from agentrl.rollout.sft.chat_rows import Chat, chat_of
 from agentrl.textfiles import read_json_lines
 
 _HEADER = ("messages", "conversations", "instruction", "output", "prompt", "completion", "response")

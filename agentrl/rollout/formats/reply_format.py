@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from agentrl.rollout.call_format import CallFormat
+from agentrl.rollout.formats.call_format import CallFormat
 
 _JSON_STRING = r'[:,\[]\s*"(?:[^"\\\n]|\\.)*"(?=\s*[,\]}])'
 

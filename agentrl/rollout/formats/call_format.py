@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from agentrl.episode import Action, ToolCall
-from agentrl.rollout.call_values import MAX_CHARACTERS, Tools, parse_json, typed
+from agentrl.rollout.formats.call_values import MAX_CHARACTERS, Tools, parse_json, typed
 
 Read = tuple[list[ToolCall], int]
 """Calls, and where in the text their reading stopped."""

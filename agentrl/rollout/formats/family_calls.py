@@ -7,7 +7,7 @@ from hashlib import blake2b
 from typing import Any, ClassVar
 
 from agentrl.episode import Action, ToolCall
-from agentrl.rollout.call_format import (
+from agentrl.rollout.formats.call_format import (
     RESULT_TAG,
     CallFormat,
     JsonCalls,
@@ -15,7 +15,7 @@ from agentrl.rollout.call_format import (
     TaggedCalls,
     checked_call,
 )
-from agentrl.rollout.call_values import Tools, parse_json
+from agentrl.rollout.formats.call_values import Tools, parse_json
 
 
 class Hermes(CallFormat):

@@ -9,8 +9,8 @@ from typing import Any
 
 from agentrl.env.outcomes import ContractError, as_message
 from agentrl.episode import Message
-from agentrl.rollout.chat_fields import Fields, decoded
-from agentrl.rollout.reply_format import THINK_TAGS
+from agentrl.rollout.formats.reply_format import THINK_TAGS
+from agentrl.rollout.sft.chat_fields import Fields, decoded
 from agentrl.textfiles import valid_unicode
 
 REASONING = ("reasoning_content", "reasoning", "thinking")

@@ -1,0 +1,1 @@
+"""How a model's chats are spelled: its template, its reasoning and its tool calls."""
