@@ -11,8 +11,8 @@ from statistics import median
 
 import torch
 
-from agentrl.model import matmul_rate as rates
-from agentrl.model.cpu import linear
+from agentrl.model.devices import matmul_rate as rates
+from agentrl.model.kernels.cpu import linear
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _CPU = torch.device("cpu")

@@ -13,7 +13,7 @@ from agentrl.config.loss import LossConfig
 from agentrl.config.training import ModelConfig
 from agentrl.engines.protocol import Completion
 from agentrl.episode import Group, VersionSpan
-from agentrl.model.files import open_model
+from agentrl.model.hf.files import open_model
 from agentrl.rollout.conversations import TokenConversation, TokenSetup
 from agentrl.rollout.formats.chat_format import ChatFormat
 from agentrl.rollout.groups import independently

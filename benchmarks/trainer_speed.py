@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 
 from agentrl.config.loss import LossConfig
 from agentrl.config.training import ModelConfig, TrainerConfig
-from agentrl.model.devices import find_device
+from agentrl.model.devices.backend import find_device
 from agentrl.trainer.rank import Rank, RankSetup
 from agentrl.trainer.report import TrainerCounters
 from benchmarks.machine import (

@@ -15,9 +15,9 @@ from agentrl.config.loss import LossConfig
 from agentrl.config.training import ModelConfig, TrainerConfig
 from agentrl.engines.protocol import Sampling
 from agentrl.episode import played
-from agentrl.model import export
+from agentrl.model.hf import export
+from agentrl.model.hf.weights import save_tensors
 from agentrl.model.parallel import local, local_region, whole
-from agentrl.model.weights import save_tensors
 from agentrl.trainer import balancing
 from agentrl.trainer.rank import Rank, RankSetup, join_ranks
 from agentrl.trainer.rows import row_of, turns_by_row

@@ -28,8 +28,8 @@ from agentrl.env.tasks import Task
 from agentrl.episode import Action, Episode, Turn, VersionSpan
 from agentrl.model.building import Build
 from agentrl.model.decoder import Decoder
-from agentrl.model.devices import kernels_for
-from agentrl.model.files import open_model
+from agentrl.model.hf.files import open_model
+from agentrl.model.kernels.selection import kernels_for
 from agentrl.rollout.conversations import TokenConversation, TokenSetup
 from agentrl.rollout.formats.chat_format import ChatFormat
 from agentrl.rollout.groups import independently

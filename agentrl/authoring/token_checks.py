@@ -15,7 +15,7 @@ from agentrl.config.schema import Recipe
 from agentrl.engines.protocol import Completion
 from agentrl.episode import Action, Ending, Episode
 from agentrl.errors import InputError
-from agentrl.model.files import open_tokenizer, tokenizer_folder, window
+from agentrl.model.hf.files import open_tokenizer, tokenizer_folder, window
 from agentrl.rollout.conversations import TokenConversation, TokenSetup
 from agentrl.rollout.formats.chat_format import ChatFormat
 from agentrl.rollout.loop import AgentLoop

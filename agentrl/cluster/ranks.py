@@ -18,9 +18,9 @@ from agentrl.cluster.actors import ActorLostError
 from agentrl.cluster.reservation import Reservation
 from agentrl.config.cluster import DeviceKind
 from agentrl.errors import InputError, RunError, describe
-from agentrl.model.ascend_setup import users_variables
-from agentrl.model.compute import explaining_memory
-from agentrl.model.devices import claim_device
+from agentrl.model.devices.ascend_setup import users_variables
+from agentrl.model.devices.backend import claim_device
+from agentrl.model.devices.compute import explaining_memory
 from agentrl.trainer.outlet import serve_store
 from agentrl.trainer.rank import Rank, RankSetup, join_ranks
 

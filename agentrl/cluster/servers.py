@@ -13,7 +13,7 @@ from agentrl.config.training import ModelConfig
 from agentrl.engines.vllm.launch import Launch
 from agentrl.engines.vllm.server import LocalServer
 from agentrl.errors import InputError
-from agentrl.model.hub import locate_model
+from agentrl.model.hf.hub import locate_model
 from agentrl.processes import LOOPBACK, free_port
 
 _WATCH_SECONDS = 2

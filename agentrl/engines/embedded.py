@@ -7,8 +7,8 @@ from agentrl.engines.batcher import Batcher, Generation
 from agentrl.engines.protocol import Completion, Decode, EngineCounters, Request
 from agentrl.engines.routing_batcher import RoutingBatcher
 from agentrl.episode import VersionSpan
-from agentrl.model.compute import ComputeThread
 from agentrl.model.decoder import Decoder
+from agentrl.model.devices.compute import ComputeThread
 
 _QUIET_LOOP_PASSES = 16
 

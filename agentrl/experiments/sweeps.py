@@ -16,7 +16,7 @@ from agentrl.experiments.sweep_jobs import train_all
 from agentrl.experiments.sweep_measures import Question, measure
 from agentrl.experiments.sweep_results import FILES, write_results
 from agentrl.metrics.terminal import Display
-from agentrl.model.hub import local_folder
+from agentrl.model.hf.hub import local_folder
 from agentrl.run.interrupts import run_interruptibly
 from agentrl.run.resuming import find_start
 from agentrl.run.setup import make_setup

@@ -8,8 +8,8 @@ import torch
 
 from agentrl.config.training import LoraConfig
 from agentrl.model import titan
-from agentrl.model.devices import Kernels
 from agentrl.model.families import Family
+from agentrl.model.kernels.selection import Kernels
 from agentrl.model.parallel import Mesh
 from agentrl.model.sharding import shard
 

@@ -11,12 +11,12 @@ from torch.distributed.fsdp import FSDPModule
 
 from agentrl.model.attention import Ints, Layout
 from agentrl.model.building import Build, build_module
-from agentrl.model.files import ModelFiles
-from agentrl.model.lora import initial_adapter, is_adapter
+from agentrl.model.hf.files import ModelFiles
+from agentrl.model.hf.lora import initial_adapter, is_adapter
+from agentrl.model.hf.weights import HEAD, load_weights, read_tensors, stored_shapes
 from agentrl.model.mixing import Cache, Mixing, Read
 from agentrl.model.parallel import local, local_region, whole
 from agentrl.model.routing import Routers
-from agentrl.model.weights import HEAD, load_weights, read_tensors, stored_shapes
 
 
 class Decoder:

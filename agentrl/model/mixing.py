@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from agentrl.model.attention import Attend, KeyValueStore, Layout
-from agentrl.model.devices import Kernels
+from agentrl.model.kernels.selection import Kernels
 from agentrl.model.parallel import Mesh
 from agentrl.model.recurrence import Recurrence, StateStore
 

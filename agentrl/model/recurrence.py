@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from agentrl.model.attention import Ints, Layout
-from agentrl.model.delta_rule import DeltaRule
+from agentrl.model.kernels.delta_rule import DeltaRule
 
 
 class StateStore(Protocol):

@@ -33,8 +33,8 @@ def dry_run(source: RecipeSource, overrides: Mapping[str, Any]) -> None:
         absent.append(str(error))
         if objection := next(to_training(recipe), None):
             raise InputError(objection) from None
-    from agentrl.model.ascend_setup import require_compiler
-    from agentrl.model.devices import find_device
+    from agentrl.model.devices.ascend_setup import require_compiler
+    from agentrl.model.devices.backend import find_device
     from agentrl.preflight.dry_run import describe_run
 
     try:

@@ -17,9 +17,9 @@ from agentrl.config.training import TrainerConfig
 from agentrl.episode import played_turns
 from agentrl.errors import InputError, RunError
 from agentrl.metrics.terminal import Display
-from agentrl.model.devices import BACKENDS, device_count, find_device
-from agentrl.model.files import open_family
-from agentrl.model.kernel_check import needs_of
+from agentrl.model.devices.backend import BACKENDS, device_count, find_device
+from agentrl.model.hf.files import open_family
+from agentrl.model.kernels.check import needs_of
 from agentrl.preflight.child_checks import Answer, Verdict, ask_this_python
 from agentrl.run.runtime import open_runtime
 from agentrl.run.setup import make_setup

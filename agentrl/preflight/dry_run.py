@@ -13,10 +13,10 @@ from agentrl.config.training import TrainerConfig
 from agentrl.engines.vllm.launch import EXTENSION_FOLDER, plan_launch, refuse_sleeping_experts
 from agentrl.engines.vllm.routing import routing_flags
 from agentrl.errors import AbsentError
-from agentrl.model.devices import find_device
+from agentrl.model.devices.backend import find_device
 from agentrl.model.families import Family
-from agentrl.model.family_check import open_checked_family
-from agentrl.model.files import open_tokenizer, tokenizer_folder
+from agentrl.model.families.check import open_checked_family
+from agentrl.model.hf.files import open_tokenizer, tokenizer_folder
 from agentrl.preflight.memory_estimate import (
     TrainerEstimate,
     device_capacity,

@@ -6,8 +6,9 @@ import sys
 import torch
 
 from agentrl.config.training import TrainerConfig
-from agentrl.model.devices import claim_device, kernels_for
-from agentrl.model.kernel_check import check_kernels
+from agentrl.model.devices.backend import claim_device
+from agentrl.model.kernels.check import check_kernels
+from agentrl.model.kernels.selection import kernels_for
 from agentrl.preflight.probe import tell
 
 

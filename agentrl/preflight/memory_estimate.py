@@ -13,7 +13,7 @@ from agentrl.engines.recurrent_states import state_bytes
 from agentrl.engines.vllm.launch import memory_share
 from agentrl.errors import InputError
 from agentrl.model.building import Build, skeleton
-from agentrl.model.devices import device_count
+from agentrl.model.devices.backend import device_count
 from agentrl.model.families import Family
 from agentrl.trainer.memory import RESERVE, Footprint, Parameters
 

@@ -11,11 +11,11 @@ from agentrl.config.loading import load_recipe, read_tree
 from agentrl.config.run import ExportDtype
 from agentrl.config.training import ModelConfig
 from agentrl.errors import InputError
-from agentrl.model.description import write_description
-from agentrl.model.export import export_weights
-from agentrl.model.files import ModelFiles, open_model
-from agentrl.model.lora import write_adapter
-from agentrl.model.weights import stored_dtype, weights_checksum
+from agentrl.model.hf.description import write_description
+from agentrl.model.hf.export import export_weights
+from agentrl.model.hf.files import ModelFiles, open_model
+from agentrl.model.hf.lora import write_adapter
+from agentrl.model.hf.weights import stored_dtype, weights_checksum
 from agentrl.rollout.formats.chat_format import ChatFormat
 from agentrl.run.checkpoint_models import named_checkpoint, refuse_unkept
 from agentrl.run.inputs import model_digest

@@ -18,7 +18,7 @@ from agentrl.config.references import at, leaves
 from agentrl.digests import digest_of, file_digest, file_digests
 from agentrl.env.registry import env_creator
 from agentrl.errors import InputError
-from agentrl.model.hub import local_folder, locate_model, model_files
+from agentrl.model.hf.hub import local_folder, locate_model, model_files
 from agentrl.objects import is_object_name
 from agentrl.plugins import is_shipped, load_plugin
 from agentrl.redaction import without_secrets

@@ -19,19 +19,20 @@ from agentrl.engines.vllm.routing import routing_flags
 from agentrl.engines.vllm.server import AttachedServer, LocalServer, Server
 from agentrl.engines.vllm.sync import WeightSender
 from agentrl.errors import InputError
-from agentrl.model.ascend_setup import require_compiler
 from agentrl.model.building import Build
-from agentrl.model.compute import ComputeThread
 from agentrl.model.decoder import Decoder
-from agentrl.model.devices import claim_device, device_count, find_device, kernels_for
-from agentrl.model.family_check import open_checked_family
-from agentrl.model.files import (
+from agentrl.model.devices.ascend_setup import require_compiler
+from agentrl.model.devices.backend import claim_device, device_count, find_device
+from agentrl.model.devices.compute import ComputeThread
+from agentrl.model.families.check import open_checked_family
+from agentrl.model.hf.files import (
     ModelFiles,
     open_weights,
     refuse_another_vocabulary,
     window,
 )
-from agentrl.model.hub import refuse_adapters
+from agentrl.model.hf.hub import refuse_adapters
+from agentrl.model.kernels.selection import kernels_for
 from agentrl.objects import objects_among
 from agentrl.processes import LOOPBACK
 from agentrl.rollout.formats.chat_format import ChatFormat

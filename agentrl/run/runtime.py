@@ -16,10 +16,10 @@ from agentrl.env.held_out import QUESTION_COLUMNS
 from agentrl.episode import Episode
 from agentrl.errors import InputError
 from agentrl.metrics.terminal import Display
-from agentrl.model.compute import ComputeThread
-from agentrl.model.family_check import open_checked_family
-from agentrl.model.files import open_model, window
-from agentrl.model.hub import refuse_adapters
+from agentrl.model.devices.compute import ComputeThread
+from agentrl.model.families.check import open_checked_family
+from agentrl.model.hf.files import open_model, window
+from agentrl.model.hf.hub import refuse_adapters
 from agentrl.rollout.conversations import OpenConversation, TokenConversation, TokenSetup
 from agentrl.rollout.formats.chat_format import ChatFormat
 from agentrl.rollout.policies import ModelPolicy, Policy

@@ -10,7 +10,7 @@ import numpy as np
 from agentrl.engines.endpoint import Endpoint, EndpointError
 from agentrl.episode import Action, Group
 from agentrl.errors import InputError, RunError, suggest
-from agentrl.model.compute import ComputeThread
+from agentrl.model.devices.compute import ComputeThread
 from agentrl.rollout.formats.chat_format import ChatFormat
 from agentrl.rollout.groups import all_of
 from agentrl.scorers.probe_rows import ProbeRows

@@ -10,8 +10,8 @@ import torch
 from agentrl.config.training import TrainerConfig
 from agentrl.model.building import Build
 from agentrl.model.decoder import Decoder
-from agentrl.model.files import ModelFiles
-from agentrl.model.parking import Parking
+from agentrl.model.devices.parking import Parking
+from agentrl.model.hf.files import ModelFiles
 from agentrl.trainer.balancing import rank_batches
 from agentrl.trainer.head import score
 from agentrl.trainer.packing import by_row

@@ -10,7 +10,7 @@ import torch
 from agentrl.config.engine import EngineConfig
 from agentrl.engines.vllm.standalone.agentrl_routes import Address, Place, Route, locate
 from agentrl.engines.vllm.standalone.agentrl_sync import Manifest
-from agentrl.model.compute import ComputeThread
+from agentrl.model.devices.compute import ComputeThread
 from agentrl.trainer.rank import Rank, TrainerGroup
 
 T = TypeVar("T")

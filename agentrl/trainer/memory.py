@@ -7,9 +7,9 @@ import torch
 
 from agentrl.config.cluster import DeviceKind
 from agentrl.config.training import TrainerConfig
-from agentrl.model.devices import Kernels, kernels_for
 from agentrl.model.families import Family
-from agentrl.model.sdpa import SdpaAttention
+from agentrl.model.kernels.sdpa import SdpaAttention
+from agentrl.model.kernels.selection import Kernels, kernels_for
 from agentrl.trainer.head import logits_per_chunk
 from agentrl.trainer.packing import max_keys
 

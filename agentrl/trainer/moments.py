@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from agentrl.model.building import Build
+from agentrl.model.devices.backend import wait_for
+from agentrl.model.devices.pinned import Block, host_block, pack
 from agentrl.model.parallel import local
-from agentrl.model.pinned import Block, host_block, pack, wait_for
 
 
 class Moments:

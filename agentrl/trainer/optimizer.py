@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from agentrl.config.training import TrainerConfig
-from agentrl.model.adamw import AdamwStep, adamw
 from agentrl.model.decoder import Decoder
+from agentrl.model.kernels.adamw import AdamwStep, adamw
 from agentrl.model.parallel import local
 from agentrl.trainer.moments import Moments
 

@@ -16,7 +16,7 @@ from agentrl.engines.vllm.standalone.agentrl_pipe import DeviceBuffer, HostBuffe
 from agentrl.engines.vllm.standalone.agentrl_routes import Address, Route, sender_of
 from agentrl.engines.vllm.standalone.agentrl_sync import Manifest
 from agentrl.model.decoder import Decoder
-from agentrl.model.weights import in_buckets
+from agentrl.model.hf.weights import in_buckets
 from agentrl.processes import address_towards
 
 _SAME_IN_THE_ENGINE = (

@@ -11,8 +11,8 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from torch import Tensor
 
-from agentrl.model.ascend import MAX_SEGMENTS
 from agentrl.model.attention import Ints, Layout, Segment
+from agentrl.model.kernels.ascend import MAX_SEGMENTS
 from agentrl.trainer.rows import Floats, Targets
 from agentrl.trainer.token_ids import TokenIds
 

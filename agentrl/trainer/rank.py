@@ -23,13 +23,14 @@ from agentrl.engines.vllm.standalone.agentrl_sync import Manifest
 from agentrl.episode import Group
 from agentrl.model.building import Build
 from agentrl.model.decoder import Decoder
-from agentrl.model.devices import BACKENDS, claim_device, kernels_for
-from agentrl.model.export import FILE_BYTES, export_weights
-from agentrl.model.files import open_model, open_weights
-from agentrl.model.kernel_check import needs_of, require_right_kernels
-from agentrl.model.lora import write_adapter
+from agentrl.model.devices.backend import BACKENDS, claim_device
+from agentrl.model.devices.parking import Parking
+from agentrl.model.hf.export import FILE_BYTES, export_weights
+from agentrl.model.hf.files import open_model, open_weights
+from agentrl.model.hf.lora import write_adapter
+from agentrl.model.kernels.check import needs_of, require_right_kernels
+from agentrl.model.kernels.selection import kernels_for
 from agentrl.model.parallel import Mesh
-from agentrl.model.parking import Parking
 from agentrl.objects import OBJECTS
 from agentrl.processes import LOOPBACK_INTERFACE
 from agentrl.trainer.critic import Critic

@@ -9,9 +9,9 @@ from torch import Tensor
 from agentrl.config.training import LoraConfig
 from agentrl.model.building import Build
 from agentrl.model.decoder import Decoder
-from agentrl.model.files import ModelFiles
-from agentrl.model.lora import is_adapter
-from agentrl.model.weights import reading_weights
+from agentrl.model.hf.files import ModelFiles
+from agentrl.model.hf.lora import is_adapter
+from agentrl.model.hf.weights import reading_weights
 from agentrl.trainer.state_files import StateReader
 
 

@@ -17,8 +17,8 @@ from agentrl.config.training import TrainerConfig
 from agentrl.engines.protocol import PLAIN, Sampling
 from agentrl.episode import Group
 from agentrl.model.decoder import Decoder
-from agentrl.model.matmul_rate import matmul_rate
-from agentrl.model.pinned import wait_for
+from agentrl.model.devices.backend import wait_for
+from agentrl.model.devices.matmul_rate import matmul_rate
 from agentrl.trainer.balancing import RankBatches, rank_batches
 from agentrl.trainer.head import Scores, score
 from agentrl.trainer.losses import PolicyLoss, likelihood_loss

@@ -16,7 +16,7 @@ import psutil
 import torch
 
 from agentrl.config.training import ModelConfig
-from agentrl.model.files import open_model
+from agentrl.model.hf.files import open_model
 from benchmarks.against_trl.workloads import WORKLOADS, Measured
 from benchmarks.machine import MODEL, describe_machine, matmul_rate, with_spread
 from benchmarks.model_shapes import operations_of

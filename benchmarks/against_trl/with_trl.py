@@ -18,8 +18,8 @@ from trl import GRPOConfig, GRPOTrainer
 
 from agentrl import Message
 from agentrl.config.training import ModelConfig
-from agentrl.model.files import open_tokenizer
-from agentrl.model.hub import locate_model
+from agentrl.model.hf.files import open_tokenizer
+from agentrl.model.hf.hub import locate_model
 from agentrl.rollout.formats.chat_format import ChatFormat
 from agentrl.rollout.transcript import Transcript
 from benchmarks.against_trl.workloads import LEARNING_RATE, WORKLOADS, Measured, Workload

@@ -9,8 +9,8 @@ from agentrl.engines.batcher import Batcher, Generation
 from agentrl.engines.protocol import Request, Sampling
 from agentrl.model.building import Build
 from agentrl.model.decoder import Decoder
-from agentrl.model.devices import kernels_for
-from agentrl.model.files import open_model
+from agentrl.model.hf.files import open_model
+from agentrl.model.kernels.selection import kernels_for
 from agentrl.trainer.head import score
 from agentrl.trainer.packing import Branch, expand
 from agentrl.trainer.rows import Targets

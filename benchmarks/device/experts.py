@@ -14,8 +14,8 @@ from agentrl.engines.batcher import Generation
 from agentrl.engines.protocol import Request, Sampling
 from agentrl.engines.routing_batcher import RoutingBatcher
 from agentrl.episode import Group, VersionSpan, played_turns
-from agentrl.model.devices import kernels_for
-from agentrl.model.experts import ExpertKernels
+from agentrl.model.kernels.experts import ExpertKernels
+from agentrl.model.kernels.selection import kernels_for
 from agentrl.trainer.rank import Rank, RankSetup
 from benchmarks.device.bench import FULL, REPEATS, Bench, Figures
 from benchmarks.machine import seconds_of

@@ -3,8 +3,8 @@
 import torch
 
 from agentrl.config.training import KernelsConfig
-from agentrl.model.devices import Kernels, kernels_for
-from agentrl.model.kernel_check import check_kernels
+from agentrl.model.kernels.check import check_kernels
+from agentrl.model.kernels.selection import Kernels, kernels_for
 from benchmarks.device.bench import Bench, Figures
 
 

@@ -6,7 +6,7 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
-from agentrl.model.devices import claim_device, find_device
+from agentrl.model.devices.backend import claim_device, find_device
 from benchmarks.device.bench import FULL, SMALL, Bench
 from benchmarks.machine import describe_machine
 

@@ -13,7 +13,7 @@ from agentrl.config.loss import LossConfig
 from agentrl.config.training import KernelsConfig
 from agentrl.errors import describe
 from agentrl.model.attention import Layout
-from agentrl.model.devices import Kernels, kernels_for
+from agentrl.model.kernels.selection import Kernels, kernels_for
 from agentrl.trainer.packing import Branch, expand
 from agentrl.trainer.rows import Row, mini_batch
 from benchmarks.device.bench import REPEATS, Bench, Figures

@@ -23,9 +23,9 @@ from agentrl.config.training import KernelsConfig, ParallelConfig
 from agentrl.model import titan
 from agentrl.model.attention import Layout, Segment
 from agentrl.model.building import Build, skeleton
-from agentrl.model.cuda import CudaAttention
-from agentrl.model.devices import Kernels, kernels_for
 from agentrl.model.families import family_of
+from agentrl.model.kernels.cuda import CudaAttention
+from agentrl.model.kernels.selection import Kernels, kernels_for
 from agentrl.model.mixing import Mixing
 from agentrl.model.parallel import Mesh
 from agentrl.model.routing import Routers

@@ -20,11 +20,11 @@ from agentrl.config.placement import place
 from agentrl.config.schema import Recipe
 from agentrl.model import decoder
 from agentrl.model.building import Build
-from agentrl.model.devices import Kernels
+from agentrl.model.devices.parking import Parking
 from agentrl.model.families import family_of
-from agentrl.model.files import ModelFiles
+from agentrl.model.hf.files import ModelFiles
+from agentrl.model.kernels.selection import Kernels
 from agentrl.model.parallel import Mesh, local
-from agentrl.model.parking import Parking
 from agentrl.trainer.optimizer import Optimizer
 from benchmarks.model_shapes import config_of
 

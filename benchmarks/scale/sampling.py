@@ -26,7 +26,7 @@ from agentrl.config.schema import Recipe
 from agentrl.engines.protocol import Completion, EngineCounters, Request
 from agentrl.episode import VersionSpan
 from agentrl.metrics.terminal import Display
-from agentrl.model.compute import ComputeThread
+from agentrl.model.devices.compute import ComputeThread
 from agentrl.rollout.formats.encoder import ChatEncoder
 from agentrl.run.runtime import Runtime
 from agentrl.run.setup import make_setup

@@ -15,9 +15,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from agentrl.config.loading import load_recipe
 from agentrl.model import decoder
 from agentrl.model.building import Build
-from agentrl.model.export import FILE_BYTES, in_rounds, plan_files
 from agentrl.model.families import family_of
-from agentrl.model.files import ModelFiles
+from agentrl.model.hf.export import FILE_BYTES, in_rounds, plan_files
+from agentrl.model.hf.files import ModelFiles
 from agentrl.model.parallel import Mesh
 from agentrl.trainer.optimizer import Optimizer
 from agentrl.trainer.state_writing import own_shards, room_for_copies, within

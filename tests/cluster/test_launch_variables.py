@@ -3,7 +3,7 @@ from pathlib import Path
 
 from agentrl.cluster.connection import connected
 from agentrl.config.loading import load_recipe
-from agentrl.model.ascend_setup import set_variables
+from agentrl.model.devices.ascend_setup import set_variables
 from tests.engines.test_ascend_launch import BOTH, TRAINERS, as_c_sees_them
 
 

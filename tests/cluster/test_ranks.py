@@ -28,7 +28,7 @@ from agentrl.config.loss import LossConfig
 from agentrl.config.training import ModelConfig
 from agentrl.engines.protocol import Sampling
 from agentrl.episode import Parent, played_turns
-from agentrl.model.weights import read_tensors, stored_shapes
+from agentrl.model.hf.weights import read_tensors, stored_shapes
 from agentrl.trainer.balancing import in_rounds
 from agentrl.trainer.packing import plan_trees
 from agentrl.trainer.rows import mini_batch

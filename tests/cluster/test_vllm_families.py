@@ -20,7 +20,7 @@ from agentrl.config.training import ModelConfig
 from agentrl.engines.protocol import Request, Sampling
 from agentrl.engines.vllm.routing import routing_flags
 from agentrl.engines.vllm.server import AttachedServer
-from agentrl.model.files import open_model
+from agentrl.model.hf.files import open_model
 from tests.cluster.test_vllm import as_a_user_starts_it, post
 from tests.engines.test_vllm_faults import engine_on
 

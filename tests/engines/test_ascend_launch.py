@@ -15,7 +15,7 @@ from agentrl import InputError
 from agentrl.config.engine import EngineConfig
 from agentrl.engines.vllm.launch import plan_launch
 from agentrl.engines.vllm.server import LocalServer
-from agentrl.model import devices
+from agentrl.model.devices import backend
 from agentrl.preflight.api import dry_run
 from agentrl.run import launcher
 
@@ -45,10 +45,10 @@ def claim(monkeypatch):
     def claim():
         with monkeypatch.context() as patch:
             npu = SimpleNamespace(set_device=lambda _: seen.append(as_c_sees_them()))
-            patch.setattr(devices, "device_count", lambda kind: 1)
+            patch.setattr(backend, "device_count", lambda kind: 1)
             patch.setattr(torch, "get_device_module", lambda kind: npu)
             patch.setattr(torch, "device", lambda *_: None)
-            devices.claim_device("npu")
+            backend.claim_device("npu")
         return seen[-1]
 
     for name in TRAINERS | BOTH:

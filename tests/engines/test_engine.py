@@ -13,7 +13,7 @@ from agentrl.engines import batcher, recurrent_states
 from agentrl.engines.embedded import EmbeddedEngine
 from agentrl.engines.protocol import Request, Sampling
 from agentrl.engines.sampling import distribution, draw
-from agentrl.model.compute import ComputeThread
+from agentrl.model.devices.compute import ComputeThread
 
 PROMPT = list(range(20, 60))
 

@@ -28,7 +28,7 @@ from agentrl.engines.vllm import replica
 from agentrl.engines.vllm.engine import VllmEngine
 from agentrl.engines.vllm.launch import plan_launch
 from agentrl.engines.vllm.sync import WeightSender
-from agentrl.model.compute import ComputeThread
+from agentrl.model.devices.compute import ComputeThread
 from agentrl.model.families import family_of
 from agentrl.run import launcher
 from agentrl.trainer.group_weights import GroupWeights

@@ -15,8 +15,8 @@ import agentrl
 from agentrl.config.training import KernelsConfig
 from agentrl.engines.protocol import Sampling
 from agentrl.engines.vllm.standalone.agentrl_channel import Channel
-from agentrl.model.devices import kernels_for
-from agentrl.model.kernel_check import check_kernels
+from agentrl.model.kernels.check import check_kernels
+from agentrl.model.kernels.selection import kernels_for
 
 DEVICE = os.environ["TESTED_DEVICE"]  # `cpu` rehearses them
 # With the usual small weights, bf16's rounding is not amplified from layer to layer.

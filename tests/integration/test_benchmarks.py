@@ -13,7 +13,7 @@ from experiments.made_up_sweeps import write_run
 from support import load_oracle
 
 from agentrl.config.loss import LossConfig
-from agentrl.model.devices import Kernels
+from agentrl.model.kernels.selection import Kernels
 from agentrl.trainer.rows import mini_batch
 from benchmarks import branching, credit_study
 from benchmarks.against_trl.__main__ import fastest_micro_batch, measure

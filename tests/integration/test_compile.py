@@ -4,7 +4,7 @@ from torch._dynamo.utils import counters
 from agentrl.config.loss import LossConfig
 from agentrl.config.training import TrainerConfig
 from agentrl.engines.embedded import EmbeddedEngine
-from agentrl.model.compute import ComputeThread
+from agentrl.model.devices.compute import ComputeThread
 from tests.engines.test_engine import assert_true_logprobs, generate, request, two_letters
 from tests.trainer.test_gradients import assert_same_gradients, gradients_of, oracle_gradients
 

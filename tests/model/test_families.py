@@ -19,10 +19,10 @@ from agentrl.config.training import LoraConfig, ModelConfig
 from agentrl.engines.embedded import EmbeddedEngine
 from agentrl.engines.protocol import Request, Sampling
 from agentrl.episode import played_turns
-from agentrl.model.compute import ComputeThread
-from agentrl.model.description import write_description
-from agentrl.model.export import export_weights
-from agentrl.model.files import open_model, open_weights
+from agentrl.model.devices.compute import ComputeThread
+from agentrl.model.hf.description import write_description
+from agentrl.model.hf.export import export_weights
+from agentrl.model.hf.files import open_model, open_weights
 from agentrl.trainer.stored_model import StoredModel
 
 pytestmark = pytest.mark.parametrize("kind", FAMILIES)

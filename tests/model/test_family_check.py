@@ -12,9 +12,9 @@ from typer.testing import CliRunner
 import agentrl
 from agentrl.cli import app
 from agentrl.config.training import LoraConfig, ModelConfig
+from agentrl.model.families.check import open_checked_family
 from agentrl.model.families.general import TransformersFamily
-from agentrl.model.family_check import open_checked_family
-from agentrl.model.files import open_family, window
+from agentrl.model.hf.files import open_family, window
 from agentrl.preflight.api import dry_run
 from benchmarks.model_shapes import config_of
 

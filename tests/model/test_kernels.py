@@ -13,10 +13,10 @@ from torch.nn import functional
 from varlen_formula import attention, attention_gradients
 
 from agentrl.config.training import KernelsConfig
-from agentrl.model import cpu, cuda, sdpa
 from agentrl.model.attention import Layout, Segment
-from agentrl.model.devices import Kernels, kernels_for
-from agentrl.model.kernel_check import check_kernels, check_update
+from agentrl.model.kernels import cpu, cuda, sdpa
+from agentrl.model.kernels.check import check_kernels, check_update
+from agentrl.model.kernels.selection import Kernels, kernels_for
 
 CPU = torch.device("cpu")
 

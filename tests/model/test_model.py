@@ -10,9 +10,9 @@ from support import MOE, SMOLLM, assert_relatively_close, load_decoder, load_ora
 from agentrl import InputError
 from agentrl.config.training import ModelConfig
 from agentrl.model.attention import Layout, Segment
-from agentrl.model.description import write_description
-from agentrl.model.export import export_weights
-from agentrl.model.files import open_model, window
+from agentrl.model.hf.description import write_description
+from agentrl.model.hf.export import export_weights
+from agentrl.model.hf.files import open_model, window
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}

@@ -15,7 +15,7 @@ from transformers import GenerationConfig
 import agentrl
 from agentrl import InputError
 from agentrl.config.training import ModelConfig
-from agentrl.model.files import open_model, open_tokenizer, tokenizer_folder
+from agentrl.model.hf.files import open_model, open_tokenizer, tokenizer_folder
 
 
 def edit(file, **fields):

@@ -11,7 +11,7 @@ from support import load_decoder
 
 from agentrl import InputError
 from agentrl.config.training import ModelConfig
-from agentrl.model.files import open_model
+from agentrl.model.hf.files import open_model
 
 
 def test_a_model_comes_from_modelscope(tiny_model, tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import DefaultDeviceType
 from torch_npu.op_plugin.meta import _meta_registrations
 from varlen_formula import attention, attention_gradients
 
-from agentrl.model.devices import kernels_for
+from agentrl.model.kernels.selection import kernels_for
 from agentrl.trainer import rank
 
 # Each of these would start the device: one to word a warning, one to save its random state.

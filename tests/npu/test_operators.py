@@ -11,9 +11,9 @@ from agentrl import RunError
 from agentrl.config.loss import LossConfig
 from agentrl.config.training import KernelsConfig, TrainerConfig
 from agentrl.model.attention import Layout, Segment
-from agentrl.model.devices import kernels_for
-from agentrl.model.kernel_check import check_kernels, require_right_kernels
-from agentrl.model.sdpa import SdpaAttention
+from agentrl.model.kernels.check import check_kernels, require_right_kernels
+from agentrl.model.kernels.sdpa import SdpaAttention
+from agentrl.model.kernels.selection import kernels_for
 from tests.trainer.test_gradients import assert_same_gradients, gradients_of, oracle_gradients
 
 CPU = torch.device("cpu")

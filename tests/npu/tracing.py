@@ -13,9 +13,10 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from agentrl.model import ascend, decoder
-from agentrl.model.devices import kernels_for
-from agentrl.model.files import ModelFiles
+from agentrl.model import decoder
+from agentrl.model.hf.files import ModelFiles
+from agentrl.model.kernels import ascend
+from agentrl.model.kernels.selection import kernels_for
 from agentrl.model.parallel import Mesh, local
 from agentrl.trainer import head, rank
 

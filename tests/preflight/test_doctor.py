@@ -160,7 +160,7 @@ def test_a_kernel_that_aborts_gives_a_message(tmp_path, monkeypatch, capsys):
     (tmp_path / "sitecustomize.py").write_text(
         "import os, sys\n"
         "if 'agentrl.preflight.kernel_probe' in sys.orig_argv:\n"
-        "    from agentrl.model import cpu\n"
+        "    from agentrl.model.kernels import cpu\n"
         "    cpu.rms_norm = lambda *_: os.abort()\n"
     )
     monkeypatch.syspath_prepend(tmp_path)

@@ -9,10 +9,10 @@ import pytest
 CHECK = """
 import torch
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
-from agentrl.model import triton_layers as layers
-from agentrl.model.devices import Kernels
-from agentrl.model.kernel_check import check_kernels
-from agentrl.model.triton_logprobs import target_logprobs
+from agentrl.model.kernels import triton_layers as layers
+from agentrl.model.kernels.selection import Kernels
+from agentrl.model.kernels.check import check_kernels
+from agentrl.model.kernels.triton_logprobs import target_logprobs
 
 kernels = Kernels(
     rms_norm=layers.rms_norm, rope=layers.rope, swiglu=layers.swiglu, logprobs=target_logprobs

@@ -8,7 +8,7 @@ from ranks import make_rank
 from support import write_model
 
 from agentrl.config.loss import LossConfig
-from agentrl.model import pinned
+from agentrl.model.devices import pinned
 
 
 @given(st.lists(st.integers(0, 2**31), max_size=60))

@@ -17,7 +17,7 @@ from agentrl.engines.embedded import EmbeddedEngine
 from agentrl.engines.protocol import Request, Sampling
 from agentrl.engines.vllm.routing import decoded, joined
 from agentrl.episode import played_turns
-from agentrl.model.compute import ComputeThread
+from agentrl.model.devices.compute import ComputeThread
 from tests.trainer.test_gradients import assert_same_gradients, gradients_of
 
 

@@ -14,7 +14,7 @@ from agentrl import Ending
 from agentrl.config.loss import LossConfig
 from agentrl.config.training import TrainerConfig
 from agentrl.engines.protocol import Sampling
-from agentrl.model import layers
+from agentrl.model.families import native_layers as layers
 from agentrl.model.families.native import hugging_face_name
 from agentrl.trainer.optimizer import schedule
 from agentrl.trainer.packing import max_keys, plan_trees

@@ -4,9 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
-from agentrl.model import expert_layers, layers, titan
-from agentrl.model.devices import Kernels
+from agentrl.model import titan
+from agentrl.model.families import native_experts, native_layers
 from agentrl.model.families.family import Family
+from agentrl.model.kernels.selection import Kernels
 
 
 def _leave_for_loading(parameter: Tensor) -> None:
@@ -23,7 +24,7 @@ class Architecture:
 
     def model(self, value_head: bool = False) -> Any:
         source, width = self._source, self._source.hidden_size
-        return layers.Model.Config(
+        return native_layers.Model.Config(
             dim=width,
             vocab_size=source.vocab_size,
             enable_weight_tying=source.tie_word_embeddings and not value_head,
@@ -32,7 +33,7 @@ class Architecture:
             ),
             layers=[self._layer(number) for number in range(source.num_hidden_layers)],
             norm=self._norm(width),
-            lm_head=layers.Head.Config(
+            lm_head=native_layers.Head.Config(
                 in_features=width,
                 out_features=1 if value_head else source.vocab_size,
                 param_init=_LOADED,
@@ -70,10 +71,10 @@ class Architecture:
                 wkv=_linear(width, kv_heads * head, qkv_bias),
             ),
             qk_norm=self._norm(head) if source.model_type.startswith("qwen3") else None,
-            rope=layers.HuggingFaceRoPE.Config(
+            rope=native_layers.HuggingFaceRoPE.Config(
                 dim=head, max_seq_len=self._max_context, source=source, kernel=self._kernels.rope
             ),
-            inner_attention=layers.TndAttention.Config(layer=layer),
+            inner_attention=native_layers.TndAttention.Config(layer=layer),
             wo=_linear(heads * head, width, qkv_bias and not is_qwen2),
         )
 
@@ -87,7 +88,7 @@ class Architecture:
         }
         if self._kernels.swiglu is None:
             return titan.FeedForward.Config(**parts)
-        return layers.FusedFeedForward.Config(**parts, kernel=self._kernels.swiglu)
+        return native_layers.FusedFeedForward.Config(**parts, kernel=self._kernels.swiglu)
 
     def _mixture(self) -> Any:
         source, width, experts = self._source, self._source.hidden_size, self._experts
@@ -101,8 +102,8 @@ class Architecture:
                 score_func="softmax",
                 route_norm=source.norm_topk_prob,
             ),
-            routed_experts=expert_layers.RoutedExperts.Config(
-                inner_experts=expert_layers.Experts.Config(
+            routed_experts=native_experts.RoutedExperts.Config(
+                inner_experts=native_experts.Experts.Config(
                     dim=width,
                     hidden_dim=source.moe_intermediate_size,
                     num_experts=experts,
@@ -118,10 +119,10 @@ class Architecture:
         fields = {"normalized_shape": size, "eps": self._source.rms_norm_eps, "param_init": _LOADED}
         if self._kernels.rms_norm is None:
             return titan.RMSNorm.Config(**fields)
-        return layers.FusedRMSNorm.Config(**fields, kernel=self._kernels.rms_norm)
+        return native_layers.FusedRMSNorm.Config(**fields, kernel=self._kernels.rms_norm)
 
 
 def _linear(inputs: int, outputs: int, bias: bool = False) -> Any:
-    return layers.Linear.Config(
+    return native_layers.Linear.Config(
         in_features=inputs, out_features=outputs, bias=bias, param_init=_LOADED
     )

@@ -16,7 +16,7 @@ from agentrl.errors import InputError, describe
 
 if TYPE_CHECKING:
     from agentrl.model.building import Build
-    from agentrl.model.weights import WeightNames
+    from agentrl.model.hf.weights import WeightNames
 
 
 class Heads(NamedTuple):

@@ -12,8 +12,8 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 from agentrl.model.building import Build
 from agentrl.model.families.family import CacheShape, Family, Parts
 from agentrl.model.families.general_layers import Network, adapt, has_experts
-from agentrl.model.json_files import read_fields, write_fields
-from agentrl.model.weights import HEAD, Piece, WeightNames, expert_pieces, projections_in
+from agentrl.model.hf.json_files import read_fields, write_fields
+from agentrl.model.hf.weights import HEAD, Piece, WeightNames, expert_pieces, projections_in
 
 # Where checkpoints keep the decoder, and its head. The first two have a vision tower beside it.
 _PREFIXES = {

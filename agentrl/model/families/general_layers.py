@@ -12,8 +12,8 @@ from transformers import AttentionInterface
 
 from agentrl.config.training import LoraConfig, Projection
 from agentrl.errors import InputError
-from agentrl.model.cpu import linear
-from agentrl.model.experts import ExpertKernels, rows_for_each
+from agentrl.model.kernels.cpu import linear
+from agentrl.model.kernels.experts import ExpertKernels, rows_for_each
 from agentrl.model.mixing import Mixing, Read
 
 _QKV = ("q_proj", "k_proj", "v_proj")

@@ -14,8 +14,8 @@ from agentrl.model import titan
 from agentrl.model.building import Build
 from agentrl.model.families.architecture import Architecture
 from agentrl.model.families.family import Family, Parts
-from agentrl.model.json_files import read_fields, write_fields
-from agentrl.model.weights import HEAD, Piece, WeightNames, expert_pieces
+from agentrl.model.hf.json_files import read_fields, write_fields
+from agentrl.model.hf.weights import HEAD, Piece, WeightNames, expert_pieces
 
 _MODULE_NAMES = {
     "tok_embeddings": "embed_tokens",

@@ -1,8 +1,6 @@
 """What makes fp32 fast on a CPU, where plain torch falls short."""
 
-import ctypes
 import os
-import platform
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +9,6 @@ from torch import Tensor
 from torch.nn import functional
 
 _FEW_ROWS = range(4, 64)
-_HAS_GLIBC = platform.libc_ver()[0] == "glibc"
-# From glibc's malloc.h.
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -2, -3, -4, -8
 
 
 def _is_amd() -> bool:
@@ -107,26 +102,3 @@ class _RmsNorm(torch.autograd.Function):
             gradient, x, weight.shape, torch.zeros_like(factor), factor, weight, None, wanted
         )
         return for_x.add_((gradient @ weight)[..., None] * factor / len(weight)), for_weight, None
-
-
-def keep_freed_memory() -> None:
-    """glibc hands large blocks back to the system, which then clears each page again on its use.
-
-    This holds for the whole process. Threads that start later gain most, since they share the one
-    arena that can grow without limit.
-    """
-    _set_malloc({_M_ARENA_MAX: 1, _M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1, _M_TOP_PAD: 2**26})
-
-
-def return_freed_memory() -> None:
-    """Now and from now on. The thresholds are those that glibc itself would have risen to."""
-    _set_malloc({_M_MMAP_MAX: 2**16, _M_TOP_PAD: 2**17})
-    _set_malloc({_M_MMAP_THRESHOLD: 2**25, _M_TRIM_THRESHOLD: 2**26})
-    if _HAS_GLIBC:
-        ctypes.CDLL(None).malloc_trim(0)
-
-
-def _set_malloc(settings: dict[int, int]) -> None:
-    if _HAS_GLIBC:
-        for setting in settings.items():
-            ctypes.CDLL(None).mallopt(*setting)

@@ -2,8 +2,9 @@
 
 import torch
 
-from agentrl.model.adamw import EPSILON, AdamwStep, adamw
-from agentrl.model.pinned import host_block, wait_for
+from agentrl.model.devices.backend import wait_for
+from agentrl.model.devices.pinned import host_block
+from agentrl.model.kernels.adamw import EPSILON, AdamwStep, adamw
 
 
 def adamw_error(device: torch.device) -> float:

@@ -12,7 +12,7 @@ from torch.nn.functional import embedding
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from agentrl.model import titan
-from agentrl.model.cpu import linear
+from agentrl.model.kernels.cpu import linear
 from agentrl.model.mixing import Mixing, Read
 from agentrl.model.parallel import on_shards
 

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.functional import silu
 
 from agentrl.model import titan
-from agentrl.model.experts import ExpertKernels
+from agentrl.model.kernels.experts import ExpertKernels
 
 
 class RoutedExperts(titan.RoutedExperts):  # type: ignore[misc]

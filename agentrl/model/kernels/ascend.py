@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from agentrl.model.attention import Layout
-from agentrl.model.experts import Multiply, Restore
+from agentrl.model.kernels.experts import Multiply, Restore
 
 # The most that one call of the fused attention takes.
 MAX_SEGMENTS = 1024

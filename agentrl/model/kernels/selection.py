@@ -1,4 +1,4 @@
-"""Which accelerator this process has, and which kernels go with it."""
+"""Which kernels go with a device and a precision."""
 
 import importlib
 import importlib.util
@@ -10,15 +10,12 @@ from torch import Tensor
 
 from agentrl.config.cluster import DeviceKind
 from agentrl.config.training import KernelsConfig
-from agentrl.errors import InputError, describe
-from agentrl.model import ascend, ascend_setup, cpu
 from agentrl.model.attention import Attend, Layout
-from agentrl.model.cuda import CudaAttention, CudnnAttention, suits_cudnn
-from agentrl.model.delta_rule import ChunkedDeltaRule, DeltaRule, FlaDeltaRule
-from agentrl.model.experts import ExpertKernels, grouped_mm
-from agentrl.model.sdpa import SdpaAttention
-
-BACKENDS: dict[DeviceKind, str] = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
+from agentrl.model.kernels import ascend, cpu
+from agentrl.model.kernels.cuda import CudaAttention, CudnnAttention, suits_cudnn
+from agentrl.model.kernels.delta_rule import ChunkedDeltaRule, DeltaRule, FlaDeltaRule
+from agentrl.model.kernels.experts import ExpertKernels, grouped_mm
+from agentrl.model.kernels.sdpa import SdpaAttention
 
 
 @dataclass(frozen=True)
@@ -71,7 +68,7 @@ def _of_the_device(kind: DeviceKind, bf16: bool, wanted: KernelsConfig) -> Kerne
             kernels = Kernels(CudaAttention, cudnn=CudnnAttention if wanted.cudnn else None)
         if not importlib.util.find_spec("triton"):  # it comes with torch on Linux
             return kernels
-        from agentrl.model import triton_layers, triton_logprobs
+        from agentrl.model.kernels import triton_layers, triton_logprobs
 
         return replace(
             kernels,
@@ -83,44 +80,3 @@ def _of_the_device(kind: DeviceKind, bf16: bool, wanted: KernelsConfig) -> Kerne
     if kind == "cpu" and not bf16 and wanted.rms_norm:
         return Kernels(rms_norm=cpu.rms_norm)
     return Kernels()
-
-
-def find_device(wanted: DeviceKind | None) -> DeviceKind:
-    """An NPU before a GPU before the CPU, unless one kind is wanted."""
-    candidates: list[DeviceKind] = [wanted] if wanted else ["npu", "cuda", "cpu"]
-    for kind in candidates:
-        if device_count(kind):
-            return kind
-    hint = " Install with `make ascend`, and source CANN's set_env.sh." if wanted == "npu" else ""
-    raise InputError(f"cluster.device: torch finds no {wanted} device here.{hint}")
-
-
-def device_count(kind: DeviceKind) -> int:
-    if kind == "npu":
-        if importlib.util.find_spec("torch_npu") is None:
-            return 0
-        try:
-            importlib.import_module("torch_npu")  # it registers the device
-        except Exception as error:
-            raise InputError(
-                f"torch-npu is installed, but does not load. {describe(error)}\n"
-                "`agentrl doctor` says what to do."
-            ) from error
-    module = torch.get_device_module(kind)
-    return int(module.device_count()) if module.is_available() else 0
-
-
-def claim_device(kind: DeviceKind, index: int = 0) -> torch.device:
-    """Make it this thread's current device."""
-    if kind == "npu":
-        ascend_setup.set_variables()
-    if find_device(kind) == "cpu":
-        cpu.keep_freed_memory()
-        return torch.device("cpu")
-    torch.get_device_module(kind).set_device(index)
-    return torch.device(kind, index)
-
-
-def release_cached_memory(device: torch.device) -> None:
-    if device.type != "cpu":
-        torch.get_device_module(device.type).empty_cache()

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import torch
 
-from agentrl.model.files import ModelFiles
-from agentrl.model.hub import PROCESSORS
-from agentrl.model.json_files import read_fields, write_fields
+from agentrl.model.hf.files import ModelFiles
+from agentrl.model.hf.hub import PROCESSORS
+from agentrl.model.hf.json_files import read_fields, write_fields
 
 
 def write_description(

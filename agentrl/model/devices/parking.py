@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from agentrl.model.building import Build
-from agentrl.model.devices import release_cached_memory
+from agentrl.model.devices.backend import release_cached_memory, wait_for
+from agentrl.model.devices.pinned import host_block, pack
 from agentrl.model.parallel import local
-from agentrl.model.pinned import host_block, pack, wait_for
 
 
 class Parking:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from agentrl.config.training import LoraConfig
-from agentrl.model.weights import save_tensors
+from agentrl.model.hf.weights import save_tensors
 from agentrl.seeds import derive_seed
 
 

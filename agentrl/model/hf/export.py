@@ -12,8 +12,8 @@ from torch import Tensor
 
 from agentrl.digests import file_digest
 from agentrl.model.decoder import Decoder
-from agentrl.model.hub import INDEX, ONE_FILE
-from agentrl.model.weights import in_buckets, read_tensors, save_tensors
+from agentrl.model.hf.hub import INDEX, ONE_FILE
+from agentrl.model.hf.weights import in_buckets, read_tensors, save_tensors
 
 FILE_BYTES = 2**31
 

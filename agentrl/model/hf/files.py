@@ -11,7 +11,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer
 from agentrl.config.training import ModelConfig
 from agentrl.errors import InputError, describe
 from agentrl.model.families import Family, family_class
-from agentrl.model.hub import (
+from agentrl.model.hf.hub import (
     DESCRIPTION,
     PROCESSORS_TEMPLATE,
     locate,
@@ -19,7 +19,7 @@ from agentrl.model.hub import (
     refuse_adapters,
     weight_files,
 )
-from agentrl.model.json_files import read_fields
+from agentrl.model.hf.json_files import read_fields
 from agentrl.textfiles import read_text
 
 _PROBE = "What is 2 + 2?"
@@ -160,7 +160,7 @@ def _read_family(folder: Path) -> Family:
 
 def _is_tied(whole: Any, text: Any, folder: Path) -> bool:
     """Beside a vision tower, two configs say it. Where they disagree, the weights decide."""
-    from agentrl.model.weights import HEAD, stored_shapes  # it imports TorchTitan
+    from agentrl.model.hf.weights import HEAD, stored_shapes  # it imports TorchTitan
 
     outer, inner = (getattr(each, "tie_word_embeddings", False) for each in (whole, text))
     if outer == inner or not all((folder / name).is_file() for name in weight_files(folder)):

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from agentrl.errors import InputError
-from agentrl.model.hub import weight_files
+from agentrl.model.hf.hub import weight_files
 from agentrl.model.parallel import local, local_region
 
 HEAD = "lm_head.weight"

@@ -19,10 +19,10 @@ from agentrl.model.attention import Layout, Segment
 from agentrl.model.building import Build, skeleton
 from agentrl.model.decoder import Decoder
 from agentrl.model.families import Family
-from agentrl.model.files import ModelFiles, open_family
-from agentrl.model.hub import ONE_FILE
+from agentrl.model.hf.files import ModelFiles, open_family
+from agentrl.model.hf.hub import ONE_FILE
+from agentrl.model.hf.weights import HEAD, save_tensors
 from agentrl.model.mixing import Cache
-from agentrl.model.weights import HEAD, save_tensors
 
 _AT_MOST = {
     "vocab_size": 64,

@@ -36,8 +36,3 @@ def pack(sizes: Sequence[int]) -> list[Block]:
 
 def _capacity(used: int) -> int:
     return max(_LEAST_BLOCK_BYTES, 1 << (used - 1).bit_length())
-
-
-def wait_for(device: torch.device) -> None:
-    """Until then, the host must not read what the device is to write."""
-    torch.get_device_module(device.type).synchronize(device)

@@ -10,7 +10,7 @@ from typing import ParamSpec, TypeVar
 import torch
 
 from agentrl.errors import RunError
-from agentrl.model import cpu
+from agentrl.model.devices import malloc
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -44,11 +44,11 @@ class ComputeThread(ThreadPoolExecutor):
     def __init__(self) -> None:
         super().__init__(max_workers=1, thread_name_prefix="agentrl-compute")
         if not torch.accelerator.is_available():
-            cpu.keep_freed_memory()  # before the thread starts, and is given an arena
+            malloc.keep_freed_memory()  # before the thread starts, and is given an arena
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         super().shutdown(wait, cancel_futures=cancel_futures)
-        cpu.return_freed_memory()
+        malloc.return_freed_memory()
 
     def submit(self, job: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         return super().submit(explaining_memory, partial(job, *args, **kwargs))

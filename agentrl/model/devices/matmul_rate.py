@@ -6,8 +6,8 @@ from functools import cache
 
 import torch
 
-from agentrl.model.cpu import linear
-from agentrl.model.pinned import wait_for
+from agentrl.model.devices.backend import wait_for
+from agentrl.model.kernels.cpu import linear
 
 
 @cache

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from agentrl.model.cpu import linear
+from agentrl.model.kernels.cpu import linear
 
 Restore = Callable[[Tensor, Tensor | None], Tensor]
 """From sorted rows back to tokens: each token's weighted sum, or its one row if K is 1."""

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from agentrl.model.triton_layers import in_memory
+from agentrl.model.kernels.triton_layers import in_memory
 
 _BLOCK = 8192
 

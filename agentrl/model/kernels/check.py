@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from agentrl.errors import RunError, describe
-from agentrl.model import formulas
 from agentrl.model.attention import Attend, Layout, Segment
-from agentrl.model.delta_rule import DeltaRule
-from agentrl.model.devices import Kernels
-from agentrl.model.experts import ExpertKernels, rows_for_each
 from agentrl.model.families import Family
-from agentrl.model.update_check import adamw_error, pinned_error
+from agentrl.model.kernels import formulas
+from agentrl.model.kernels.delta_rule import DeltaRule
+from agentrl.model.kernels.experts import ExpertKernels, rows_for_each
+from agentrl.model.kernels.selection import Kernels
+from agentrl.model.kernels.update_check import adamw_error, pinned_error
 
 _TOLERANCES = {torch.float32: 2e-3, torch.bfloat16: 5e-2}  # an NPU's fp32 matmul may round
 _Function = Callable[..., Tensor]

@@ -1,0 +1,1 @@
+"""Hugging Face model folders: finding, reading and writing them."""
