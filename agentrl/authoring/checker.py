@@ -27,6 +27,10 @@ _USE_THE_SEED = (
     "Call super().reset(seed=seed) first, and draw only from self.np_random. Keep the time and "
     "random ids out of observations. A group's episodes must face the same task."
 )
+_USE_THE_TASK = (
+    "Draw random numbers from the task, and keep the time and random ids out of the messages. "
+    "A group's episodes must face the same task."
+)
 _LET_GO = (
     "Make it async and await the slow part, or cache what every instance loads. Or set "
     "env.runs_in=thread if it waits, and env.runs_in=process if it computes."
@@ -44,7 +48,10 @@ class Checker:
         self._setup, self._player = setup, Player(setup, self._watch)
         self._unchecked = set(Check)
         self._tokens = None
-        if tokenizer is None:
+        if setup.is_function:
+            self._skip("a function does not branch", Check.SNAPSHOTS)
+            self._skip("a function makes its own prompts", Check.BUDGET, Check.ROWS)
+        elif tokenizer is None:
             self._skip("it needs --tokenizer", Check.BUDGET, Check.ROWS)
         else:
             from agentrl.authoring.token_checks import TokenChecks  # transformers is slow to import
@@ -111,6 +118,9 @@ class Checker:
         return plays
 
     async def _replay(self, plays: list[Play]) -> None:
+        if any(seen.info.get("overlapped") for play in plays for seen in play.seen):
+            self._skip("its calls overlap, and so have no order", Check.SEEDING, Check.ISOLATION)
+            return
         shared, changed = checks.shared_values(self._setup), None
         for play in plays:
             (again,) = await self._player.replay_together(play)
@@ -120,7 +130,7 @@ class Checker:
         if changed is None:
             self._settle(Check.SEEDING, None)
             await self._check_isolation(plays)
-            for play in plays:
+            for play in [] if self._setup.is_function else plays:
                 self._settle(Check.SNAPSHOTS, await bad_snapshot(self._setup, play))
             return
         self._skip("it needs episodes that repeat", Check.SNAPSHOTS)
@@ -131,7 +141,8 @@ class Checker:
             self._settle(Check.ISOLATION, Finding(Check.ISOLATION, problem, _KEEP_STATE_ON_SELF))
             self._skip("mend isolation first", Check.SEEDING)
         else:
-            self._settle(Check.SEEDING, Finding(Check.SEEDING, problem, _USE_THE_SEED))
+            fix = _USE_THE_TASK if self._setup.is_function else _USE_THE_SEED
+            self._settle(Check.SEEDING, Finding(Check.SEEDING, problem, fix))
             self._skip("it needs episodes that repeat", Check.ISOLATION)
 
     async def _check_stalls(self, play: Play, again: Play) -> None:

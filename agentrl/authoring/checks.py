@@ -44,6 +44,15 @@ def failure(play: Play) -> Finding | None:
     if isinstance(cause, NumberError):
         fix = "Return an int or a float on every path, and guard divisions and logarithms."
         return Finding(Check.FINITE, problem, fix)
+    if play.error.ending is Ending.AGENT_ERROR:  # of a gateway function
+        if isinstance(cause, ContractError) or not play.failed_in_step:
+            fix = "Call the base URL at least once, and return a number, a list or a dict."
+            return Finding(Check.CONTRACT, problem, fix)
+        fix = (
+            "Catch what a bad reply causes, and return a low reward. An exception discards the "
+            "episode, and teaches nothing."
+        )
+        return Finding(Check.ACTIONS, problem, fix)
     if isinstance(cause, ContractError):
         fix = (
             "reset returns (observation, info), and step (observation, reward, terminated, "

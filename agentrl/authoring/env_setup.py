@@ -15,12 +15,11 @@ from agentrl.env.running import RunningEnv
 from agentrl.env.task_files import read_tasks
 from agentrl.env.tasks import TaskStream
 from agentrl.episode import EpisodeError
-from agentrl.errors import InputError
 from agentrl.plugins import forget_edited_plugins
 from agentrl.rollout.agent import AgentFactory, agent_factory
 from agentrl.rollout.judging.judge import Judge
 from agentrl.rollout.prompts import PROMPT_FILES
-from agentrl.run.mixed_env import errors_naming, make_mixed_env
+from agentrl.run.mixed_env import MixedEnv, errors_naming, make_mixed_env
 
 _NO_MODEL = {"path": "none"}
 
@@ -35,6 +34,8 @@ class EnvSetup:
     judge: Judge | None
     tasks: TaskStream
     may_choose_agent: bool
+    is_function: bool
+    """Whether it plays through the gateway."""
 
     @asynccontextmanager
     async def instance(self) -> AsyncIterator[RunningEnv]:
@@ -70,15 +71,28 @@ async def make_env_setups(env: Any, overrides: Mapping[str, Any]) -> list[EnvSet
     for member, recipe in load_recipe(source, overrides).members().items():
         with errors_naming(member):
             own = await make_mixed_env(recipe, needs_teacher=False)
-            if own.pool is None:
-                raise InputError(
-                    f"{own.env.id} is a function, which needs a model. Try it with `agentrl eval`."
-                )
             tasks = TaskStream(read_tasks(recipe.tasks, "train"), recipe.run.seed, epochs=None)
         label = getattr(env, "__name__", own.env.id) if member is None else f"mix.{member}"
         setups.append(
             EnvSetup(
-                label, recipe, own.env, own.pool, own.make_agent, own.judge, tasks, agent_is_open
+                label,
+                recipe,
+                own.env,
+                _pool(own),
+                own.make_agent,
+                own.judge,
+                tasks,
+                agent_is_open,
+                is_function=own.function is not None,
             )
         )
     return setups
+
+
+def _pool(mixed: MixedEnv) -> EnvPool:
+    if mixed.function is not None:
+        from agentrl.authoring.function_env import FunctionPool  # aiohttp is slow to import
+
+        return FunctionPool(mixed.env, mixed.function, mixed.recipe.rollout)
+    assert mixed.pool is not None
+    return mixed.pool
