@@ -15,7 +15,7 @@ TOO_DEEP = f"a row is nested at most {MAX_ROW_NESTING} deep"
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
-    """A UTF-8 or UTF-16 file's text, with no byte order mark and with `\\n` line ends."""
+    """Read a UTF-8 or UTF-16 file. Any byte order mark is dropped, and line ends become LF."""
     try:
         data = Path(path).expanduser().read_bytes()
     except OSError as error:

@@ -21,10 +21,12 @@ def estimate(
     final_values: Sequence[float] | None = None,
     **options: Any,
 ) -> list[list[Any]]:
-    """One group's advantages: a list of turn rewards per episode in, the same shape out.
+    """Run an estimator on one group of plain lists, and return each turn's advantage.
 
-    `states`, `tokens` (1 by default) and `values` have that shape too. `final_values` has a
-    number for each episode: the value to bootstrap from if it was truncated, and otherwise 0.
+    `name` is an `advantage.estimator`, and `options` are its arguments. `rewards` has a list of
+    turn rewards for each episode. `states`, `tokens` (1 by default), `values` and the result have
+    the same shape. `final_values` has one number for each episode: the value to bootstrap from if
+    the episode was truncated, and otherwise 0.
     """
     if not all(isinstance(episode, Sized) for episode in rewards):
         raise InputError("rewards must have a list for each episode, as in [[1], [0]].")

@@ -20,21 +20,23 @@ _RELATIVELY_EQUAL_WITHIN = 5e-7
 
 @dataclass(frozen=True, kw_only=True)
 class Trajectory:
-    """One episode, with an entry for each turn."""
+    """What an estimator sees of one episode. Each array has one entry for each turn."""
 
     rewards: Floats
+    """Each turn's reward, including any charges for length and KL."""
     states: Sequence[str | None]
-    """The state key before the reply, or else one for its history. None matches no other turn."""
+    """The state key before each reply, or else a hash of the history. None matches no other turn.
+    """
     tokens: NDArray[np.int64]
-    """How many the reply sampled."""
+    """The number of sampled tokens in each reply."""
     values: Floats | None = None
-    """The critic's, where the turn begins. None without a critic."""
+    """The critic's value at the start of each turn, or None without a critic."""
     final_value: float = 0.0
     """The critic's value after the last turn if the episode was `truncated`, and otherwise 0."""
     charges: Floats | float = 0.0
-    """The part of `rewards` that is for length and KL."""
+    """The part of `rewards` that is a charge for length or KL."""
     episode: Episode | None = None
-    """All the rest, to read. None for a group of plain lists."""
+    """The whole episode, read-only. It is None under `estimate`."""
 
     def __post_init__(self) -> None:
         # Several estimators may read one trajectory.
@@ -43,11 +45,11 @@ class Trajectory:
                 array.setflags(write=False)
 
     def returns(self, gamma: float = 1.0) -> Floats:
-        """For each turn, the discounted sum of its reward and the later ones."""
+        """Return, for each turn, the discounted sum of its reward and the later rewards."""
         return discounted_sums(self.rewards, gamma)
 
     def uncharged(self) -> "Trajectory":
-        """With only what the environment and the judge paid."""
+        """Return a copy whose rewards leave out the charges for length and KL."""
         return replace(self, rewards=self.rewards - self.charges, charges=0.0)
 
 
@@ -73,9 +75,9 @@ def trajectory_of(episode: Episode) -> Trajectory:
 def standardize(
     values: ArrayLike, normalize: bool = True, counts: ArrayLike | None = None
 ) -> Floats:
-    """(x - mean) / (sample standard deviation + 1e-6), or x - mean if not `normalize`.
+    """Return (x - mean) / (sample standard deviation + 1e-6), or x - mean if not `normalize`.
 
-    Each value counts `counts` times. One value, or equal ones, give exact zeros.
+    `counts` says how many times each value counts. A single value, or equal values, give zeros.
     """
     numbers = np.asarray(values, dtype=np.float64)
     if is_flat(numbers):  # or division would turn rounding errors into advantages

@@ -21,9 +21,10 @@ def check_env(
     skip: Collection[str] = (),
     **overrides: Any,
 ) -> None:
-    """`agentrl check-env` for a test: a failure is an AssertionError, and a warning is warned.
+    """Run `agentrl check-env` from a test. A failure raises AssertionError, and a warning warns.
 
-    `env` is a class, an `env.id` or a recipe. Override as in `env={"options": {"guesses": 3}}`.
+    `env` is a class, an `env.id` or a recipe. Override recipe keys as in `env={"options":
+    {"guesses": 3}}`. `skip` names checks to ignore.
     """
     reports = run_checks(env, overrides, None if tokenizer is None else str(tokenizer), skip)
     if failed := [str(report) for report in reports if report.failed]:

@@ -45,16 +45,25 @@ def _learnt(url: str, model: str) -> _Learnt:
 
 @dataclass(frozen=True)
 class Endpoint:
-    """The client for a judge, a reward model or a model to evaluate. `url` usually ends in /v1."""
+    """A client for a model behind an OpenAI-compatible API.
+
+    Failed requests are retried. Each method raises `EndpointError` if it gets no usable answer.
+    """
 
     url: str
+    """The API's base URL, which usually ends in `/v1`."""
     model: str
+    """The model's name on that server."""
     api_key: str | None = field(default=None, repr=False)
+    """The key to send. With None, no key is sent."""
     timeout: float = 300
     """Seconds for each attempt, and for a rate limit that lets no request through."""
 
     async def chat(self, messages: Sequence[Mapping[str, Any]], **fields: Any) -> dict[str, Any]:
-        """The first choice of a chat completion: `message`, `finish_reason` and `usage`."""
+        """Return a chat completion's first choice, with `message`, `finish_reason` and `usage`.
+
+        `messages` are dicts in OpenAI's form. `fields`, such as `max_tokens`, go into the request.
+        """
         for _ in range(1 + _RETRIES):
             match answer := await self._post("chat/completions", {"messages": messages, **fields}):
                 case {"choices": [{"finish_reason": "abort"}, *_]}:
@@ -66,7 +75,7 @@ class Endpoint:
         raise EndpointError(redacted(f"{self.url} gave no chat completion: {str(answer)[:200]}"))
 
     async def reward(self, messages: Sequence[Mapping[str, Any]]) -> float:
-        """A reward model's score of a chat, from vLLM's pooling route."""
+        """Return a reward model's raw score of a chat, from vLLM's `/pooling` route."""
         # By default a classifier's score would go through a sigmoid, which flattens the high ones.
         match answer := await self._post(
             "pooling", {"messages": messages, "use_activation": False}
@@ -79,7 +88,7 @@ class Endpoint:
         raise EndpointError(redacted(f"{self.url} gave no single score: {str(answer)[:200]}"))
 
     async def logprobs(self, ids: Sequence[int]) -> list[float]:
-        """Of each token but the first, from vLLM."""
+        """Return the log-probability of each token after the first. The server must be vLLM."""
         body = {"prompt": list(ids), "max_tokens": 1, "prompt_logprobs": 0}
         answer = await self._post("completions", body)
         try:
@@ -89,7 +98,7 @@ class Endpoint:
             raise EndpointError(redacted(problem)) from error
 
     async def decode(self, ids: Sequence[int]) -> str:
-        """By the tokenizer of vLLM's model."""
+        """Return the text of these tokens. The server must be vLLM."""
         match answer := await self._post("detokenize", {"tokens": list(ids)}):
             case {"prompt": str(text)}:
                 return text

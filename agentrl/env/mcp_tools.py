@@ -21,10 +21,11 @@ _SHUTDOWN_SECONDS = 10
 
 
 class McpServer:
-    """A command that serves MCP over stdio, or a URL. Use it from any thread or event loop.
+    """A client for an MCP server. Use it from any thread or event loop.
 
-    It connects when first needed, and again after the connection is lost. `env` adds environment
-    variables for the command, and `headers` go with each request to the URL.
+    `server` is a URL, or a command (as a list) that serves MCP over stdio. `env` adds environment
+    variables for the command, and `headers` go with each request to the URL. It connects when first
+    needed, and again if the connection is lost.
     """
 
     def __init__(
@@ -49,7 +50,7 @@ class McpServer:
         self._lock = threading.Lock()
 
     async def tools(self) -> list[Tool]:
-        """For a `Toolbox`, beside any tools of your own."""
+        """Return the server's tools, to put in a `Toolbox` with any tools of your own."""
         connection, listed = await self._connected()
         return [_McpTool(each, self, connection) for each in listed]
 
@@ -61,7 +62,7 @@ class McpServer:
         return connection, await asyncio.shield(asyncio.wrap_future(connection.tools))
 
     async def close(self) -> None:
-        """End the server's process. Otherwise it ends with this one."""
+        """End the server's process. Otherwise it ends when your program does."""
         if (connection := self._connection) is not None:
             await asyncio.to_thread(connection.close)
 

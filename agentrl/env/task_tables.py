@@ -31,9 +31,10 @@ def read_table(
     known_columns: Collection[str] = (),
     object_to: Callable[[str], None] = _refuse,
 ) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each row of a CSV or TSV file, with its line. Every cell stays text, so 007 stays 007.
+    """Yield `(line number, row)` for each row of a CSV or TSV file. Every cell stays text.
 
-    A title is passed over if the header below it has one of `known_columns`.
+    Title lines are skipped if the header below them has one of `known_columns`. If the header looks
+    like data, `object_to` is called with a message, and by default raises InputError.
     """
     path, text, chosen = Path(file), read_text(file), None
     csv.field_size_limit(MAX_ROW_CHARACTERS)

@@ -25,15 +25,18 @@ _MAX_ERROR_CHARACTERS = 400
 
 
 class ToolError(Exception):
-    """Raise it in a tool for the model's mistake: the model sees the message, and plays on.
+    """Raise it in a tool when the model made a mistake. The model sees the message, and plays on.
 
-    Any other exception is a failure of the system, and ends the episode as failed.
+    Any other exception ends the episode as failed.
     """
 
 
 @dataclass(frozen=True)
 class ToolResult(Message):
+    """The `tool` message that `Toolbox.run` returns for a call."""
+
     failed: bool = False
+    """Whether `content` is an error message."""
 
 
 class _WithoutTitles(GenerateJsonSchema):
@@ -113,12 +116,16 @@ def _plain(value: Any) -> object:
 
 
 def tool(function: Callable[..., Any]) -> FunctionTool:
-    """Make a tool of a function or method, sync or async, from its types and its docstring."""
+    """Decorate a function or method, sync or async, to make it a tool for a `Toolbox`.
+
+    The tool's schema comes from the type hints and the docstring, including any `Args` section. You
+    can still call the function as before.
+    """
     return FunctionTool(function)
 
 
 class Toolbox:
-    """An environment's tools: their schemas for `info["tools"]`, and running calls to them."""
+    """A set of tools, each made by `@agentrl.tool` or `McpServer.tools`."""
 
     def __init__(self, tools: Iterable[Tool], max_result_characters: int = 8000) -> None:
         self._tools: dict[str, Tool] = {}
@@ -131,10 +138,11 @@ class Toolbox:
 
     @property
     def schemas(self) -> list[dict[str, Any]]:
+        """The tools' JSON Schemas in OpenAI's form. Return them from `reset` as `info["tools"]`."""
         return [each.schema for each in self._tools.values()]
 
     async def run(self, calls: Iterable[ToolCall]) -> list[ToolResult]:
-        """A result for each call. They run in order, since one may rely on the one before."""
+        """Run the calls in order, and return a message for each. Use these as the observation."""
         results, has_timed_out = [], False
         for call in calls:
             try:

@@ -11,10 +11,13 @@ from agentrl.watchdog.clocks import clock_stopped
 
 
 class WorkerPool:
-    """Runs `module:function` or `file.py:function` on JSON data, from any thread or event loop.
+    """Runs one function in `size` worker processes. Use it from any thread or event loop.
 
-    A call that takes over `timeout` seconds, not counting its wait in the queue, raises
-    TimeoutError, and its worker is replaced. If the function raises, the call raises WorkerError.
+    `function` is `module:function` or `file.py:function`, and its arguments and result must be JSON
+    data. `python` names another Python to run it in.
+
+    A call that takes over `timeout` seconds raises TimeoutError, and its worker is replaced. Time
+    in the queue does not count. If the function raises, the call raises WorkerError.
     """
 
     def __init__(
@@ -29,6 +32,7 @@ class WorkerPool:
         atexit.register(self.close)
 
     async def call(self, *arguments: Any) -> Any:
+        """Call the function in a worker, and return its result."""
         busy: list[Worker] = []
         try:
             # A pool has its own deadline, and waiting for other episodes is not this one's time.
@@ -40,9 +44,11 @@ class WorkerPool:
                     worker.interrupt()
 
     def call_blocking(self, *arguments: Any) -> Any:
+        """The same as `call`, for code that is not async."""
         return self._threads.submit(self._run, arguments, []).result()
 
     def close(self) -> None:
+        """End the workers. This also happens when the program exits."""
         atexit.unregister(self.close)
         for worker in self._workers:
             worker.kill()

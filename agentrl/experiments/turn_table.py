@@ -66,7 +66,7 @@ _FAMILIES = {"rewards": _NUMBER, "scores": _NUMBER, "columns": _NUMBERS, "metric
 def read_turns(
     path: str | os.PathLike[str], *, split: Split | None = None, steps: Container[int] | None = None
 ) -> pa.Table:
-    """A row for each turn of a run, or of every run in a folder such as a sweep's."""
+    """Return a table with a row for each turn of a run, or of every run in a folder."""
     if split not in (None, "train", "eval"):
         raise InputError(f"split: expected 'train' or 'eval', got {split!r}.")
     if isinstance(steps, str) or not isinstance(steps, Container | None):

@@ -30,11 +30,12 @@ _METHODS = _MAY_BE_ASYNC + _NEVER_ASYNC
 
 @dataclass(frozen=True)
 class Aside(Reply):
-    """The policy's reply to the agent's own question."""
+    """The policy's reply to the agent's own question. It also has the fields of a `Reply`."""
 
     message: Message
-    """In a history or a later question, it stands for the very ids that were sampled."""
+    """The reply as a message. In a history or a later question, it keeps the sampled tokens."""
     cut_off: bool
+    """Whether a token limit ended the reply."""
 
 
 ASK: ContextVar[Callable[[Sequence[Message]], Awaitable[Aside]]] = ContextVar("ask")
@@ -42,9 +43,9 @@ ASK: ContextVar[Callable[[Sequence[Message]], Awaitable[Aside]]] = ContextVar("a
 
 
 class Agent:
-    """Turns observations into messages and replies into actions. Each episode gets its own.
+    """Turns observations into messages, and replies into actions. Each episode gets a new instance.
 
-    `start`, `observe`, `rewrite` and `act` may be async.
+    Every method has a default. `start`, `observe`, `rewrite` and `act` may be async.
     """
 
     keep_reasoning: bool = True
@@ -54,40 +55,47 @@ class Agent:
     stop: Sequence[str] = ()
     """Strings that end a reply, besides those in `rollout.stop`."""
     call_format: CallFormat = HERMES
-    """The model's way to write tool calls, for `act` and `spell`. Hermes's without a template."""
+    """How the model writes tool calls. Use it in `act` and `spell`. The default is Qwen3's format.
+    """
 
     def adopt(self, call_format: CallFormat | None) -> None:
-        """Called before the first reply. None if the chat template's format is not a known one."""
+        """Set `call_format`, before the first reply. It receives None if the format is unknown."""
         self.call_format = call_format or self.call_format
 
     def start(
         self, observation: Observation, info: Mapping[str, Any], task: Mapping[str, Any] | None
     ) -> Sequence[Message]:
-        """The messages that open the chat."""
+        """Return the messages that open the chat, given `reset`'s result and the task's row."""
         return self.observe(observation, info)
 
     def observe(self, observation: Observation, info: Mapping[str, Any]) -> Sequence[Message]:
-        """The messages that an observation adds."""
+        """Return the messages to append for an observation. A string becomes a user message."""
         return [Message("user", observation)] if isinstance(observation, str) else observation
 
     def rewrite(
         self, history: Sequence[Message]
     ) -> Sequence[Message] | Awaitable[Sequence[Message] | None] | None:
-        """Called before each reply: a new history, or None to leave it as it is.
+        """Return the messages that replace `history`, or None to keep it. Called before each reply.
 
-        A reply keeps its sampled tokens as long as its `Message` object stays in the history.
+        `history` holds every message so far, including the latest observation. A reply keeps its
+        sampled tokens as long as its `Message` object stays in the history.
         """
         return None
 
     def act(self, reply: Reply) -> Action:
+        """Return the action for the environment. By default it is the reply without reasoning."""
         return Action(reply.answer)
 
     def spell(self, action: Action) -> str:
-        """The reverse of `act`: the reply that makes a teacher's action."""
+        """Return the reply that `act` would turn into this action. SFT trains on that text."""
         return str(action)
 
     async def ask(self, messages: Sequence[Message]) -> Aside:
-        """The policy's reply to this chat. It is trained as a turn, and changes no history."""
+        """Return the policy's reply to `messages`, which must not end with an assistant message.
+
+        Call it from `start`, `observe` or `rewrite`. The reply is trained as a turn, and the
+        history does not change.
+        """
         if (ask := ASK.get(None)) is None:
             raise InputError(
                 "An agent can ask the policy only in start, observe and rewrite, as it plays."

@@ -21,10 +21,10 @@ PROMPT_FILES: dict[str, str] = {}
 
 
 class Prompt:
-    """A template's text, or the path of a file. Values are inserted, never evaluated."""
+    """A jinja2 template, as text or as a file's path. Values are inserted, never evaluated."""
 
     def __init__(self, source: str, variables: Collection[str] | None = None) -> None:
-        """Given the `variables` that `render` will get, it refuses any other now."""
+        """If you list the allowed `variables`, a template that uses another is refused now."""
         is_file = source.endswith(".jinja") or _FILE_NAME.fullmatch(source)
         self._name = source if is_file else f"The prompt {source[:40]!r}"
         try:
@@ -37,6 +37,7 @@ class Prompt:
             )
 
     def render(self, **variables: object) -> str:
+        """Return the template's text. A missing variable raises InputError."""
         pieces, size = [], 0
         try:
             for piece in self._template.generate(variables):

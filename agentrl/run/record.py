@@ -28,14 +28,18 @@ _log = logging.getLogger(__name__)
 
 
 class Summary(TypedDict):
-    """What `summary.json` holds."""
+    """The dict that `train`, `sft` and `Session.finish` return, and that `summary.json` holds."""
 
     steps: int
+    """The number of steps that were trained."""
     before: Evaluation | None
+    """The evaluation before training, with `success`, `reward` and more, or None."""
     after: Evaluation | None
+    """The evaluation after the last step, or None."""
     model: str
+    """The folder of the exported model."""
     best_step: NotRequired[int]
-    """That of the checkpoint which `run.keep_best` has kept."""
+    """The step of the checkpoint that `run.keep_best` has kept."""
     logged: NotRequired[Metrics]
     """What `Session.log` was given after the last step."""
 

@@ -27,9 +27,10 @@ Groups = Iterable[Iterable[Episode]]
 
 
 class Session:
-    """A run whose loop is yours: `rollout`, `score`, `credit` and `update`, until `finished`.
+    """A run whose loop you write: call `rollout`, `score`, `credit` and `update` until `finished`.
 
-    It takes what `agentrl.train` takes, and resumes as that does. `Session(recipe, "sft")` is SFT.
+    It takes the same recipe and overrides as `agentrl.train`, and resumes in the same way.
+    `Session(recipe, "sft")` runs SFT. Use it in a `with` block, or call `close`.
     """
 
     def __init__(
@@ -52,16 +53,17 @@ class Session:
 
     @property
     def step(self) -> int:
-        """How many steps have been trained."""
+        """The number of steps that have been trained."""
         return self._record.progress.step
 
     @property
     def finished(self) -> bool:
+        """Whether the run has no more steps to train."""
         return self._summary is not None or (self._record.at_end and not self._step_has_begun)
 
     @property
     def state(self) -> dict[str, Any]:
-        """Your own JSON data, which checkpoints keep."""
+        """A dict for your own JSON data. Checkpoints store it."""
         return self._record.state
 
     @state.setter
@@ -70,16 +72,17 @@ class Session:
 
     @property
     def tasks(self) -> Any:
-        """Copies of the training rows, or None if tasks are seeds. For a mix, a dict of those."""
+        """Copies of the training rows, or None if tasks are seeds. A mix gives a dict by member."""
         rows = {name: table and list(table) for name, table in self._setup.training_rows.items()}
         return rows if self._setup.recipe.mix else rows.get(None)
 
     def rollout(
         self, *, tasks: GivenTasks | None = None, keep: Callable[[Group], bool] | None = None
     ) -> list[Group]:
-        """Play the next tasks, or `tasks`. Returns their groups, without failed episodes.
+        """Play the next tasks, or `tasks`. Return a list of episodes for each task.
 
-        A group that is then empty, or that `keep` rejects, is replaced, unless you gave `tasks`.
+        Failed episodes are left out. A group that is then empty, or for which `keep` returns false,
+        is replaced by a new task's group, unless you gave `tasks`.
         """
         if self.finished:
             raise InputError(
@@ -90,24 +93,36 @@ class Session:
         return self._call(stages.rollout(tasks, keep))
 
     def score(self, groups: Groups) -> None:
-        """Ask the models for what `credit` needs: values, the KL, a teacher's or a scorer's say."""
+        """Run the models that `credit` needs: the critic, teacher model, scorer and reference.
+
+        A critic sets `turn.value`, and `loss.kl_in=reward` sets `turn.scores["kl"]`. A second call
+        replaces the results of the first.
+        """
         self._call(self._running("score").score(checked_groups("score", groups)))
 
     def credit(self, groups: Groups) -> None:
-        """Charge for length and KL, and set each turn's advantage."""
+        """Charge for length and KL, and set each `turn.advantage` with the recipe's estimator.
+
+        With a critic, it also sets `turn.scores["value_target"]`. A second call replaces the
+        results of the first.
+        """
         played = self._running("credit").rollouts.played
         credit.assign(self._setup, checked_groups("credit", groups), played)
 
     def update(self, groups: Groups) -> Metrics:
-        """Train on exactly these, store the step, and save if that is due. Returns its metrics.
+        """Train on exactly these groups, and end the step. Return its metrics as a dict.
 
-        An interrupt waits for the next call, so that the rest of the loop's body runs too.
+        It stores the step's episodes, and starts a checkpoint in the background if one is due. An
+        interrupt is raised by the session's next call, so the rest of your loop's body runs too.
         """
         stages = self._running("update")
         return self._call(stages.update(checked_groups("update", groups)), to_its_end=True)
 
     def evaluate(self) -> Evaluation:
-        """The current weights on the evaluation tasks. A step is evaluated once, and stored."""
+        """Evaluate the current weights, and return a dict with `success`, `reward` and more.
+
+        Each step is evaluated at most once. The recipe's own evaluations happen without this call.
+        """
         if not self._setup.eval_tasks:
             raise InputError(
                 "evaluate: there are no evaluation tasks. Set eval.tasks or tasks.eval."
@@ -117,19 +132,19 @@ class Session:
         return self._call(self._running("evaluate", within_a_step=False).evaluate())
 
     def log(self, **numbers: float) -> None:
-        """Add to the metrics of the next `update`."""
+        """Add numbers to the next `update`'s metrics, or after the last step to the summary."""
         self._require_open("log")
         self._record.log(numbers)
 
     def save(self) -> None:
-        """Checkpoint the last whole step, if that is not done."""
+        """Checkpoint the last finished step, and return once the checkpoint is on disk."""
         self._require_open("save")
         self._note_between_steps()
         if self._stages is not None:
             self._call(self._stages.save(), to_its_end=True)
 
     def finish(self) -> Summary:
-        """Save, export and evaluate, even before the last step. Returns the summary."""
+        """Save, export and evaluate, even before the last step. Return the summary."""
         if self._summary is None:
             self.save()
             if self._stages is not None:
@@ -138,7 +153,7 @@ class Session:
         return self._summary
 
     def close(self) -> None:
-        """End the engine, save the last whole step, and free the folder, as leaving `with` does."""
+        """Stop the engine, save the last finished step and unlock the folder. `with` calls it."""
         if not self._is_closed:
             self._is_closed = True
             _OPEN.discard(self)

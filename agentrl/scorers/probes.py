@@ -12,26 +12,33 @@ from agentrl.episode import Turn
 
 @dataclass(frozen=True)
 class Probe:
-    """A reply to be scored. By default it is the turn's own, in the context that it had."""
+    """A reply to be scored. By default it is the turn's own reply, in its original context."""
 
     turn: Turn
+    """The turn that supplies the context."""
     _: KW_ONLY
     reply: str | None = None
-    """Another reply in its place, with the token that ends it. The agent spells an `Action`."""
+    """Another reply to score, with its stop token. An `Action` is written in the agent's format."""
     after: str | None = None
-    """A user's message that follows the turn's own reply. `reply` is then the answer to that."""
+    """A user message to add after the turn's own reply. `reply` then answers that message."""
     hint: str | None = None
     """Text to add to the last message before the reply."""
 
 
 class Scored(NamedTuple):
-    """A number for each token of the reply."""
+    """The result of a probe. Each array has a number for each token of the reply."""
 
     logprobs: NDArray[np.float64]
+    """The log-probability of each token."""
     entropy: NDArray[np.float64] | None
-    """None from a served model, which does not give its whole distribution."""
+    """The entropy at each token. It is None for a served model, which does not report it."""
 
 
 class Models(Protocol):
+    """The run's models. A scorer receives them as its second argument."""
+
     async def score(self, model: str, probes: Iterable[Probe]) -> list[Scored]:
-        """At temperature 1, in one pass in which what the probes share is computed once."""
+        """Score each probe at temperature 1. Prefixes that the probes share are computed once.
+
+        `model` is `policy`, `reference`, `teacher` or a name in `scorer.models`.
+        """

@@ -151,7 +151,7 @@ def _table(rows: list[dict[str, Any]]) -> pa.Table:
 
 
 def read_episodes(path: str | os.PathLike[str]) -> list[Episode]:
-    """The episodes of a run folder, its `episodes` folder or one file, in the order of play."""
+    """Return the episodes of a run folder, its `episodes` folder or one file, in order of play."""
     place = Path(path).expanduser()
     if place.is_file():
         return read_step(place)

@@ -14,31 +14,38 @@ Unit = Literal["turn", "episode"]
 
 @dataclass(frozen=True, kw_only=True)
 class Tokens:
-    """A number for each token. The new log-probs and entropy have gradients."""
+    """What a `loss.policy` function receives. Each tensor has one entry for each trained token."""
 
     ids: Tensor
+    """The token ids."""
     logprobs: Tensor
+    """The log-probabilities under the current weights, with gradients."""
     entropy: Tensor
+    """The entropy of the whole distribution, with gradients."""
     advantages: Tensor
+    """The advantages."""
     old_logprobs: Tensor
-    """The trainer's own, from before the training step's first update."""
+    """The trainer's log-probabilities from before the training step's first update."""
     whole_logprobs: Tensor
-    """With nothing truncated, as `reference_logprobs` are."""
+    """`logprobs` without top-k, top-p or min-p. Compare these with `reference_logprobs`."""
     turns: Tensor
     """A number that the tokens of one turn share."""
     episodes: Tensor
+    """A number that the tokens of one episode share."""
     weights: Tensor
     """What the trainer multiplies the token's loss by."""
     reference_logprobs: Tensor | None = None
+    """The starting model's log-probabilities, if the loss has a KL term."""
     engine_log_ratio: Tensor | None = None
     """The trainer's old log-prob minus the engine's, both after temperature and truncation."""
     columns: Mapping[str, Tensor] = field(default_factory=dict)
-    """The turns' own, apart from those for the advantage and the weight."""
+    """The turns' `columns` by name, except those for the advantage and the weight."""
     sequence: Unit | None = None
     """`loss.sequence`. Only with `episode` are all of an episode's tokens here."""
 
     @property
     def ratio(self) -> Tensor:
+        """`exp(logprobs - old_logprobs)`, with gradients."""
         return bounded_exp(self.logprobs - self.old_logprobs)
 
     @property
@@ -49,7 +56,7 @@ class Tokens:
         return self.mean(self.logprobs.detach() - self.old_logprobs, over=self.sequence)
 
     def sum(self, values: Tensor, over: Unit) -> Tensor:
-        """For each token, the sum of `values` over its turn or its episode."""
+        """Return for each token the sum of `values` over its `"turn"` or its `"episode"`."""
         if over not in ("turn", "episode"):
             raise ValueError(f"`over` is 'turn' or 'episode', got {over!r}")
         if over == "episode" and self.sequence != "episode":
@@ -58,6 +65,7 @@ class Tokens:
         return values.new_zeros(int(numbers.max()) + 1).index_add(0, numbers, values)[numbers]
 
     def mean(self, values: Tensor, over: Unit) -> Tensor:
+        """Return for each token the mean of `values` over its `"turn"` or its `"episode"`."""
         return self.sum(values, over) / self.sum(torch.ones_like(values), over)
 
     def joined(self, others: Sequence[Self]) -> Self:

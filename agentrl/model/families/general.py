@@ -27,8 +27,10 @@ _MIXTRALS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 
 class TransformersFamily(Family):
+    """Builds a model from transformers' own decoder. Subclass it to add or change a family."""
+
     layer_types: tuple[str, ...] = ("full_attention", "sliding_attention")
-    """Those that it can run on a prefix tree."""
+    """The `layer_types` of a config that this family can run on a prefix tree."""
 
     def __init__(self, source: Any) -> None:
         super().__init__(source)
@@ -59,7 +61,7 @@ class TransformersFamily(Family):
         return network
 
     def replace_layers(self, body: Any) -> None:
-        """Where a subclass puts in the layers that mix tokens in a way of their own."""
+        """Override this to put in layers that mix tokens in their own way."""
 
     def parts(self, module: Any) -> Parts:
         body = module.model

@@ -22,14 +22,14 @@ _OPENS_JSON = re.compile(r"\s*+[\[{]")
 
 
 class CallFormat(ABC):
-    """How a family of models writes tool calls."""
+    """How a family of models writes tool calls. An agent finds its model's in `call_format`."""
 
     opening: ClassVar[re.Pattern[str]]
     """What begins a call."""
     form: ClassVar[str]
     """An example, for the model that wrote something else."""
     stop: ClassVar[tuple[str, ...]] = ()
-    """Strings that end a reply, or the model makes up its tools' results."""
+    """Strings that must end a reply, or the model would make up its tools' results."""
     markup: ClassVar[tuple[str, ...]] = ()
     """Special tokens that a reply may hold."""
     other_ending: ClassVar[str | None] = None
@@ -41,7 +41,10 @@ class CallFormat(ABC):
         self._by_template = by_template
 
     def parse(self, text: str, tools: Tools = ()) -> Action:
-        """A malformed call has an `error`. A call has an id only if the model wrote one."""
+        """Split a reply into its text and its tool calls. The schemas in `tools` type the values.
+
+        A malformed call has an `error`. A call has an id only if the model wrote one.
+        """
         said, calls, place = list[str](), list[ToolCall](), 0
         text = text.removesuffix(RESULT_TAG) if self.stop else text
         while found := self.opening.search(text, place):
@@ -54,7 +57,7 @@ class CallFormat(ABC):
         return Action("".join([*said, text[place:]]).strip() if calls else text, calls)
 
     def spell(self, action: Action) -> str:
-        """The reverse of `parse`."""
+        """Return the reply that `parse` would turn into this action."""
         assert self._by_template is not None
         return self._by_template(action) if action.tool_calls else str(action)
 

@@ -23,7 +23,7 @@ _TYPES = {
 
 
 def parse_json(text: str) -> tuple[Any, str | None]:
-    """The value that a model wrote, or else what is wrong with the text. It never raises."""
+    """Parse a model's JSON. Return `(value, None)`, or `(None, error)` to show the model."""
     if len(text) > MAX_CHARACTERS:
         return None, f"That JSON has more than {MAX_CHARACTERS:,} characters."
     try:

@@ -10,10 +10,12 @@ _JSON_STRING = r'[:,\[]\s*"(?:[^"\\\n]|\\.)*"(?=\s*[,\]}])'
 
 @dataclass(frozen=True)
 class Reply:
+    """A model's reply, as `Agent.act` receives it."""
+
     text: str
-    """All that the model wrote, without its stop token, after any `<think>` of the prompt's."""
+    """All that the model wrote, without its stop token. It includes a `<think>` from the prompt."""
     answer: str
-    """The part outside its reasoning."""
+    """The part of `text` outside the reasoning."""
 
 
 @dataclass(frozen=True)
