@@ -83,8 +83,8 @@ class RunFolder:
     def begin(self, recipe: Recipe, lineage: Lineage, step: int) -> None:
         """Record the recipe, and drop what was written after `step`, since it is played again."""
         lineage.write(self.marker)
+        self.summary.unlink(missing_ok=True)  # first, or it would vouch for the new recipe
         atomic.write_text(self.recipe, recipe_text(recipe))
-        self.summary.unlink(missing_ok=True)
         reached = 1 + max([lineage.steps or 0, step, *self.logged_steps()])
         for file_step, file in episode_files(self.episodes):
             if (file_step > step or step == 0) and file_step <= reached:

@@ -26,4 +26,4 @@ def test_parts_are_stored_and_logged_and_only_the_other_calls_are_trained(recipe
     (metrics,) = read_metrics(recipe["run"]["dir"])
     assert metrics["rewards/showing_up"] == pytest.approx(0.5)
     taught = [ep.turns[1] for ep in episodes if ep.turns[1].advantage]
-    assert metrics["trained_tokens"] == sum(len(turn.sampled_ids) for turn in taught) > 0
+    assert metrics["trainer/trained_tokens"] == sum(len(turn.sampled_ids) for turn in taught) > 0

@@ -16,6 +16,7 @@ import agentrl
 from agentrl import InputError, Session
 from agentrl.digests import file_digests
 from agentrl.preflight.api import dry_run
+from agentrl.store import atomic
 from agentrl.store.folder import RunFolder
 from agentrl.store.saved_run import SavedRun
 from agentrl.trainer import host_memory, state_writing
@@ -147,12 +148,22 @@ def test_the_best_checkpoint_is_kept_and_any_kept_one_is_a_model(recipe, tmp_pat
     assert caplog.text.count("Exporting") == 1
 
 
-def test_an_export_in_the_models_own_dtype(recipe, tiny_model, tmp_path):
+def test_an_export_in_the_models_own_dtype(recipe, tiny_model, tmp_path, monkeypatch):
     recipe["model"]["path"] = base = shutil.copytree(tiny_model, tmp_path / "base")
     halved = {name: w.half() for name, w in load_file(base / "model.safetensors").items()}
     save_file(halved, base / "model.safetensors")
-    for changes in ({}, {"export_dtype": "own"}):  # the second finds the run finished
-        agentrl.train(recipe, run={"steps": 1} | changes, eval={"tasks": 0})
+    agentrl.train(recipe, run={"steps": 1}, eval={"tasks": 0})
+    again = {"run": {"steps": 1, "export_dtype": "own"}, "eval": {"tasks": 0}}
+
+    def write_and_die(path, text, write=atomic.write_text):
+        write(path, text)
+        if path.name == "recipe.yaml":
+            raise ZeroDivisionError
+
+    with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):
+        patched.setattr(atomic, "write_text", write_and_die)
+        agentrl.train(recipe, **again)
+    agentrl.train(recipe, **again)
     command("export", tmp_path / "run", "--own-dtype", "--to", tmp_path / "again/model")
     for run in (tmp_path / "run", tmp_path / "again"):
         assert {weight.dtype for weight in exported_weights(run).values()} == {torch.float16}
