@@ -1,12 +1,14 @@
 import os
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["LANGSMITH_TRACING_V2"] = "false"
 if "TESTED_DEVICE" not in os.environ:  # or runs would take a GPU, and compute in bf16
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import gc
 import json
 import signal
+import sys
 import threading
 from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -26,6 +28,8 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [os.environ.get("PYTHONPATH"), str(Path(startup.sitecustomize.__file__).parent)])
 )
 os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"  # vLLM's default on CUDA, and faster to start
+# The checkout goes last, or its agents/ would hide OpenAI's Agents SDK.
+sys.path.sort(key=lambda entry: Path(entry).resolve() == Path(__file__).resolve().parents[1])
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -54,8 +54,10 @@ class _HeldCalls(Calls):
         move = await self._replied(self._hold(request))
         self._answered[number] = [], move
         action = as_returned(move, request, number)
-        finish = "length" if action.cut_off else "tool_calls" if action.tool_calls else "stop"
-        return Answer(self._answer_id(number), request.model, action, "", finish, 1, 1)
+        return Answer(self._ids[number], action, "", 1, 1, 0)
+
+    def _count(self, request: ChatRequest) -> int:
+        return 1  # as in an answer's usage: there is no tokenizer here
 
     async def _hold(self, request: ChatRequest) -> Move:
         replies = asyncio.Queue[Action | None]()

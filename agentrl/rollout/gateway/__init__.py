@@ -1,1 +1,1 @@
-"""The gateway: chat completions from the model in training, for agents that already exist."""
+"""The gateway: the model in training behind OpenAI's and Anthropic's APIs, for existing agents."""

@@ -2,7 +2,8 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from agentrl.config.playing import RolloutConfig
@@ -27,7 +28,7 @@ class Calls(ABC):
         self.failure: EpisodeError | None = None
         self._episode, self._limits = episode, limits
         self._untrained: set[int] = set()
-        self._arrived = 0
+        self._ids: list[str] = []  # of the answer to each call that has arrived
         self._answered: dict[int, tuple[list[Message], Move]] = {}
         self._sampling: set[asyncio.Task[Move]] = set()
         self._last_busy = asyncio.get_running_loop().time()
@@ -40,7 +41,7 @@ class Calls(ABC):
     @property
     def answer_ids(self) -> list[str]:
         """In the order of the turns."""
-        return [self._answer_id(number) for number in sorted(self._answered)]
+        return [self._ids[number] for number in sorted(self._answered)]
 
     async def complete(self, request: ChatRequest) -> Answer:
         if len(self._answered) + len(self._sampling) >= self._limits.max_turns:
@@ -48,11 +49,21 @@ class Calls(ABC):
             self.refusals[message] = Ending.MAX_TURNS
             raise RefusalError(message, code="max_turns")
         self.overlapped |= bool(self._sampling)
-        number, self._arrived = self._arrived, self._arrived + 1
+        number = len(self._ids)
+        self._ids.append(f"{request.id_prefix}{turn_seed(self._episode, number):x}")
         if request.model == _UNTRAINED:
             self._untrained.add(number)
-        try:
+        with self._as_refusals():
             return await self._answer(request, number)
+
+    def count(self, request: ChatRequest) -> int:
+        with self._as_refusals():
+            return self._count(request)
+
+    @contextmanager
+    def _as_refusals(self) -> Iterator[None]:
+        try:
+            yield
         except ContextFullError as full:
             self.refusals[_TOO_LONG] = Ending.CONTEXT_FULL
             message = f"{_TOO_LONG}: {full}."
@@ -61,9 +72,10 @@ class Calls(ABC):
             raise RefusalError(str(error), param="messages") from error
         except EpisodeError as error:
             self.failure = error
+            raise RefusalError(str(error), 500) from error
         except Exception as error:
             self.failure = EpisodeError(Ending.AGENT_ERROR, describe(error))
-        raise RefusalError(str(self.failure), 500)
+            raise RefusalError(str(self.failure), 500) from error
 
     def finish(self) -> None:
         """Drop the calls under way, and make a turn of each other one, in order of arrival."""
@@ -76,9 +88,6 @@ class Calls(ABC):
             add_turn(self._episode.turns, chained, unseen).trained = number not in self._untrained
             before = ids + move.completion.ids
 
-    def _answer_id(self, number: int) -> str:
-        return f"chatcmpl-{turn_seed(self._episode, number):x}"
-
     async def _replied(self, reply: Coroutine[Any, Any, Move]) -> Move:
         sampling = asyncio.create_task(reply)
         self._sampling.add(sampling)
@@ -87,6 +96,9 @@ class Calls(ABC):
         finally:
             self._sampling.remove(sampling)
             self._last_busy = asyncio.get_running_loop().time()
+
+    @abstractmethod
+    def _count(self, request: ChatRequest) -> int: ...
 
     @abstractmethod
     async def _answer(self, request: ChatRequest, number: int) -> Answer:

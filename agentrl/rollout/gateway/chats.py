@@ -12,6 +12,7 @@ from agentrl.episode import Action, Episode, Message
 from agentrl.errors import InputError
 from agentrl.rollout.agent import Agent, AgentFactory
 from agentrl.rollout.conversations import OpenConversation, TokenConversation
+from agentrl.rollout.gateway.api import warn_of_no_effect
 from agentrl.rollout.gateway.wire import ChatRequest, SentMessage
 from agentrl.rollout.transcript import Context, shared_length
 
@@ -37,25 +38,26 @@ class Chats:
         self._episode, self._make_agent, self._open = episode, make_agent, open_conversation
         # Two replies to one chat may differ only in their reasoning, so that is the inner key.
         self._sampled: dict[bytes, dict[str, list[int]]] = {}
+        # For a reply that comes back after other messages than it had, as after a handoff.
+        self._by_mark: dict[bytes, list[int]] = {}
         # So that a chat that only grows is not rendered again. A second branch is rebuilt.
         self._waiting: dict[bytes, Chat] = {}
         self._last_sent: list[SentMessage] = []
         self._last_keys: list[bytes] = []
 
-    def chat_for(self, request: ChatRequest) -> Chat:
+    def chat_for(self, request: ChatRequest, *, apart: bool = False) -> Chat:
+        """One that is `apart` is built anew, and leaves the waiting chats as they are."""
         sent = request.messages
         keys = [_extended(b"", request.tools)]  # keys[n] stands for the first n messages
         if keys == self._last_keys[:1]:
-            keys = self._last_keys[
-                : 1 + shared_length(list(map(id, sent)), list(map(id, self._last_sent)))
-            ]
+            keys = self._last_keys[: 1 + shared_length(sent, self._last_sent)]
         for message in sent[len(keys) - 1 :]:
             keys.append(_extended(keys[-1], _gist(message.role, message.action())))
         self._last_sent, self._last_keys = sent, keys
-        replies = [n for n, m in enumerate(sent) if keys[n + 1] in self._sampled or m.tool_calls]
+        replies = [n for n, message in enumerate(sent) if self._is_reply(message, keys[n + 1])]
 
         done = next((n + 1 for n in reversed(replies) if keys[n + 1] in self._waiting), None)
-        if done is None or any(len(self._sampled.get(key, ())) > 1 for key in keys):
+        if apart or done is None or any(len(self._sampled.get(key, ())) > 1 for key in keys):
             done = next((n for n, m in enumerate(sent) if m.role == "assistant"), len(sent))
             chat = self._begin(sent[:done], request)
         else:
@@ -74,10 +76,26 @@ class Chats:
         key = _extended(chat.key, _gist("assistant", action))
         self._sampled.setdefault(key, {})[reasoning] = ids
         self._waiting[key] = Chat(chat.agent, chat.conversation)
+        if reasoning or action.tool_calls:
+            self._by_mark[_mark(action, reasoning)] = ids
+
+    def _is_reply(self, message: SentMessage, key: bytes) -> bool:
+        """Whether it goes into the context as ids, and not as a message for the template."""
+        if key in self._sampled or message.tool_calls:
+            return True
+        return bool(message.reasoning) and self._moved(message) is not None
+
+    def _moved(self, reply: SentMessage) -> list[int] | None:
+        ids = self._by_mark.get(_mark(reply.action(), reply.reasoning))
+        if ids is None and reply.reasoning:
+            warn_of_no_effect("reasoning with a reply that was edited or written elsewhere")
+        return ids
 
     def _reply_ids(self, chat: Chat, context: Context, reply: SentMessage, key: bytes) -> list[int]:
         if sampled := self._sampled.get(key):
-            return sampled.get(reply.reasoning_content.strip()) or [*sampled.values()][-1]
+            return sampled.get(reply.reasoning.strip()) or [*sampled.values()][-1]
+        if moved := self._moved(reply):
+            return moved
         if (text := chat.agent.spell(reply.action())) == reply.content:
             raise InputError("The history has tool calls. Set agent.id to tool_calling or react.")
         return chat.conversation.setup.chat.written_reply(text, context.ids)
@@ -113,6 +131,12 @@ def _gist(role: str, said: Action) -> object:
     if role != "assistant":
         return role, said
     return role, said.strip(), [(call.name, call.arguments) for call in said.tool_calls]
+
+
+def _mark(reply: Action, reasoning: str) -> bytes:
+    """Its text alone might be anyone's, but not with its calls' ids or its reasoning."""
+    own = [call.id for call in reply.tool_calls] or reasoning.strip()
+    return _extended(b"", (_gist("assistant", reply), own))
 
 
 def _extended(key: bytes, value: object) -> bytes:

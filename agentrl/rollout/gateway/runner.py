@@ -23,6 +23,10 @@ from agentrl.rollout.gateway.results import pay
 from agentrl.rollout.gateway.server import Server
 from agentrl.watchdog.calls import run_within
 
+# Clients of the Responses API raise these where a limit on tokens has ended a reply.
+_CUT_REPLY = dict.fromkeys(
+    ["`response.incomplete`", "`response.completed` event"], Ending.TRUNCATED
+)
 _log = logging.getLogger(__name__)
 
 
@@ -44,7 +48,7 @@ class FunctionRunner:
 
     async def play(self, episode: Episode, task: Task, calls: Calls, alone: bool) -> None:
         """Give `episode` its turns, rewards and ending. `alone` is in a thread of its own."""
-        async with self.server.serving(calls.complete) as base_url:
+        async with self.server.serving(calls) as base_url:
             try:
                 result = await self._run(task, base_url, calls, alone)
             finally:
@@ -89,7 +93,8 @@ class FunctionRunner:
         if not episode.turns and Ending.CONTEXT_FULL in calls.refusals.values():
             raise EpisodeError(Ending.PROMPT_TOO_LONG, "The first call fills rollout.max_context")
         if isinstance(result, _Raised):
-            limit = _limit_behind(result.error, calls.refusals)
+            was_cut = any(turn.action.cut_off for turn in episode.turns)
+            limit = _limit_behind(result.error, calls.refusals | (_CUT_REPLY if was_cut else {}))
             if limit is None or not episode.turns:
                 raise EpisodeError(Ending.AGENT_ERROR, f"{name} {result.message}")
             episode.unsettled = True  # the refusal stopped it, before it had earned anything

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
@@ -9,6 +10,7 @@ from functools import cache
 from agentrl.config.playing import EvalConfig, RolloutConfig
 from agentrl.episode import Action, Episode
 from agentrl.rollout.conversations import Move
+from agentrl.rollout.formats.chat_format import ChatFormat
 from agentrl.rollout.gateway.calls import Calls
 from agentrl.rollout.gateway.chats import Chats
 from agentrl.rollout.gateway.wire import Answer, ChatRequest
@@ -33,7 +35,7 @@ class SampledCalls(Calls):
                 _warn_if_overruled(name, getattr(request, name), getattr(self._limits, name))
             elif getattr(request, name) is not None and getattr(self._evaluation, name) is None:
                 asked[name] = getattr(request, name)
-        most = request.max_completion_tokens or request.max_tokens
+        most = request.max_tokens
         seed = turn_seed(self._episode, number)
         move = await self._replied(chat.conversation.next_move(seed, most, request.stop, **asked))
         action = as_returned(move, request, number)
@@ -43,17 +45,15 @@ class SampledCalls(Calls):
         if request.tools:  # the client gets text, but the metrics must count them
             stored.tool_calls += tuple(call for call in move.action.tool_calls if call.error)
         self._answered[number] = chat.unseen, self._trimmed(move, number)._replace(action=stored)
-        calls = action.tool_calls
         self._episode.tools = self._episode.tools or request.tools
+        ids = move.completion.ids
+        thought = _through_reasoning(chat.conversation.setup.chat, ids) if reasoning else 0
         return Answer(
-            id=self._answer_id(number),
-            model=request.model,
-            action=action,
-            reasoning=reasoning,
-            finish_reason="length" if action.cut_off else "tool_calls" if calls else "stop",
-            prompt_tokens=len(move.context.ids),
-            completion_tokens=len(move.completion.ids),
+            self._ids[number], action, reasoning, len(move.context.ids), len(ids), thought
         )
+
+    def _count(self, request: ChatRequest) -> int:
+        return len(self._chats.chat_for(request, apart=True).conversation.context().ids)
 
     def _trimmed(self, move: Move, number: int) -> Move:
         """Or each call would hold the experts of its whole context, until the episode ends."""
@@ -85,6 +85,12 @@ def as_returned(move: Move, request: ChatRequest, number: int) -> Action:
     action = Action(_before_stop_string(parsed, request.stop), named)
     vars(action).update(vars(move.action), tool_calls=action.tool_calls)
     return action
+
+
+def _through_reasoning(chat: ChatFormat, ids: list[int]) -> int:
+    """How many of `ids` it takes to close the reasoning."""
+    close = chat.replies.close
+    return bisect_left(range(len(ids)), True, key=lambda n: close in chat.decode(ids[:n]))
 
 
 def _before_stop_string(text: str, stop: Sequence[str]) -> str:

@@ -1,37 +1,38 @@
 """The gateway's HTTP server: on loopback, with an unguessable path for each episode."""
 
 import asyncio
-import json
 import logging
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import lru_cache
 
 from aiohttp import web
 
 from agentrl.processes import LOOPBACK
-from agentrl.rollout.gateway.wire import Answer, ChatRequest, RefusalError, RequestParser
-
-Completer = Callable[[ChatRequest], Awaitable[Answer]]
+from agentrl.rollout.gateway.api import openai_error
+from agentrl.rollout.gateway.messages import anthropic_error
+from agentrl.rollout.gateway.routes import Routes
+from agentrl.rollout.gateway.wire import Answerer, RefusalError
 
 _MAX_BODY_BYTES = 2**26  # so that it is the context's limit that refuses a long chat
 _BACKLOG = 4096
+_ENDINGS = ("max_turns", "context_length_exceeded")  # the metrics count these
 
 
 class Server:
     """It listens only while an episode is in play, so nobody has to close it."""
 
     def __init__(self) -> None:
-        self._episodes: dict[str, tuple[Completer, RequestParser]] = {}
+        self._episodes: dict[str, Routes] = {}
         self._runner: web.ServerRunner | None = None
         self._starting = asyncio.Lock()
 
     @asynccontextmanager
-    async def serving(self, complete: Completer) -> AsyncIterator[str]:
-        """The base URL at which `complete` answers."""
+    async def serving(self, answerer: Answerer) -> AsyncIterator[str]:
+        """The base URL at which `answerer` answers."""
         key = secrets.token_urlsafe(24)
-        self._episodes[key] = complete, RequestParser()
+        self._episodes[key] = Routes(answerer)
         try:
             async with self._starting:
                 self._runner = self._runner or await self._start()
@@ -51,28 +52,26 @@ class Server:
         return runner
 
     async def _handle(self, request: web.BaseRequest) -> web.Response:
-        key, _, route = request.path.removeprefix("/").partition("/v1/")
+        key, _, route = request.path.removeprefix("/").partition("/")
+        # OpenAI's clients expect /v1 in the base URL, and Anthropic's add one.
+        route = route.lstrip("/").removeprefix("v1/").lstrip("/").removeprefix("v1/")
         try:
-            if key not in self._episodes:
+            if (routes := self._episodes.get(key)) is None:
                 raise RefusalError("No episode is in play at this URL.", 404)
-            complete, parser = self._episodes[key]
-            if (request.method, route) == ("GET", "models"):
-                model = {"id": "policy", "object": "model", "created": 0, "owned_by": "agentrl"}
-                return web.json_response({"object": "list", "data": [model]})
-            if (request.method, route) != ("POST", "chat/completions"):
-                raise RefusalError(f"The gateway serves chat/completions, not {route}.", 404)
-            asked = parser.parse(await _body(request))
-            answer = await complete(asked)
+            body = await _body(request)
+            if key not in self._episodes:
+                raise RefusalError("The episode at this URL has ended.", 404)
+            answer = await routes.answer(request.method, route, body)
         except RefusalError as refusal:
-            if refusal.status == 400 and refusal.code is None:  # limits are counted as endings
+            if refusal.status == 400 and refusal.code not in _ENDINGS:
                 _warn_once(str(refusal))
+            is_anthropics = route.startswith("messages") or "anthropic-version" in request.headers
+            error = anthropic_error(refusal) if is_anthropics else openai_error(refusal)
             headers = {"x-should-retry": "false"}
-            return web.json_response(refusal.body, status=refusal.status, headers=headers)
-        if not asked.stream:
-            return web.json_response(answer.whole())
-        events = [*map(json.dumps, answer.chunks(asked.stream_options.include_usage)), "[DONE]"]
-        body = "".join(f"data: {event}\n\n" for event in events)
-        return web.Response(text=body, content_type="text/event-stream")
+            return web.json_response(error, status=refusal.status, headers=headers)
+        if isinstance(answer, str):
+            return web.Response(text=answer, content_type="text/event-stream")
+        return web.json_response(answer)
 
 
 async def _body(request: web.BaseRequest) -> bytes:
