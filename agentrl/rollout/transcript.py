@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from agentrl.episode import Message
-from agentrl.rollout.formats.chat_format import REPLY, ChatFormat, Tokenized, Tools
+from agentrl.rollout.formats.chat_format import ChatFormat, Tokenized, Tools
+from agentrl.rollout.formats.chat_template import REPLY
 from agentrl.rollout.formats.reply_format import Reply
 
 

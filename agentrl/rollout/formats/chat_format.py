@@ -1,35 +1,26 @@
-"""What a model's chat template puts around messages and replies.
+"""The token ids that a model's chat template puts around messages and replies.
 
 A reply is rendered as a marker, and its sampled ids later take the marker's place. So they are
 never decoded and encoded again.
 """
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from agentrl.episode import Action, Message
-from agentrl.errors import InputError, describe
+from agentrl.episode import Message
+from agentrl.errors import InputError
 from agentrl.rollout.formats.call_format import CallFormat
 from agentrl.rollout.formats.call_values import Tools as Tools
+from agentrl.rollout.formats.chat_template import QUESTION, REPLY, RESULT, ChatTemplate
 from agentrl.rollout.formats.encoder import ChatEncoder, ContextFullError
-from agentrl.rollout.formats.family_calls import HERMES
 from agentrl.rollout.formats.reply_format import THINK_TAGS, Reply, reply_format_of
-from agentrl.rollout.formats.template_calls import A_CALL, SOME_TOOLS, Fields, TemplateCalls
-
-REPLY = Message("assistant", "")
-"""In a chat that is given to `ChatFormat`, this very object stands for a sampled reply."""
+from agentrl.rollout.formats.template_calls import SOME_TOOLS, Fields
 
 Tokenized = dict[tuple[bool, str], list[int]]
 """The ids of a chat's pieces, by whether a piece follows a reply, and its text."""
-
-_QUESTION = Message("user", "question")
-_RESULT = Message("tool", "a sample result", A_CALL.id)
-_SYSTEM = Message("system", "a sample rule")
 
 
 class ChatFormat:
@@ -43,28 +34,24 @@ class ChatFormat:
         """Text that is far past `max_context` raises ContextFullError, and is not tokenized."""
         self._tokenizer, self._max_context = tokenizer, max_context
         self.replies = reply_format_of(str(tokenizer.chat_template))
-        self._options = options
-        variables = set(re.findall(r"\w+", str(tokenizer.chat_template)))
-        if unknown := sorted(options.keys() - variables):
-            raise InputError(
-                f"model.template_options.{unknown[0]}: the chat template has no such variable."
-            )
         self._encoder = ChatEncoder(tokenizer, max_context)
-        self._marker = self._encoder.reply_marker
+        self.template = ChatTemplate(tokenizer, options, self._encoder)
         self._only_appends: dict[tuple[bool, bool, tuple[str, ...]], bool] = {}
 
-        self._prompt = self._render([_QUESTION])
-        before, after = self._pieces([_QUESTION, REPLY, _QUESTION])
+        self._prompt = self.template.render([QUESTION])
+        before, after = self.template.pieces([QUESTION, REPLY, QUESTION])
         # What the history has and the generation prompt lacks: Llama 2's space before a reply.
         self._lead = before[len(self._prompt) :] if before.rstrip() == self._prompt else ""
         self._openers: dict[bool, str | None] = {}
         # A base model's end-of-text token is often not the one that ends its template's turns.
-        self._closing = self._pieces([_QUESTION, REPLY], prompt=False)[1]
+        self._closing = self.template.pieces([QUESTION, REPLY], prompt=False)[1]
         self._endings = self._special_start(self._closing)
         if not self._closing.strip():  # GLM ends a reply by naming who speaks next
             self._endings = self._special_start(after)
             with suppress(InputError):
-                self._endings += self._special_start(self._pieces([_QUESTION, REPLY, _RESULT])[1])
+                self._endings += self._special_start(
+                    self.template.pieces([QUESTION, REPLY, RESULT])[1]
+                )
         self.stop_ids = eos_ids.union(self._endings)
         if not self.stop_ids:
             raise InputError("The model names no token that ends a reply. Set its eos_token.")
@@ -72,7 +59,7 @@ class ChatFormat:
     @property
     def call_format(self) -> CallFormat | None:
         """None if the template asks for calls in a form that is not known."""
-        return self._calls.format
+        return self.template.calls.format
 
     def parse(self, text: str, has_tools: bool) -> Reply:
         return self.replies.parse(text, self.call_format if has_tools else None)
@@ -85,7 +72,9 @@ class ChatFormat:
         return self._encoder.continuation(self._encoder.escape(text))
 
     def encode_answer(self, text: str) -> list[int]:
-        return self._encoder.continuation(self._encoder.escape(text, self._format.markup))
+        return self._encoder.continuation(
+            self._encoder.escape(text, self.template.call_format.markup)
+        )
 
     def fills_the_context(self, text: str) -> bool:
         try:
@@ -100,10 +89,10 @@ class ChatFormat:
 
         Only text that is not `known` is tokenized. That is left with the pieces of this chat.
         """
-        if tools and not self._calls.presents_tools and not self._format.instructions(()):
-            raise InputError("The model's chat template ignores tools. Set agent.id to react.")
-        self._refuse_hidden_results(chat)
-        *earlier, last = self._pieces(chat, tools)
+        if tools:
+            self.template.require_tools()
+        self.template.refuse_hidden_results(chat)
+        *earlier, last = self.template.pieces(chat, tools)
         if keep_reasoning:
             follow = (chat[n - 1].role for n, message in enumerate(chat) if message is REPLY)
             earlier = list(map(self._as_prompted, earlier, follow))
@@ -126,15 +115,15 @@ class ChatFormat:
 
         None if the template would also change what came before, or depends on it.
         """
-        opening = [_QUESTION] if system is None else [system, _QUESTION]
+        opening = [QUESTION] if system is None else [system, QUESTION]
         tools, roles = SOME_TOOLS if has_tools else (), tuple(message.role for message in new)
         shape = (system is None, has_tools, roles)
         if shape not in self._only_appends:
-            self._refuse_hidden_results(new)
+            self.template.refuse_hidden_results(new)
             self._only_appends[shape] = self._probe_appending(opening, roles, tools)
         if not self._only_appends[shape]:
             return None
-        return self._encoder.continuation(self._pieces([*opening, REPLY, *new], tools)[-1])
+        return self._encoder.continuation(self.template.pieces([*opening, REPLY, *new], tools)[-1])
 
     def closed(self, reply: list[int], suffix: list[int]) -> list[int]:
         """What follows a reply, less the template's end marker if the model sampled that itself."""
@@ -142,7 +131,10 @@ class ChatFormat:
             place = suffix.index(reply[-1])
             if not self.decode(suffix[:place]).strip():
                 return suffix[place + 1 :]
-        if suffix[:1] == self._endings[:1] and self.decode(reply[-1:]) == self._format.other_ending:
+        if (
+            suffix[:1] == self._endings[:1]
+            and self.decode(reply[-1:]) == self.template.call_format.other_ending
+        ):
             return suffix[1:]
         return suffix
 
@@ -154,13 +146,13 @@ class ChatFormat:
 
     def ask(self, reply: list[int], text: str) -> list[int]:
         """The ids from the end of `reply`, through a user's message, to the next reply."""
-        suffix = self._pieces([_QUESTION, REPLY, Message("user", text)])[-1]
+        suffix = self.template.pieces([QUESTION, REPLY, Message("user", text)])[-1]
         return self.closed(reply, self._encoder.continuation(suffix))
 
     @cached_property
     def before_reply(self) -> list[int]:
         """The ids from the end of a user's text to the reply."""
-        return self._encoder.continuation(self._prompt.rpartition(_QUESTION.content)[2])
+        return self._encoder.continuation(self._prompt.rpartition(QUESTION.content)[2])
 
     def opened_reasoning(self, context: Sequence[int]) -> str:
         """The beginning of a reply's text, if the context has opened its reasoning."""
@@ -173,8 +165,12 @@ class ChatFormat:
             written = THINK_TAGS.parse(text, self.call_format)
             if written.answer != text:
                 text = self.replies.render(written.answer, THINK_TAGS.reasoning(written))
-        has_calls = bool(self._format.opening.search(self.parse(text, True).answer))
-        markup = (self.replies.open, self.replies.close, *self._format.markup * has_calls)
+        has_calls = bool(self.template.call_format.opening.search(self.parse(text, True).answer))
+        markup = (
+            self.replies.open,
+            self.replies.close,
+            *self.template.call_format.markup * has_calls,
+        )
         reply = self.parse(self._encoder.escape(text, markup), has_calls)
         opens = self._prompt.rstrip().endswith(self.replies.open)
         if opens and context is not None and not self.opened_reasoning(context):
@@ -198,23 +194,26 @@ class ChatFormat:
         messages: list[Fields] = [{"content": reply.text}]
         if reply.answer and reply.text.endswith(reply.answer):
             # A template would trim calls, and split them at any reasoning tag that they quote.
-            answer = self._marker if has_calls else reply.answer
+            answer = self._encoder.reply_marker if has_calls else reply.answer
             messages = [{"content": reply.text.removesuffix(reply.answer) + answer}]
             if thought := self.replies.reasoning(reply):
                 messages.insert(0, {"content": answer, "reasoning_content": thought})
         for fields in messages:
-            whole = self._render([_QUESTION, {"role": "assistant"} | fields], prompt=False)
+            whole = self.template.render([QUESTION, {"role": "assistant"} | fields], prompt=False)
             said = whole.removeprefix(self._prompt)
             before_answer = said.rpartition(fields["content"].strip() or said or " ")[0]
             if said != whole and fields.get("reasoning_content", "") in before_answer:
-                return said.replace(self._marker, reply.answer)
+                return said.replace(self._encoder.reply_marker, reply.answer)
         return None
 
     def _as_prompted(self, piece: str, role: str) -> str:
         """What precedes a reply in the history, with the opener that it was sampled after."""
         if (after_result := role == "tool") not in self._openers:
-            chat = [_QUESTION, REPLY, _RESULT] if after_result else [_QUESTION]
-            prompt, history = self._pieces(chat)[-1], self._pieces([*chat, REPLY, _QUESTION])[-2]
+            chat = [QUESTION, REPLY, RESULT] if after_result else [QUESTION]
+            prompt, history = (
+                self.template.pieces(chat)[-1],
+                self.template.pieces([*chat, REPLY, QUESTION])[-2],
+            )
             stem = self.replies.without_opener(history)
             self._openers[after_result] = prompt[len(stem) :] if prompt.startswith(stem) else None
         opener = self._openers[after_result]
@@ -224,113 +223,16 @@ class ChatFormat:
         first = self._encoder.continuation(text.lstrip())[:1]
         return first if self._encoder.special_ids.issuperset(first) else []
 
-    @cached_property
-    def _calls(self) -> TemplateCalls:
-        template, tokens = str(self._tokenizer.chat_template), self._tokenizer.get_added_vocab()
-        return TemplateCalls(self._apply, template, tokens)
-
-    @property
-    def _format(self) -> CallFormat:
-        return self.call_format or HERMES
-
-    @cached_property
-    def _stand_in(self) -> tuple[Fields, str] | None:
-        """A reply with a call, and its text, for templates that want one before any results."""
-        call = replace(A_CALL, arguments={"key": self._marker})
-        if self._format.results_need_calls:
-            with suppress(InputError):  # DeepSeek's first templates write no call, or only one
-                message = self._calls.message("", [call])
-                text = self._format.spell(Action("", [call]))
-                if self._render([_QUESTION, message, _RESULT, message, _RESULT]).count(text) == 2:
-                    return message, text
-        return None
-
-    def _refuse_hidden_results(self, chat: Sequence[Message]) -> None:
-        if any(message.role == "tool" for message in chat) and self._hides_results:
-            raise InputError("The chat template leaves out tool results. Set agent.id to react.")
-
-    @cached_property
-    def _hides_results(self) -> bool:
-        with suppress(InputError):
-            return _RESULT.content not in self._pieces([_QUESTION, REPLY, _RESULT])[-1]
-        return False
-
-    @cached_property
-    def _shows_system(self) -> bool:
-        with suppress(InputError):
-            chat = list(map(self._for_template, [_SYSTEM, _QUESTION]))
-            return _SYSTEM.content in self._apply(chat, prompt=True)
-        return False
-
     def _probe_appending(
         self, opening: list[Message], roles: tuple[str, ...], tools: Tools
     ) -> bool:
-        chat, expected = list(opening), self._pieces(opening, tools)
+        chat, expected = list(opening), self.template.pieces(opening, tools)
         stem = self.replies.without_opener
         for turn in range(3):
             new = [Message(role, f"text {turn}.{i}", "call00000") for i, role in enumerate(roles)]
             chat += [REPLY, *new]
-            expected.append(self._pieces([*opening, REPLY, *new], tools)[-1])
-            pairs = zip(self._pieces(chat, tools), expected, strict=True)
+            expected.append(self.template.pieces([*opening, REPLY, *new], tools)[-1])
+            pairs = zip(self.template.pieces(chat, tools), expected, strict=True)
             if any(stem(a) != stem(b) for a, b in pairs):
                 return False
         return True
-
-    def _pieces(self, chat: Sequence[Message], tools: Tools = (), prompt: bool = True) -> list[str]:
-        answered = {n - 1 for n, m in enumerate(chat) if m.role == "tool" and chat[n - 1] is REPLY}
-        if answered and self._stand_in:
-            message, text = self._stand_in
-            shown = [message if n in answered else each for n, each in enumerate(chat)]
-            whole = self._render(shown, tools, prompt).replace(text, self._marker)
-        else:
-            whole = self._render(chat, tools, prompt)
-        pieces = whole.split(self._marker)
-        if len(pieces) != 1 + sum(message is REPLY for message in chat):
-            raise InputError("The chat template does not show each assistant message once.")
-        return pieces
-
-    def _render(
-        self, chat: Sequence[Message | Fields], tools: Tools = (), prompt: bool = True
-    ) -> str:
-        messages = [m if isinstance(m, dict) else self._for_template(m) for m in chat]
-        tools = self._escaped(tools)
-        if tools and not self._calls.presents_tools and (text := self._format.instructions(tools)):
-            own = [messages.pop(0)["content"]] if messages[0]["role"] == "system" else []
-            messages.insert(0, {"role": "system", "content": "\n\n".join([*own, text])})
-        if [m["role"] for m in messages[:2]] == ["system", "user"] and not self._shows_system:
-            text = f"{messages[0]['content']}\n\n{messages[1]['content']}"
-            messages[:2] = [{"role": "user", "content": text}]
-        return self._apply(messages, tools, prompt)
-
-    def _apply(self, messages: list[Fields], tools: Tools = (), prompt: bool = False) -> str:
-        try:
-            return str(
-                self._tokenizer.apply_chat_template(
-                    messages,
-                    tools=tools or None,
-                    tokenize=False,
-                    add_generation_prompt=prompt,
-                    **self._options,
-                )
-            )
-        except Exception as error:
-            roles = ", ".join(message["role"] for message in messages[:8])
-            raise InputError(f"The chat template fails on [{roles}]. {describe(error)}") from error
-
-    def _escaped(self, value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {self._escaped(key): self._escaped(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self._escaped(item) for item in value]
-        return self._encoder.escape(value) if isinstance(value, str) else value
-
-    def _for_template(self, message: Message) -> Fields:
-        if message is REPLY:
-            return {"role": message.role, "content": self._marker}
-        fields = {"role": message.role, "content": message.content}
-        if message.tool_calls:
-            fields = self._calls.message(message.content, message.tool_calls)
-        call_id = self._format.shown_id(message.tool_call_id) if message.role == "tool" else None
-        if call_id is not None:
-            fields["tool_call_id"] = call_id
-        return {name: self._escaped(value) for name, value in fields.items()}
