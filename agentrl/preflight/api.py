@@ -25,10 +25,10 @@ from agentrl.store import atomic
 
 def dry_run(source: RecipeSource, overrides: Mapping[str, Any]) -> None:
     recipe, absent = with_base_of_checkpoint(load_recipe(source, overrides)), []
-    steps, agents = recipe.run.steps, []
+    steps, members = recipe.run.steps, []
     try:
         with closing(run_interruptibly(make_setup("train", recipe, "run"))) as setup:
-            steps, agents = setup.steps, [each.make_agent() for each in setup.members.values()]
+            steps, members = setup.steps, list(setup.members.values())
     except AbsentError as error:
         absent.append(str(error))
         if objection := next(to_training(recipe), None):
@@ -41,7 +41,8 @@ def dry_run(source: RecipeSource, overrides: Mapping[str, Any]) -> None:
         require_compiler(recipe.cluster.device or find_device(None), recipe.trainer.compile)
     except AbsentError as error:
         absent.append(str(error))
-    print(redacted("\n".join(describe_run(recipe, steps, agents, absent))))
+    for line in describe_run(recipe, steps, members, absent):
+        print(redacted(line))
 
 
 def doctor(source: RecipeSource | None, overrides: Mapping[str, Any]) -> None:

@@ -1,7 +1,7 @@
 """What a recipe would do, with no weights loaded and no accelerator."""
 
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from agentrl.config.cluster import DeviceKind
 from agentrl.config.engine import EngineConfig
@@ -12,7 +12,8 @@ from agentrl.config.stored import recipe_text
 from agentrl.config.training import TrainerConfig
 from agentrl.engines.vllm.launch import EXTENSION_FOLDER, plan_launch, refuse_sleeping_experts
 from agentrl.engines.vllm.routing import routing_flags
-from agentrl.errors import AbsentError
+from agentrl.engines.vllm.standalone.agentrl_routes import Place, plan_route
+from agentrl.errors import AbsentError, InputError
 from agentrl.model.devices.backend import find_device
 from agentrl.model.families import Family
 from agentrl.model.families.check import open_checked_family
@@ -23,8 +24,9 @@ from agentrl.preflight.memory_estimate import (
     engine_bytes,
     require_engines_room,
 )
-from agentrl.rollout.agent import Agent
+from agentrl.rollout.conversations import check_agent
 from agentrl.rollout.formats.chat_format import ChatFormat
+from agentrl.run.mixed_env import MixedEnv
 from agentrl.run.runtime import max_context
 from agentrl.run.setup_checks import needs_critic, refuse_idle_keys
 from agentrl.trainer.losses import PolicyLoss
@@ -32,7 +34,7 @@ from agentrl.trainer.memory import RESERVE
 
 
 def describe_run(
-    recipe: Recipe, steps: int | None, agents: list[Agent], absent: list[str]
+    recipe: Recipe, steps: int | None, members: list[MixedEnv], absent: list[str]
 ) -> Iterator[str]:
     """`absent` has what could not be found on this machine, and was left unchecked."""
     refuse_idle_keys(recipe)
@@ -50,22 +52,22 @@ def describe_run(
     if family is not None:
         refuse_sleeping_experts(device, placement.colocated, family.experts)
         context = max_context(recipe, family.config)
-        absent = [*absent, *_check_template(recipe, family, agents)]
+        absent = [*absent, *_check_template(recipe, family, members)]
 
     yield recipe_text(recipe)
     if family is not None:
         passed = f"{family.source.model_type}: packed and shared rows give what plain ones do"
-        yield from _section("Model", iter([passed]))
+        yield from _section("Model", [passed])
     yield from _section("Placement", _placement(recipe, placement, device, context, family))
     yield from _section("Tokens", _budget(recipe, steps, context))
+    if absent:
+        yield from _section("Not checked", absent)
     if family is not None:
         memory = _memory(recipe, family, teachers, device, context, placement.colocated)
         yield from _section("Memory", memory)
-    if absent:
-        yield from _section("Not checked", iter(absent))
 
 
-def _check_template(recipe: Recipe, family: Family, agents: list[Agent]) -> Iterator[str]:
+def _check_template(recipe: Recipe, family: Family, members: list[MixedEnv]) -> Iterator[str]:
     """Yields what it could not check."""
     model = recipe.model
     if not ((folder := tokenizer_folder(model)) / "tokenizer_config.json").is_file():
@@ -74,11 +76,11 @@ def _check_template(recipe: Recipe, family: Family, agents: list[Agent]) -> Iter
     chat = ChatFormat(
         *open_tokenizer("model.path", folder, model, family.source), model.template_options
     )
-    for agent in agents:
-        agent.adopt(chat.call_format)  # which may refuse it
+    for member in members:
+        check_agent(member.make_agent(), member.recipe.agent, chat)
 
 
-def _section(title: str, lines: Iterator[str]) -> Iterator[str]:
+def _section(title: str, lines: Iterable[str]) -> Iterator[str]:
     yield title
     yield from (f"  {line}" for line in lines)
     yield ""
@@ -117,12 +119,15 @@ def _placement(
 def _transport(engine: EngineConfig, placed: Placement, device: DeviceKind) -> str:
     if engine.syncs_by_files:
         return f"files, in {engine.sync_dir or 'the run folder'}"
-    ways = ["broadcast"]
-    if engine.sync != "broadcast":
-        ways.insert(0, "shared memory on a trainer's node")
-    if engine.sync != "shared_memory" and placed.colocated and device != "cpu":
-        ways.insert(0, "memory handles on a trainer's device")
-    return ", or else ".join(ways)
+    # Only the cluster knows which node a worker gets, so each case is planned, the nearest first.
+    rank = Place(machine="own", device="own", collectives="")
+    workers = [rank] * (placed.colocated and device != "cpu")
+    workers += [Place(machine=node, device="other", collectives="") for node in ("own", "other")]
+    route = plan_route([rank], workers, 0, 1, engine.sync)
+    near = "shared memory on a trainer's node", "memory handles on a trainer's device"
+    pairs = zip(route["feeders"], route["handles"], strict=True)
+    ways = ("broadcast" if feeder is None else near[handle] for feeder, handle in pairs)
+    return ", or else ".join(dict.fromkeys(ways))
 
 
 def _budget(recipe: Recipe, steps: int | None, context: int) -> Iterator[str]:
@@ -148,7 +153,8 @@ def _memory(
     context: int,
     colocated: bool,
 ) -> Iterator[str]:
-    capacity = None
+    """After its last line it raises, if something does not fit."""
+    capacity, misfits = None, list[str]()
     if device != "cpu":
         capacity, source = device_capacity(device)
         yield f"a device has {capacity / 2**30:.0f} GiB ({source})"
@@ -163,7 +169,8 @@ def _memory(
     yield f"a micro-batch holds up to {trainer.micro_batch_tokens:,} tokens"
     yield _sizes("each trainer rank", trainer.parts)
     if capacity is not None and sum(trainer.parts.values()) > (1 - RESERVE) * capacity:
-        yield f"that does not fit: try {', '.join(_ways_to_save(recipe.trainer))}"
+        ways = ", ".join(_ways_to_save(recipe.trainer))
+        misfits.append(f"By this estimate, which errs high, the trainer does not fit: try {ways}.")
     if device != "cpu" and any(trainer.on_host.values()):
         yield _sizes("each rank's offload, on the host", trainer.on_host)
     copy = f"{trainer.checkpoint / 2**30:.1f} GiB"
@@ -177,7 +184,10 @@ def _memory(
             both = {"trainer": trainer.parts.get("weights", 0), "engine": parts["weights"]}
             yield _sizes("the weights on a shared device, in a sync", both)
             if sum(both.values()) > (1 - RESERVE) * capacity:
-                yield "that does not fit: try engine.sync=files, a higher engine.tensor_parallel"
+                ways = "engine.sync=files, a higher engine.tensor_parallel"
+                misfits.append(f"A sync on a shared device does not fit: try {ways}.")
+    if misfits:
+        raise InputError("\n".join(misfits))
 
 
 def _ways_to_save(trainer: TrainerConfig) -> list[str]:

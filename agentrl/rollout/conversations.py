@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from agentrl.config.playing import RolloutConfig
+from agentrl.config.playing import AgentConfig, RolloutConfig
 from agentrl.engines.protocol import Completion
 from agentrl.env.outcomes import as_action
 from agentrl.env.running import RunningEnv
@@ -93,6 +93,13 @@ class TokenConversation(Transcript):
     @property
     def _window(self) -> int:
         return self.setup.limits.max_context or self.setup.max_context
+
+
+def check_agent(agent: Agent, config: AgentConfig, chat: ChatFormat) -> None:
+    """One that cannot work with the chat template would otherwise fail every episode."""
+    agent.adopt(chat.call_format)
+    if config.id == "tool_calling":
+        chat.template.require_tools()
 
 
 def sent_call(call: ToolCall) -> dict[str, Any]:

@@ -112,6 +112,8 @@ def test_a_dry_run_checks_the_family_and_the_templates_calls(
     )
     with pytest.raises(agentrl.InputError, match="another form"):
         dry_run(recipe, {"model.chat_template": str(odd)})
+    with pytest.raises(agentrl.InputError, match="ignores tools"):
+        dry_run(recipe, {})
 
 
 def test_lora_leaves_out_no_projection_and_no_target_in_silence(tiny_model, tmp_path):

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from agentrl import InputError
 from agentrl.config.loading import load_recipe
 from agentrl.model.families import family_of
 from agentrl.preflight.api import dry_run
@@ -50,18 +51,17 @@ def test_what_torch_has_cached_counts_as_free(monkeypatch):
     assert free_bytes(torch.device("cuda")) == 70 - 100 * RESERVE
 
 
-@pytest.mark.parametrize("checkpointing", [True, False])
-def test_a_dry_run_says_what_does_not_fit(tmp_path, capsys, checkpointing):
+def test_a_dry_run_fails_after_its_report_if_the_trainer_does_not_fit(tmp_path, capsys):
     config_of("Qwen3-32B").save_pretrained(tmp_path)
-    changes = {"model.path": tmp_path, "trainer.activation_checkpointing": checkpointing}
-    dry_run("math/dapo-qwen3-32b", changes | {"cluster.device": "npu"})
+    name, here = "math/dapo-qwen3-32b", {"model.path": tmp_path, "cluster.device": "npu"}
+    with pytest.raises(InputError, match=r"does not fit: try trainer\.activation_checkpointing"):
+        dry_run(name, here | {"trainer.activation_checkpointing": False})
     said = capsys.readouterr().out
     assert re.search(r"64 GiB \(assumed.*\s+15% stays in reserve, which leaves 54.4", said)
-    assert ("does not fit: try trainer.activation_checkpointing" in said) != checkpointing
-    dry_run(
-        "math/dapo-qwen3-32b",
-        changes | {"cluster.device": "npu", "trainer.offload.optimizer": True},
-    )
+    assert re.search("go by memory handles .*, or else shared memory .*, or else broadcast", said)
+    dry_run(name, here | {"engine.sync": "broadcast"})
+    assert "device, or else broadcast" in capsys.readouterr().out
+    dry_run(name, here | {"trainer.offload.optimizer": True})
     assert "on the host: 7.6 GiB (AdamW 7.6)" in capsys.readouterr().out
 
 
