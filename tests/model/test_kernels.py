@@ -1,6 +1,7 @@
 """The CPU's kernels, and CUDA's as far as a CPU can run them. Ascend's are in tests/npu."""
 
 import sys
+import time
 from importlib.machinery import ModuleSpec
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -14,6 +15,7 @@ from varlen_formula import attention, attention_gradients
 
 from agentrl.config.training import KernelsConfig
 from agentrl.model.attention import Layout, Segment
+from agentrl.model.devices.matmul_rate import matmul_rate
 from agentrl.model.kernels import cpu, cuda, sdpa
 from agentrl.model.kernels.check import check_kernels, check_update
 from agentrl.model.kernels.selection import Kernels, kernels_for
@@ -174,3 +176,10 @@ def test_each_way_to_multiply_on_a_cpu_equals_the_formula(monkeypatch, onednn, a
         for output in (cpu.linear(x, weight, bias), expected)
     )
     torch.testing.assert_close(*gradients, rtol=1e-5, atol=1e-3)
+
+
+def test_time_off_the_core_does_not_lower_the_rate_that_mfu_divides_by():
+    def descheduled(left, right):
+        time.sleep(0.2)
+
+    assert matmul_rate(torch.device("cpu"), torch.float32, 1, (descheduled,)) > 2 * 1024**3 / 0.1

@@ -14,7 +14,7 @@ from agentrl.model.kernels.cpu import linear
 def matmul_rate(
     device: torch.device,
     dtype: torch.dtype,
-    repeats: int = 3,
+    repeats: int | None = None,
     ways: tuple[Callable[..., object], ...] = (torch.mm, linear),
 ) -> float:
     """Operations a second, in the best of some large square products in each of the `ways`."""
@@ -23,10 +23,13 @@ def matmul_rate(
     # Zeros would run faster than real numbers, and drawing would move the user's random state.
     numbers = torch.arange(size, device=device).float()
     left = right = torch.outer(numbers, numbers).sin().to(dtype)
-    for multiply in ways * repeats:
+    # Other programs must not lower the rate, which would raise the MFU. A thread's own clock stops
+    # while they have its core. A device has no such clock, so it gets more tries.
+    clock, tries = (time.thread_time, 3) if device.type == "cpu" else (time.perf_counter, 25)
+    for multiply in ways * (repeats or tries):
         wait_for(device)
-        started = time.perf_counter()
+        started = clock()
         multiply(left, right)
         wait_for(device)
-        times.append(time.perf_counter() - started)
+        times.append(clock() - started)
     return 2 * size**3 / min(times)
