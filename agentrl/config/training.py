@@ -153,6 +153,11 @@ class TrainerConfig(Section):
     def has_schedule(self) -> bool:
         return self.warmup > 0 or self.final_lr_ratio < 1
 
+    @property
+    def is_sharded(self) -> bool:
+        """Whether FSDP runs. It also does the offloading of parameters, even on one rank."""
+        return self.parallel.ranks > 1 or self.offload.parameters
+
     def uses_bf16(self, device: str) -> bool:
         return device != "cpu" if self.precision is None else self.precision == "bf16"
 

@@ -13,7 +13,7 @@ from agentrl.engines.protocol import Decode, EngineCounters, Request, Sampling
 from agentrl.engines.recurrent_states import TOKENS_PER_STATE, RecurrentStates, state_bytes
 from agentrl.engines.sampling import distribution, draw
 from agentrl.engines.token_trie import Node, TokenTrie
-from agentrl.episode import FinishReason
+from agentrl.episode import Choices, FinishReason
 from agentrl.model.attention import Layout, Segment
 from agentrl.model.decoder import Decoder
 from agentrl.model.mixing import Cache
@@ -21,6 +21,8 @@ from agentrl.model.mixing import Cache
 # These two bound the memory of a step: its activations and its logits.
 _TOKENS_PER_STEP = 1024
 _MAX_RUNNING = 128
+_DEFAULT_CACHE_BYTES = 2**30
+_DEFAULT_CACHE_TOKENS = 2**18
 
 
 class Generation:
@@ -31,6 +33,8 @@ class Generation:
         self.ids = list(request.prompt_ids)
         self.logprobs: list[float] = []
         self.finish_reason: FinishReason | None = None
+        self.routing: Choices | None = None
+        """Once it is over, if its request wants it and the model has experts."""
         self.abandoned = False
         self.rng = np.random.default_rng(request.seed)
         self.path: list[Node] = []
@@ -42,7 +46,7 @@ class Generation:
         return self.ids[len(self.request.prompt_ids) :]
 
 
-class _Work(NamedTuple):
+class Work(NamedTuple):
     """The last `tokens` of a generation before `stop`, to be computed in this step."""
 
     generation: Generation
@@ -55,6 +59,11 @@ def cache_bytes_per_token(model: Decoder) -> int:
     keys_and_values = 2 * len(cache.attention_layers) * heads.keys * heads.size * size
     states = state_bytes(cache.recurrent_layers, size) // TOKENS_PER_STATE
     return int(keys_and_values + states + model.config.hidden_size * 4)
+
+
+def default_cache_tokens(model: Decoder, max_context: int) -> int:
+    fitting = min(_DEFAULT_CACHE_BYTES // cache_bytes_per_token(model), _DEFAULT_CACHE_TOKENS)
+    return max(max_context, fitting)
 
 
 class Batcher:
@@ -112,9 +121,9 @@ class Batcher:
             self._contiguous = None  # the trainer may need their memory next
         return over
 
-    def _schedule(self) -> list[_Work]:
+    def _schedule(self) -> list[Work]:
         """Who computes how many tokens in this step. Tokens that the trie has are not computed."""
-        work, budget, place = list[_Work](), _TOKENS_PER_STEP, 0
+        work, budget, place = list[Work](), _TOKENS_PER_STEP, 0
         while place < len(self.running) or (budget and self._admit_next()):
             generation = self.running[place]
             place += 1
@@ -122,7 +131,7 @@ class Batcher:
                 budget -= self._catch_up(generation, self._states, budget, work)
             if added := self._extend(generation, budget):
                 reached = len(generation.path)
-                work.append(_Work(generation, added, reached))
+                work.append(Work(generation, added, reached))
                 budget -= added
                 if not generation.logprobs:
                     self._counters.prefilled_tokens += added
@@ -138,7 +147,7 @@ class Batcher:
         return added
 
     def _catch_up(
-        self, generation: Generation, states: RecurrentStates, budget: int, work: list[_Work]
+        self, generation: Generation, states: RecurrentStates, budget: int, work: list[Work]
     ) -> int:
         """Cached tokens past the nearest state are computed again. Returns how many in this step.
 
@@ -147,7 +156,7 @@ class Batcher:
         self._extend(generation, 0)
         start, known = states.nearest(generation.path), len(generation.path)
         if again := min(known - start, budget) if known < len(generation.ids) else 0:
-            work.append(_Work(generation, again, start + again))
+            work.append(Work(generation, again, start + again))
             states.join_pass(generation.path, start, start + again)
             self._counters.prefilled_tokens += again
         return again
@@ -165,7 +174,7 @@ class Batcher:
         self._counters.prompt_tokens += len(generation.ids)
         return True
 
-    def _forward(self, work: list[_Work]) -> None:
+    def _forward(self, work: list[Work]) -> None:
         if not work:
             return
         layout = Layout.of([Segment(count, g.slots[:stop]) for g, count, stop in work])
@@ -186,7 +195,7 @@ class Batcher:
         if self._states is not None:
             self._states.end_pass()
 
-    def _contiguous_for(self, work: list[_Work]) -> ContiguousKV | None:
+    def _contiguous_for(self, work: list[Work]) -> ContiguousKV | None:
         """Only from the second step of a batch on, since one that keeps changing gains nothing."""
         decoding = [g for g, count, _ in work if count == 1 and g.logprobs]
         is_steady = len(decoding) == len(work) and decoding == self._decoded_last

@@ -52,8 +52,7 @@ class EmbeddedEngine:
             raise
         assert generation.finish_reason is not None
         spans = [VersionSpan(len(generation.logprobs), self._version or 0)]
-        batcher, reason = self._batcher, generation.finish_reason
-        routing = batcher.routing.get(generation) if isinstance(batcher, RoutingBatcher) else None
+        reason, routing = generation.finish_reason, generation.routing
         return Completion(generation.sampled, generation.logprobs, reason, spans, routing=routing)
 
     async def release(self) -> None:

@@ -1,13 +1,10 @@
 """For a mixture of experts: the cache also holds the experts that each token went through."""
 
-from weakref import WeakKeyDictionary
-
 import numpy as np
 import torch
 
-from agentrl.engines.batcher import Batcher, Generation, _Work
+from agentrl.engines.batcher import Batcher, Generation, Work
 from agentrl.engines.protocol import Decode
-from agentrl.episode import Choices
 from agentrl.model.decoder import Decoder
 
 
@@ -17,8 +14,6 @@ class RoutingBatcher(Batcher):
         dtype = torch.uint8 if model.family.experts <= 256 else torch.int16
         shape = cache_tokens, *model.routers.shape
         self._chosen = torch.zeros(shape, dtype=dtype, device=model.device)
-        self.routing = WeakKeyDictionary[Generation, Choices]()
-        """Of the generations that are over, if their requests want it."""
 
     @torch.inference_mode()
     def step(self) -> list[Generation]:
@@ -26,10 +21,10 @@ class RoutingBatcher(Batcher):
         for each in over:  # their slots are free, but nothing has been written to them yet
             if each.request.wants_routing and each.finish_reason:
                 slots = torch.as_tensor(each.slots[: len(each.ids) - 1], device=self._chosen.device)
-                self.routing[each] = self._chosen[slots].cpu().numpy()
+                each.routing = self._chosen[slots].cpu().numpy()
         return over
 
-    def _forward(self, work: list[_Work]) -> None:
+    def _forward(self, work: list[Work]) -> None:
         with self._model.routers.watched() as routing:
             super()._forward(work)
         if work:

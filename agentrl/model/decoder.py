@@ -1,8 +1,8 @@
 """A model with its weights loaded, or one rank's part of it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from agentrl.model.hf.lora import initial_adapter, is_adapter
 from agentrl.model.hf.weights import HEAD, load_weights, read_tensors, stored_shapes
 from agentrl.model.mixing import Cache, Mixing, Read
 from agentrl.model.parallel import local, local_region, whole
+from agentrl.model.parameters import Parameters
 from agentrl.model.routing import Routers
 
 
@@ -51,6 +52,10 @@ class Decoder:
     def weights(self) -> dict[str, torch.nn.Parameter]:
         """Each parameter once, under its family's name for it."""
         return {_plain_name(name): each for name, each in self.module.named_parameters()}
+
+    @cached_property
+    def parameters(self) -> Parameters:
+        return Parameters.of(self.family, self.module)
 
     def own_tokens(self, count: int) -> range:
         """Those of a batch that this context rank holds. It may reach past them, into padding."""
@@ -98,16 +103,26 @@ class Decoder:
                 part._lora_scaling = scale
 
     def manifest(self, dtype: torch.dtype) -> dict[str, Tensor]:
-        """What `whole_tensors` gives, on the meta device."""
+        """`whole_tensors` and then `carried`, on the meta device."""
         empty = partial(torch.empty, dtype=dtype, device="meta")
         own = {
-            n: empty(w.shape, dtype=_kept(n, dtype))
+            n: empty(w.shape, dtype=self._served_dtype(n, dtype))
             for n, w in self.weights().items()
             if not is_adapter(n)
         }
         own |= {name: each.to("meta") for name, each in self._buffers().items()}
         stored = dict(item for name in own for item in self.names.stored_as(name, own[name]))
-        return stored | {name: empty(shape) for name, shape in self._carried.items()}
+        return stored | self.carried(dtype)
+
+    def carried(self, dtype: torch.dtype) -> dict[str, Tensor]:
+        """What its files hold beside the module, such as a vision tower. On the meta device."""
+        return {n: torch.empty(s, dtype=dtype, device="meta") for n, s in self._carried.items()}
+
+    def read_carried(self, among: Mapping[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+        """Those of these tensors that are `carried`. No other rank needs to go along."""
+        names = [name for name in among if name in self._carried]
+        read = read_tensors(self._folder, names) if names else ()
+        return {name: tensor.to(device, among[name].dtype) for name, tensor in read}
 
     def whole_tensors(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         """As its files have them, adapters merged, one at a time. All ranks must go along."""
@@ -118,12 +133,11 @@ class Decoder:
                 base, b, a = (self._whole(n, weights[n], torch.float32) for n in [name, *factors])
                 yield from stored_as(name, base.addmm(b, a, alpha=self.build.lora.scale).to(dtype))
             elif not is_adapter(name):
-                yield from stored_as(name, self._whole(name, weight, _kept(name, dtype)))
+                yield from stored_as(
+                    name, self._whole(name, weight, self._served_dtype(name, dtype))
+                )
         for name, buffer in self._buffers().items():  # in bf16, a router's bias picks other experts
             yield from stored_as(name, self._whole(name, buffer, buffer.dtype))
-        if self._carried:
-            for name, tensor in read_tensors(self._folder, self._carried):
-                yield name, tensor.to(self.device, dtype)
 
     def whole_adapters(self) -> list[tuple[str, Tensor]]:
         return [
@@ -134,6 +148,9 @@ class Decoder:
 
     def _whole(self, name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         return whole(tensor, self.device, dtype)
+
+    def _served_dtype(self, name: str, dtype: torch.dtype) -> torch.dtype:
+        return torch.float32 if name.endswith(self.family.served_in_fp32) else dtype
 
     def _buffers(self) -> dict[str, Tensor]:
         """Those that the files hold. Training leaves them as they are."""
@@ -151,8 +168,3 @@ class Decoder:
 
 def _plain_name(name: str) -> str:
     return name.replace("_checkpoint_wrapped_module.", "")
-
-
-def _kept(name: str, dtype: torch.dtype) -> torch.dtype:
-    """A recurrent layer's rate of decay is released and served in fp32."""
-    return torch.float32 if name.endswith(".A_log") else dtype

@@ -64,7 +64,7 @@ class Routers:
         self._experts, self._routing = family.experts, list[Routing]()
         self.count = sum(experts is not None for experts in parts.experts)
         """Of the layers with experts."""
-        self.shape = len(parts.layers), getattr(family.config, "num_experts_per_tok", 0)
+        self.shape = len(parts.layers), family.experts_per_token
         for number, (layer, experts) in enumerate(zip(parts.layers, parts.experts, strict=True)):
             named = (m for name, m in layer.named_modules() if name.endswith((".router", ".gate")))
             if experts is not None and (router := next(named, None)) is not None:

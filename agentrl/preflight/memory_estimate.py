@@ -15,7 +15,8 @@ from agentrl.errors import InputError
 from agentrl.model.building import Build, skeleton
 from agentrl.model.devices.backend import device_count
 from agentrl.model.families import Family
-from agentrl.trainer.memory import RESERVE, Footprint, Parameters
+from agentrl.model.parameters import Parameters
+from agentrl.trainer.memory import RESERVE, Footprint
 
 _ASSUMED_CAPACITY = 64 * 2**30
 

@@ -96,9 +96,7 @@ def write_checkpoint(
             write_adapter(model.whole_adapters(), lora, base.path, partial)
         else:
             chat = ChatFormat(files.tokenizer, files.eos_ids, base.template_options)
-            hashes |= export_weights(
-                model, files.folder, partial, kind := _torch_dtype(dtype, files)
-            )
+            hashes |= export_weights(model, partial, kind := _torch_dtype(dtype, files))
             write_description(files, chat.stop_ids, partial, kind)
 
 

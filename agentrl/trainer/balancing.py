@@ -9,7 +9,7 @@ import numpy as np
 from agentrl.config.cluster import DeviceKind
 from agentrl.config.training import TrainerConfig
 from agentrl.model.decoder import Decoder
-from agentrl.trainer.memory import Footprint, Parameters, free_bytes
+from agentrl.trainer.memory import Footprint, free_bytes
 from agentrl.trainer.packing import Branch, MicroBatch, R, Tree, expand, plan_trees, rooted
 
 # A token costs a layer about 24 width² operations, and a key that it sees about 4 width.
@@ -30,7 +30,7 @@ def rank_batches(rows: Sequence[R], model: Decoder, config: TrainerConfig) -> Ra
     longest = max((len(row.ids) for row in rows), default=0)
     mesh, free = model.mesh, free_bytes(model.device)
     kind = cast(DeviceKind, model.device.type)
-    footprint = Footprint(model.family, Parameters.of(model.family, model.module), config, kind)
+    footprint = Footprint(model.family, model.parameters, config, kind)
     tokens = footprint.micro_batch_tokens(longest, None if free is None else mesh.least(free))
     trees = plan_trees(rows, tokens, config.share_prefixes)
     if mesh.data_ranks > 1:

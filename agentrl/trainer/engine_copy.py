@@ -18,11 +18,13 @@ class EngineCopy:
     def __init__(self, model: Decoder, weights: GroupWeights, address: str) -> None:
         self._model, self._weights, self._address = model, weights, address
         self._inlet: Inlet | None = None
+        self._manifest: Manifest | None = None
 
     async def refresh(self) -> None:
         # A route that an interrupt left in the middle of a sync is not used again.
         inlet, self._inlet = self._inlet, None
-        inlet, manifest = inlet or await self._join(), await self._weights.manifest()
+        inlet = inlet or await self._join()
+        self._manifest = manifest = self._manifest or await self._weights.manifest()
         await asyncio.gather(
             asyncio.to_thread(self._load, inlet, manifest), self._weights.send([0])
         )

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
 import torch
 
@@ -13,6 +13,7 @@ from agentrl.engines.vllm.standalone.agentrl_sync import Manifest
 from agentrl.model.devices.compute import ComputeThread
 from agentrl.trainer.rank import Rank, TrainerGroup
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 # For one bucket. The receivers wait longer, since a dead one among them holds up the rest.
@@ -27,17 +28,16 @@ class GroupWeights:
     dtype: torch.dtype
 
     async def manifest(self) -> Manifest:
-        return await self.compute.run(lambda: self.trainers.run(Rank.manifest, self._bucket))
+        return await self._run(Rank.manifest, self._bucket)
 
     async def logprobs_of(self, ids: Sequence[int]) -> list[float]:
-        return await self.compute.run(lambda: self.trainers.run(Rank.logprobs_of, ids))
+        return await self._run(Rank.logprobs_of, ids)
 
     async def write(self, folder: Path) -> None:
-        arguments = folder, self.dtype, self._bucket
-        await self.compute.run(lambda: self.trainers.run(Rank.write_weights, *arguments))
+        await self._run(Rank.write_weights, folder, self.dtype, self._bucket)
 
     async def yield_device(self, but_policy: bool = False) -> None:
-        await self.compute.run(lambda: self.trainers.run(Rank.park, but_policy))
+        await self._run(Rank.park, but_policy)
 
     async def places(self) -> list[Place]:
         return await self._of_each(lambda rank: locate(rank.model.device))
@@ -54,10 +54,15 @@ class GroupWeights:
         await self._of_each(lambda rank: rank.outlet.admit(server, seconds))
 
     async def send(self, servers: Sequence[int]) -> None:
-        await self.compute.run(lambda: self.trainers.run(Rank.send_weights, servers, self._bucket))
+        await self._run(Rank.send_weights, servers, self._bucket)
+
+    async def _run(
+        self, method: Callable[Concatenate[Rank, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        return await self.compute.run(lambda: self.trainers.run(method, *args, **kwargs))
 
     async def _of_each(self, action: Callable[[Rank], T]) -> list[T]:
-        return await self.compute.run(lambda: self.trainers.run(_gathered, action))
+        return await self._run(_gathered, action)
 
     @property
     def _bucket(self) -> int:

@@ -1,7 +1,6 @@
 """The bytes that an update takes on a device, and the micro-batch that fits into them."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -10,6 +9,7 @@ from agentrl.config.training import TrainerConfig
 from agentrl.model.families import Family
 from agentrl.model.kernels.sdpa import SdpaAttention
 from agentrl.model.kernels.selection import Kernels, kernels_for
+from agentrl.model.parameters import Parameters
 from agentrl.trainer.head import logits_per_chunk
 from agentrl.trainer.packing import max_keys
 
@@ -21,27 +21,6 @@ _AMPLE_TOKENS = 16384
 _TOKEN_STEP = 1024
 # What the plain kernel and its layer save for each of a token's values.
 _DELTA_RULE_BYTES = 100
-
-
-class Parameters(NamedTuple):
-    """Counts, for all ranks together."""
-
-    total: int
-    trained: int
-    layer: int
-    """In the largest layer, without its experts."""
-    experts: int
-
-    @classmethod
-    def of(cls, family: Family, module: Any) -> Self:
-        def count(part: Any) -> int:
-            return 0 if part is None else sum(weight.numel() for weight in part.parameters())
-
-        parts = family.parts(module)
-        sizes = zip(map(count, parts.layers), map(count, parts.experts), strict=True)
-        largest, experts = max(sizes)
-        trained = sum(weight.numel() for weight in module.parameters() if weight.requires_grad)
-        return cls(count(module), trained, largest - experts, experts)
 
 
 def free_bytes(device: torch.device) -> float | None:
@@ -78,7 +57,7 @@ class Footprint:
         size, shards = self._size, degrees.ranks // degrees.replicas
         own_tokens = tokens / self._token_ranks
         saved, working = self._layer(tokens, longest_row)
-        is_sharded = self._is_sharded
+        is_sharded = self.trainer.is_sharded
         inputs = (size if is_sharded else 4) * own_tokens * model.hidden_size
         kept = model.num_hidden_layers * (inputs if trainer.activation_checkpointing else saved)
         recomputed = saved if trainer.activation_checkpointing else 0
@@ -120,7 +99,7 @@ class Footprint:
         family, heads = self.family, self.family.heads
         width, inner = family.config.hidden_size, family.inner_size
         queries, keys = heads.queries * heads.size, heads.keys * heads.size
-        routed = width * family.config.num_experts_per_tok if family.experts else 0
+        routed = width * family.experts_per_token
         kernels = kernels_for(self.device, self._size == 2, self.trainer.kernels)
         if not family.has_fused_layers:
             kernels = Kernels(kernels.attention)
@@ -130,7 +109,9 @@ class Footprint:
             gathered += 2 * self.trainer.share_prefixes * tokens * longest_row * self._token_ranks
         # Counted in traces. Without their kernels, norms keep fp32 copies.
         per_token = (4 if kernels.rms_norm else 10) * width + (3 if kernels.swiglu else 4) * inner
-        if self._size == 2 and not self._is_sharded:  # autocast copies an fp32 input for each use
+        if (
+            self._size == 2 and not self.trainer.is_sharded
+        ):  # autocast copies an fp32 input for each use
             per_token += (5 if kernels.rms_norm else 3) * width
         per_token += 3 * width * (self.trainer.parallel.tensor - 1)  # inputs, gathered whole
         mixing: float = tokens * (6 * queries + 4 * keys) + gathered
@@ -139,10 +120,6 @@ class Footprint:
         saved = tokens * (per_token + 3 * routed) + mixing
         working = max(tokens * (2 * width + 2 * inner + 3 * routed), gathered)
         return self._size * saved / self._token_ranks, self._size * working / self._token_ranks
-
-    @property
-    def _is_sharded(self) -> bool:
-        return self.trainer.parallel.ranks > 1 or self.trainer.offload.parameters
 
     @property
     def _size(self) -> int:

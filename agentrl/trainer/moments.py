@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from agentrl.model.building import Build
 from agentrl.model.devices.backend import wait_for
-from agentrl.model.devices.pinned import Block, host_block, pack
+from agentrl.model.devices.pinned import Block, host_blocks
 from agentrl.model.parallel import local
 
 
@@ -20,11 +20,10 @@ class Moments:
         self.by_name: dict[str, list[Tensor]] = {}
         """Each is sharded as its weight is."""
         if on_host and all(weight.device == device for weight in weights.values()):
-            for block in pack([2 * local(weight).nbytes for weight in weights.values()]):
-                self._blocks.append(
-                    (block, memory := host_block(block.size, build.pins_memory).zero_())
-                )
-                for name, shards in self._pieces(block, memory).items():
+            sizes = [2 * local(weight).nbytes for weight in weights.values()]
+            self._blocks = host_blocks(sizes, build.pins_memory)
+            for block, memory in self._blocks:
+                for name, shards in self._pieces(block, memory.zero_()).items():
                     self.by_name[name] = [_sharded_as(weights[name], each) for each in shards]
         else:
             for name, weight in weights.items():

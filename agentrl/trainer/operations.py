@@ -24,7 +24,7 @@ class Operations(NamedTuple):
 
         config, parts, cache = family.config, family.parts(module), family.cache
         routed = sum(matrices(experts) for experts in parts.experts if experts is not None)
-        idle = routed and routed - routed * config.num_experts_per_tok // family.experts
+        idle = routed and routed - routed * family.experts_per_token // family.experts
         return cls(
             2 * (matrices(parts.body.layers) - idle),
             4 * family.heads.queries * family.heads.size * len(cache.attention_layers),

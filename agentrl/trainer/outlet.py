@@ -5,7 +5,7 @@ import socket
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import chain, groupby
 
 import torch
 from torch import Tensor
@@ -100,9 +100,9 @@ class Outlet:
         route = (link := self._links[server]).route
         if link.store is not None:
             name, size = f"{route['secret']}-{self._rank}", 1 + route["feeders"].count(None)
-            kind = "cpu" if route["through_host"] else self._model.device.type
+            device = torch.device("cpu") if route["through_host"] else self._model.device
             with _given_up_on_failure(link):
-                link.channel = Channel(link.store, name, 0, size, kind, seconds)
+                link.channel = Channel(link.store, name, 0, size, device, seconds)
 
     def admit(self, server: int, seconds: float) -> None:
         if (link := self._links[server]).listener is not None:
@@ -116,10 +116,12 @@ class Outlet:
         due: list[tuple[_Link, Tensor]] = []
         try:
             writers = self._writers(links, bucket_bytes)
-            buckets = _buckets(model.whole_tensors(model.build.compute_dtype), bucket_bytes)
-            for number, bucket in enumerate(buckets):
+            dtype = model.build.compute_dtype
+            tensors = chain(model.whole_tensors(dtype), model.carried(dtype).items())
+            for number, bucket in enumerate(_buckets(tensors, bucket_bytes)):
                 turn = [link for link in links if self._sends(link, number)]
                 if turn or writers:
+                    bucket |= model.read_carried(bucket, model.device)
                     flat = torch.cat([tensor.flatten() for tensor in bucket.values()])
                     due += [(link, flat) for link in turn]
                     for writer in writers:
@@ -146,7 +148,7 @@ class Outlet:
 
     def _writers(self, links: list[_Link], bucket_bytes: int) -> list[Writer]:
         """The device's buffer lasts for one sync, since training needs the room."""
-        whole = sum(4 * weight.numel() for weight in self._model.weights().values())
+        whole = 4 * self._model.parameters.total
         slot_bytes = max(1, min(bucket_bytes // 2, whole))
         device: Writer | None = None
         host: Writer | None = None

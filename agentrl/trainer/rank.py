@@ -26,7 +26,7 @@ from agentrl.model.decoder import Decoder
 from agentrl.model.devices.backend import BACKENDS, claim_device
 from agentrl.model.devices.parking import Parking
 from agentrl.model.hf.export import FILE_BYTES, export_weights
-from agentrl.model.hf.files import open_model, open_weights
+from agentrl.model.hf.files import open_weights
 from agentrl.model.hf.lora import write_adapter
 from agentrl.model.kernels.check import needs_of, require_right_kernels
 from agentrl.model.kernels.selection import kernels_for
@@ -65,10 +65,6 @@ class RankSetup:
     """Those that the loss names, since this may be another process."""
     scoring_models: Sequence[ModelConfig] = ()
 
-    @property
-    def is_sharded(self) -> bool:
-        return self.trainer.parallel.ranks > 1 or self.trainer.offload.parameters
-
 
 def join_ranks(store: Store, rank: int, ranks: int, device: torch.device) -> None:
     kind = device.type
@@ -83,11 +79,11 @@ class Rank:
         self._setup, config, loss = setup, setup.trainer, setup.loss
         OBJECTS.update(setup.objects)
         device, bf16 = claim_device(setup.device, device_index), config.uses_bf16(setup.device)
-        self._owns_group = setup.is_sharded and not dist.is_initialized()
+        self._owns_group = config.is_sharded and not dist.is_initialized()
         if self._owns_group:  # FSDP does the offloading, and needs a group even of one
             os.environ.setdefault("GLOO_SOCKET_IFNAME", LOOPBACK_INTERFACE)
             join_ranks(HashStore(), 0, 1, device)
-        files = open_model(setup.model)
+        files = open_weights(setup.model)
         build = Build(
             setup.max_context,
             bf16=bf16,
@@ -98,7 +94,7 @@ class Rank:
             seed=setup.seed,
             device=device,
             kernels=kernels_for(setup.device, bf16, config.kernels),
-            mesh=Mesh(config.parallel, setup.device) if setup.is_sharded else Mesh(),
+            mesh=Mesh(config.parallel, setup.device) if config.is_sharded else Mesh(),
         )
         others = {model.path: open_weights(model) for model in setup.scoring_models}
         if device.type != "cpu":
@@ -124,7 +120,7 @@ class Rank:
         self._policy_parking = Parking(self.model.weights().values(), build)
         self._parking = Parking([*critics, *moments], build)
         self.outlet = Outlet(self.model)
-        self._writer, self._source = StateWriter(alone=not setup.is_sharded), files.folder
+        self._writer = StateWriter(alone=not config.is_sharded)
         self._is_first = build.mesh.rank == 0
 
     def score(
@@ -156,7 +152,7 @@ class Rank:
         """After one that raised. Returns whether the last step's state is still whole."""
         self.trainer.optimizer.clear()
         # FSDP is left in the middle of a pass.
-        return not (self.trainer.optimizer.has_moved or self._setup.is_sharded)
+        return not (self.trainer.optimizer.has_moved or self._setup.trainer.is_sharded)
 
     def save(self, folder: Path) -> Hashes:
         self._fetch()
@@ -170,7 +166,7 @@ class Rank:
     def load(self, folder: Path) -> None:
         self._fetch()
         # A fork may have a critic where its parent had none.
-        load_state(self._state(), folder, not self._setup.is_sharded, optional="critic.")
+        load_state(self._state(), folder, not self._setup.trainer.is_sharded, optional="critic.")
 
     def park(self, but_policy: bool = False) -> None:
         """Leave the device to the engine, until the next call that needs it."""
@@ -182,21 +178,21 @@ class Rank:
 
     @torch.no_grad()
     def logprobs_of(self, ids: Sequence[int]) -> list[float]:
-        self._fetch()
+        self._policy_parking.fetch()
         row = Targets(TokenIds().continued(0, ids), np.arange(1, len(ids)))
         return list(score(self.model, expand([Branch(row, 0)]), 1.0).logprobs.tolist())
 
     def export(self, folder: Path, dtype: torch.dtype, file_bytes: int = FILE_BYTES) -> Hashes:
-        self._fetch()
-        return export_weights(self.model, self._source, folder, dtype, file_bytes)
+        self._policy_parking.fetch()
+        return export_weights(self.model, folder, dtype, file_bytes)
 
     def write_weights(self, folder: Path, dtype: torch.dtype, file_bytes: int) -> None:
         """For an engine to read at once."""
-        self._fetch()
-        export_weights(self.model, self._source, folder, dtype, file_bytes, scratch=True)
+        self._policy_parking.fetch()
+        export_weights(self.model, folder, dtype, file_bytes, scratch=True)
 
     def write_adapter(self, folder: Path, base_model: str) -> None:
-        self._fetch()
+        self._policy_parking.fetch()
         tensors, lora = self.model.whole_adapters(), self._setup.trainer.lora
         if self._is_first and lora is not None:
             write_adapter(tensors, lora, base_model, folder)
@@ -216,6 +212,7 @@ class Rank:
             dist.destroy_process_group()
 
     def _fetch(self) -> None:
+        """All of the state. What only reads the policy leaves AdamW's and the critic parked."""
         self._policy_parking.fetch()
         self._parking.fetch()
 

@@ -82,7 +82,7 @@ def _sampled(rank: Rank, bench: Bench) -> list[Group]:
         batcher.step()
     for turn, generation in zip(turns, generations, strict=True):
         turn.sampled_ids, turn.logprobs = generation.sampled, generation.logprobs
-        turn.versions, turn.routing = [VersionSpan(shape.reply, 0)], batcher.routing[generation]
+        turn.versions, turn.routing = [VersionSpan(shape.reply, 0)], generation.routing
     return groups
 
 

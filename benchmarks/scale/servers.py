@@ -12,8 +12,8 @@ from agentrl.engines.protocol import Request
 from agentrl.engines.vllm.launch import memory_share
 from agentrl.model.building import Build, skeleton
 from agentrl.model.families import family_of
+from agentrl.model.parameters import Parameters
 from agentrl.preflight.memory_estimate import engine_bytes
-from agentrl.trainer.memory import Parameters
 from agentrl.trainer.operations import Operations
 from benchmarks.model_shapes import config_of
 from benchmarks.scale.rates import DEVICE_BYTES, FEEDBACK, PROMPT, STRIDE, Rates, draw_replies

@@ -3,8 +3,10 @@
 import asyncio
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from fake_vllm import FakeVllm
 
 from agentrl import RunError
 from agentrl.config.engine import EngineConfig
-from agentrl.engines.vllm.standalone import agentrl_pipe, agentrl_sync
+from agentrl.engines.vllm.standalone import agentrl_channel, agentrl_pipe, agentrl_sync
 from agentrl.engines.vllm.standalone.agentrl_routes import Place, plan_route
 from agentrl.processes import Guarded
 from agentrl.trainer import group_weights
@@ -143,6 +145,16 @@ def test_a_handle_or_else_the_hosts_memory(tiny_model, tmp_path, monkeypatch, ca
     asyncio.run(run())
     assert len(shared) == (2 if opens else 1)
     assert caplog.text.count("a handle from a future version") == (0 if opens else 1)
+
+
+def test_a_first_broadcast_that_blocks_is_given_up(monkeypatch):
+    """As NCCL's does, when a member dies before they have connected."""
+    over = threading.Event()
+    group = SimpleNamespace(broadcast=lambda _: over.wait(), abort=over.set)
+    monkeypatch.setattr(agentrl_channel, "_group", lambda *_: group)
+    with pytest.raises(RuntimeError, match="did not connect within"):
+        agentrl_channel.Channel(torch.distributed.HashStore(), "a", 0, 2, torch.device("cpu"), 0.1)
+    assert over.is_set()
 
 
 def test_only_a_worker_that_knows_the_secret_is_admitted():

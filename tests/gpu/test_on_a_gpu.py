@@ -120,7 +120,7 @@ def test_a_broadcast_group_opens_and_sends(monkeypatch):
     """With one member, since NCCL refuses two on a device."""
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         monkeypatch.setenv(name, "lo")
-    channel = Channel(torch.distributed.HashStore(), "alone", 0, 1, DEVICE, 30)
+    channel = Channel(torch.distributed.HashStore(), "alone", 0, 1, torch.device(DEVICE, 0), 30)
     channel.start(sent := torch.arange(5.0, device=DEVICE))
     channel.wait()
     assert sent.tolist() == [0, 1, 2, 3, 4]

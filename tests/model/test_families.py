@@ -38,7 +38,7 @@ def assert_the_checkpoint_exports_alike(rank, base, lora, folder):
     """It leaves the rank's own export in `folder`."""
     rank.save(folder / "state")
     stored = StoredModel(open_weights(ModelConfig(path=str(base))), lora, folder / "state")
-    again = export_weights(stored, base, folder / "state", torch.float32)
+    again = export_weights(stored, folder / "state", torch.float32)
     assert rank.export(folder, torch.float32) == again != {}
 
 
@@ -54,6 +54,7 @@ def test_logprobs_equal_transformers_and_the_export_is_the_model(kind, family_fo
     assert_true_logprobs(rank.logprobs_of(IDS), load_oracle(tmp_path))
 
     synced, manifest = dict(model.whole_tensors(torch.bfloat16)), model.manifest(torch.bfloat16)
+    synced |= model.read_carried(manifest, model.device)
     assert [(n, t.shape, t.dtype) for n, t in synced.items()] == [
         (n, t.shape, t.dtype) for n, t in manifest.items()
     ]

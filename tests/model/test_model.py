@@ -44,7 +44,7 @@ def test_logits_equal_transformers_before_and_after_export(name, tiny_model, tmp
         assert_relatively_close(logits_of(decoder, ids[:length]), expected[:length])
 
     (out := tmp_path / "out").mkdir()
-    export_weights(decoder, folder, out, torch.float32, file_bytes=50_000)
+    export_weights(decoder, out, torch.float32, file_bytes=50_000)
     write_description(open_model(ModelConfig(path=str(folder))), [0], out, torch.float32)
     assert torch.equal(load_oracle(out)(torch.from_numpy(ids)[None]).logits[0], expected)
     assert torch.equal(logits_of(load_decoder(out), ids), logits_of(decoder, ids))

@@ -66,7 +66,7 @@ def peak_bytes(setup, family, kind, groups):
     allocations, degrees = Allocations(), setup.trainer.parallel
     with ExitStack() as stack:
         mesh = Mesh()
-        if setup.is_sharded:
+        if setup.trainer.is_sharded:
             dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=degrees.ranks)
             stack.callback(dist.destroy_process_group)
             mesh = Mesh(degrees)  # it reads its own tensors, so they must be real
@@ -120,7 +120,7 @@ def _stand_ins(allocations, family, kind, mesh):
     return [
         (rank, "Mesh", lambda *_: mesh),
         (mesh, "from_data_ranks", lambda own: [own] * mesh.data_ranks),
-        (rank, "open_model", lambda _: ModelFiles(None, family, None, frozenset())),
+        (rank, "open_weights", lambda _: ModelFiles(None, family, None, frozenset())),
         (rank, "kernels_for", lambda _, *choices: kernels_for(kind, *choices)),
         (rank.Parking, "park", parked),
         (torch.nn.Module, "to_empty", torch.nn.Module.to_empty if mesh.dims else _to_fake),

@@ -40,6 +40,8 @@ def test_blocks_and_parking_change_no_bit(tiny_model, tmp_path, monkeypatch, fus
         for _ in range(2):
             if offload:
                 rank.park()
+                rank.logprobs_of([1, 2, 3])  # a sync's probe, while the engine has the device
+                assert rank._parking._is_parked
             rank.update(make_groups(), 1.0)
         return {name: each.tolist() for name, each in rank.trainer.optimizer.state().items()}
 

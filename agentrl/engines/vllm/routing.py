@@ -11,10 +11,7 @@ from agentrl.model.families import Family
 
 
 def routing_flags(family: Family, replays: bool) -> dict[str, bool]:
-    kinds = getattr(family.config, "layer_types", None) or ()
-    # vLLM keeps the choices beside the keys of a layer without a window, and needs one to start.
-    can_keep = family.cache.window is None or "full_attention" in kinds
-    return {"enable_return_routed_experts": True} if replays and family.experts and can_keep else {}
+    return {"enable_return_routed_experts": True} if replays and family.vllm_returns_routing else {}
 
 
 def decoded(text: str | None, inputs: int) -> Choices | None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from agentrl.model.building import Build
 from agentrl.model.devices.backend import release_cached_memory, wait_for
-from agentrl.model.devices.pinned import host_block, pack
+from agentrl.model.devices.pinned import host_blocks
 from agentrl.model.parallel import local
 
 
@@ -44,10 +44,8 @@ class Parking:
         self._is_parked = False
 
     def _host_memory(self) -> list[Tensor]:
-        pieces: dict[int, Tensor] = {}
-        for block in pack([storage.nbytes() for storage in self._storages]):
-            memory = host_block(block.size, self._pinned)
-            pieces |= {number: memory[place] for number, place in block.places.items()}
+        blocks = host_blocks([storage.nbytes() for storage in self._storages], self._pinned)
+        pieces = {n: memory[at] for block, memory in blocks for n, at in block.places.items()}
         return [pieces[number] for number in sorted(pieces)]
 
     def _bytes(self, storage: torch.UntypedStorage) -> Tensor:

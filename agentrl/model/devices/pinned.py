@@ -18,8 +18,9 @@ class Block:
     size: int = 0
 
 
-def host_block(size: int, pinned: bool) -> Tensor:
-    return torch.empty(size, dtype=torch.uint8, pin_memory=pinned)
+def host_blocks(sizes: Sequence[int], pinned: bool) -> list[tuple[Block, Tensor]]:
+    """Each with its memory."""
+    return [(b, torch.empty(b.size, dtype=torch.uint8, pin_memory=pinned)) for b in pack(sizes)]
 
 
 def pack(sizes: Sequence[int]) -> list[Block]:

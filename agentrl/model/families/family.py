@@ -62,6 +62,8 @@ class Family(ABC):
 
     has_fused_layers = False
     """Whether it builds its norms, rotary embedding and SwiGLU on `Build.kernels`."""
+    served_in_fp32: tuple[str, ...] = ()
+    """The endings of the names of weights that are never exported or synced in less."""
 
     def __init__(self, source: Any) -> None:
         self.source = source
@@ -85,12 +87,16 @@ class Family(ABC):
         return self._first("num_experts", "num_local_experts", "n_routed_experts")
 
     @property
+    def experts_per_token(self) -> int:
+        return self._first("num_experts_per_tok") if self.experts else 0
+
+    @property
     def inner_size(self) -> int:
         """The width of the feed-forward layers that a token passes through, in one layer."""
         if not self.experts:
             return self._first("intermediate_size") or 4 * int(self.config.hidden_size)
         each = self._first("moe_intermediate_size", "intermediate_size")
-        chosen = self._first("num_experts_per_tok") + self._first("n_shared_experts")
+        chosen = self.experts_per_token + self._first("n_shared_experts")
         return each * chosen + self._first("shared_expert_intermediate_size")
 
     @property
@@ -143,6 +149,12 @@ class Family(ABC):
 
     def vllm_flags(self) -> dict[str, Any]:
         return {}
+
+    @property
+    def vllm_returns_routing(self) -> bool:
+        """vLLM keeps the routers' choices beside the keys of a layer without a window."""
+        kinds = getattr(self.config, "layer_types", None) or ()
+        return self.experts > 0 and (self.cache.window is None or "full_attention" in kinds)
 
     def _first(self, *names: str) -> int:
         """The first of these that the config sets, or 0."""

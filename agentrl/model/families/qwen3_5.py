@@ -18,6 +18,7 @@ from agentrl.model.mixing import Mixing
 
 class Qwen35Family(TransformersFamily):
     layer_types = ("full_attention", "linear_attention")
+    served_in_fp32 = (".A_log",)  # a recurrent layer's rate of decay
 
     @property
     def cache(self) -> CacheShape:

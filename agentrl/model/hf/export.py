@@ -13,7 +13,7 @@ from torch import Tensor
 from agentrl.digests import file_digest
 from agentrl.model.decoder import Decoder
 from agentrl.model.hf.hub import INDEX, ONE_FILE
-from agentrl.model.hf.weights import in_buckets, read_tensors, save_tensors
+from agentrl.model.hf.weights import in_buckets, save_tensors
 
 FILE_BYTES = 2**31
 
@@ -38,13 +38,12 @@ def in_rounds(files: list[WeightFile], ranks: int) -> Iterator[list[WeightFile]]
 
 def export_weights(
     model: Decoder,
-    source: Path,
     folder: Path,
     dtype: torch.dtype,
     file_bytes: int = FILE_BYTES,
     scratch: bool = False,
 ) -> dict[str, str]:
-    """All ranks call it, and get the files' hashes. `source` is the model's own folder.
+    """All ranks call it, and get the files' hashes.
 
     `scratch` files are neither flushed nor hashed, and only the first rank needs to see `folder`.
     """
@@ -56,8 +55,7 @@ def export_weights(
         count = sum(not model.names.is_carried(name) for file in together for name in file.tensors)
         # An expert is a view of its stack, and safetensors refuses tensors that share memory.
         held = {n: t.to("cpu", copy=t._is_view()) for n, t in islice(gathered, count) if n in own}
-        if carried := [name for name in own if name not in held]:
-            held |= {n: tensor.to(own[n].dtype) for n, tensor in read_tensors(source, carried)}
+        held |= model.read_carried(own, torch.device("cpu"))
         try:
             if own:
                 save_tensors(held, path := folder / together[rank].name)

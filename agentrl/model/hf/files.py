@@ -44,7 +44,7 @@ def open_model(model: ModelConfig) -> ModelFiles:
 
 
 def open_weights(model: ModelConfig) -> ModelFiles:
-    """Of a model that is only ever given another's ids, and so needs no tokenizer."""
+    """Without the tokenizer, for those who are only ever given ids."""
     return ModelFiles(folder := locate_model(model), _read_family(folder), None, frozenset())
 
 

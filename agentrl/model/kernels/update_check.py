@@ -3,7 +3,7 @@
 import torch
 
 from agentrl.model.devices.backend import wait_for
-from agentrl.model.devices.pinned import host_block
+from agentrl.model.devices.pinned import host_blocks
 from agentrl.model.kernels.adamw import EPSILON, AdamwStep, adamw
 
 
@@ -31,7 +31,7 @@ def pinned_error(device: torch.device) -> float:
     sent = torch.randint(
         256, [2**20], generator=torch.Generator().manual_seed(0), dtype=torch.uint8
     )
-    on_host = host_block(len(sent), pinned=device.type != "cpu")
+    ((_, on_host),) = host_blocks([len(sent)], pinned=device.type != "cpu")
     on_host.copy_(sent.to(device), non_blocking=True)
     returned = on_host.to(device, non_blocking=True)
     wait_for(device)

@@ -2,7 +2,9 @@
 
 import importlib
 import os
+import threading
 from collections.abc import Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
@@ -25,21 +27,19 @@ class Channel:
     Its calls raise RuntimeError if a member is gone, and it is of no use afterwards.
     """
 
-    def __init__(self, store: Any, name: str, rank: int, size: int, kind: str, seconds: float):
+    def __init__(
+        self, store: Any, name: str, rank: int, size: int, device: torch.device, seconds: float
+    ) -> None:
         store, self._patience = _C10D.PrefixStore(name, store), timedelta(seconds=seconds)
         self._work: Any = None
-        if kind == "cpu":
-            self._group = _C10D.ProcessGroupGloo(store, rank, size, self._patience)
-            return
-        if kind == "npu":
-            backend = importlib.import_module("torch_npu")._C._distributed_c10d.ProcessGroupHCCL
-            options = backend.Options()
-            options.group_id = name  # HCCL refuses a second communicator of one name
-        else:
-            backend, options = _C10D.ProcessGroupNCCL, _C10D.ProcessGroupNCCL.Options()
-        options._timeout = 2 * self._patience  # so that we give up before its watchdog does
-        with _variables(_SURVIVING):
-            self._group = backend(store, rank, size, options)
+        self._group = _group(device.type, name, self._patience, store, rank, size)
+        # NCCL and HCCL connect in the first broadcast, which waits for a lost member for ever.
+        connected = Future[None]()
+        threading.Thread(target=self._connect, args=(device, connected), daemon=True).start()
+        with self._aborting():
+            if not wait([connected], seconds).done:
+                raise RuntimeError(f"A broadcast's members did not connect within {seconds:g} s.")
+            connected.result()
 
     def start(self, flat: Tensor) -> None:
         """A broadcast from the rank."""
@@ -51,6 +51,14 @@ class Channel:
         with self._aborting():
             work.wait(self._patience)
 
+    def _connect(self, device: torch.device, connected: Future[None]) -> None:
+        try:
+            torch.get_device_module(device.type).set_device(device)
+            self._group.broadcast([torch.zeros(1, device=device)]).wait(self._patience)
+            connected.set_result(None)
+        except Exception as error:
+            connected.set_exception(error)
+
     @contextmanager
     def _aborting(self) -> Iterator[None]:
         try:
@@ -59,6 +67,20 @@ class Channel:
             with suppress(AttributeError, RuntimeError):  # not every back end can
                 self._group.abort()
             raise
+
+
+def _group(kind: str, name: str, patience: timedelta, *member: Any) -> Any:
+    if kind == "cpu":
+        return _C10D.ProcessGroupGloo(*member, patience)
+    if kind == "npu":
+        backend = importlib.import_module("torch_npu")._C._distributed_c10d.ProcessGroupHCCL
+        options = backend.Options()
+        options.group_id = name  # HCCL refuses a second communicator of one name
+    else:
+        backend, options = _C10D.ProcessGroupNCCL, _C10D.ProcessGroupNCCL.Options()
+    options._timeout = 2 * patience  # so that we give up before its watchdog does
+    with _variables(_SURVIVING):
+        return backend(*member, options)
 
 
 @contextmanager

@@ -62,7 +62,7 @@ class Inlet:
         if route["through_host"]:
             self._device = torch.device("cpu")
         far = [number for number, feeder in enumerate(route["feeders"]) if feeder is None]
-        member = 1 + far.index(worker), 1 + len(far), self._device.type
+        member = 1 + far.index(worker), 1 + len(far), self._device
         for sender in route["senders"]:
             host, port = addresses[sender]["host"], addresses[sender]["port"]
             store = TCPStore(host, port, timeout=timedelta(seconds=min(seconds, _REACH_SECONDS)))
