@@ -6,18 +6,17 @@ from random import Random
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import validate_call
+from pydantic import PositiveFloat, validate_call
 
 from agentrl import Action, Env, Prompt, Toolbox, register
 
 from ..sandbox import SandboxOptions, python_tool, shell_tool
-from .hidden_tests import first_failure, read_tests
+from .hidden_tests import grade, read_tests
 from .problems import Problem, generate
 
 _PROMPT = "{{ problem }}\nGive your final program in a ```python block."
 _TOOLS = {"python": python_tool, "shell": shell_tool}
-_FENCE = re.compile(r"```(\w*)[ \t\r]*$", re.MULTILINE)
-_FAILURES = ("no_program", "wrong", "error", "time", "memory", "output")
+_FENCE = re.compile(r"```([^\s`]*)[ \t\r]*$", re.MULTILINE)
 
 
 @register("code")
@@ -32,8 +31,10 @@ class Code(Env):
         *,
         tools: tuple[Literal["python", "shell"], ...] = (),
         prompt: str = _PROMPT,
+        grading_seconds: PositiveFloat = 30,
         sandbox: SandboxOptions | None = None,
     ) -> None:
+        self._grading_seconds = grading_seconds
         self._prompt = Prompt(prompt, ["problem"])
         self._sandbox = (sandbox or SandboxOptions()).make()
         self._toolbox = Toolbox(_TOOLS[name](self._sandbox) for name in tools)
@@ -61,12 +62,9 @@ class Code(Env):
         if action.tool_calls:
             return await self._toolbox.run(action.tool_calls), 0.0, False, False, {"success": False}
         await self._sandbox.close()
-        failure: str | None = "no_program"
-        if not action.cut_off and (program := _last_program(action)):
-            async with self._sandbox.options.make() as untouched:
-                failure = await first_failure(program, self._tests, untouched)
-        passed = failure is None
-        info = {"success": passed, "metrics": {name: float(name == failure) for name in _FAILURES}}
+        program = None if action.cut_off else _last_program(action)
+        info = await grade(program, self._tests, self._sandbox.options, self._grading_seconds)
+        passed = info["success"]
         return "Passed." if passed else "Failed.", float(passed), True, False, info
 
     async def close(self) -> None:  # type: ignore[override]

@@ -5,12 +5,14 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from ..sandbox import Sandbox
+from ..sandbox import SandboxOptions, TimeBudget
 
 _EVALUATE = Path(__file__).with_name("evaluate.py").read_text()
 _NO_LITERAL = (SyntaxError, ValueError, TypeError, MemoryError, RecursionError, OverflowError)
 _PARSED_ANYWAY = 10_000
+_FAILURES = ("no_program", "wrong", "error", "time", "memory", "output")
 
 
 @dataclass(frozen=True)
@@ -89,8 +91,21 @@ def _lines(text: str) -> list[str]:
     return [line.rstrip() for line in text.rstrip().split("\n")]
 
 
-async def first_failure(program: str, tests: Sequence[HiddenTest], sandbox: Sandbox) -> str | None:
-    """`wrong`, `error` or a cap's name. None if every test passes."""
+async def grade(
+    program: str | None, tests: Sequence[HiddenTest], options: SandboxOptions, seconds: float
+) -> dict[str, Any]:
+    """`success`, and `metrics` with the cause of a failure. All the tests share `seconds`."""
+    failure: str | None = "no_program"
+    if program:
+        async with options.make() as untouched:
+            failure = await _first_failure(program, tests, TimeBudget(untouched, seconds))
+    metrics = {name: float(name == failure) for name in _FAILURES}
+    return {"success": failure is None, "metrics": metrics}
+
+
+async def _first_failure(
+    program: str, tests: Sequence[HiddenTest], sandbox: TimeBudget
+) -> str | None:
     if not (await sandbox.run(["sh", "-c", "exec cat > solution.py"], stdin=program)).ok:
         return "error"
     for test in tests:

@@ -1,5 +1,6 @@
 """Math with a Python interpreter."""
 
+import inspect
 from typing import Any
 
 import numpy as np
@@ -32,3 +33,13 @@ class MathWithPython(Math):
             return action
         code = f"print({action.tool_calls[0].arguments['expression']})"
         return Action("", [ToolCall("", "python", {"code": code})])
+
+
+def _with_inherited_options() -> inspect.Signature:
+    """So that `agentrl envs` lists them, and a misspelled one gets a suggestion."""
+    own, inherited = (inspect.signature(each.__init__) for each in (MathWithPython, Math))
+    kept = [each for each in inherited.parameters.values() if each.name != "use_calculator"]
+    return own.replace(parameters=[*kept, own.parameters["sandbox"]])
+
+
+vars(MathWithPython.__init__)["__signature__"] = _with_inherited_options()

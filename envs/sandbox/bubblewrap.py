@@ -26,7 +26,7 @@ _SYSTEM = (
     "/etc/alternatives",
     "/etc/ld.so.cache",
 )
-_NOBODY = 65534
+NOBODY = 65534
 _CLOSING_SECONDS = 5
 _NEEDS = (
     "It needs Linux 5.14 on x86-64 or ARM64, with user namespaces allowed, bubblewrap 0.8 and "
@@ -36,18 +36,24 @@ _NEEDS = (
 
 
 class Bubblewrap(Sandbox):
+    """The default sandbox, made of Linux namespaces, resource limits and a seccomp filter."""
+
     def __init__(self, options: SandboxOptions) -> None:
         super().__init__(options)
         _refuse_unless_it_starts(options)
         self._started: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._is_closed = False
 
-    async def run(self, command: Sequence[str], stdin: str = "") -> Result:
+    async def run(
+        self, command: Sequence[str], stdin: str = "", seconds: float | None = None
+    ) -> Result:
         if isinstance(command, str) or not command:
             raise ValueError(f"a command is a list of words, such as ['ls', '-l']; got {command!r}")
         if self._is_closed:
             raise SandboxError("the sandbox is closed")
-        request = json.dumps({"command": list(command), "stdin": stdin}).encode() + b"\n"
+        seconds = self.options.seconds if seconds is None else seconds
+        asked = {"command": list(command), "stdin": stdin, "seconds": seconds}
+        request = json.dumps(asked).encode() + b"\n"
         process, control = self._started = self._started or _start(self.options)
         loop, reply = asyncio.get_running_loop(), bytearray()
         ours, theirs = socket.socketpair()
@@ -117,10 +123,9 @@ def _refuse_unless_it_starts(options: SandboxOptions) -> None:
 def _start(options: SandboxOptions) -> tuple[subprocess.Popen[bytes], socket.socket]:
     command = [_program("bwrap")]
     if os.geteuid() == 0:  # root is exempt from the cap on processes, and owns the system's files
-        ids = (f"--reuid={_NOBODY}", f"--regid={_NOBODY}", "--clear-groups")
+        ids = (f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups")
         command = [_program("setpriv"), *ids, *command]
     caps = {
-        "seconds": options.seconds,
         "memory": options.memory_mib * 2**20,
         "processes": options.processes,
         "output": options.output_kib * 2**10,
@@ -150,7 +155,7 @@ def _program(name: str) -> str:
 
 
 def _isolation(options: SandboxOptions) -> list[str]:
-    folders = [folder.resolve() for folder in options.folders]
+    folders = options.folders
     variables = {
         "PATH": ":".join(
             [*(f"{folder}/bin" for folder in folders), "/usr/local/bin:/usr/bin:/bin"]

@@ -1,11 +1,13 @@
 """What a sandbox is, whatever isolates it."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, DirectoryPath, Field, ImportString, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ImportString, model_validator
 
 
 class SandboxError(RuntimeError):
@@ -14,15 +16,20 @@ class SandboxError(RuntimeError):
 
 @dataclass(frozen=True)
 class Result:
+    """How a command ended, and what it printed."""
+
     status: int
-    """As in a shell: 128 + n after signal n."""
+    """The exit status, which is 128 + n after signal n, as in a shell."""
     stdout: str
     stderr: str
     limit: Literal["time", "memory", "output"] | None = None
-    """The cap that stopped it."""
+    """The cap that stopped the command, if one did."""
+    seconds: float = 0.0
+    """The time that it used, counted as for its cap."""
 
     @property
     def ok(self) -> bool:
+        """Whether it exited with 0, within every cap."""
         return self.status == 0 and self.limit is None
 
 
@@ -34,18 +41,52 @@ class Sandbox(ABC):
         self.options = options
 
     @abstractmethod
-    async def run(self, command: Sequence[str], stdin: str = "") -> Result:
-        """Its files stay for the next command. Its processes end with it, or if it is cancelled."""
+    async def run(
+        self, command: Sequence[str], stdin: str = "", seconds: float | None = None
+    ) -> Result:
+        """Runs a command. `seconds` replaces `options.seconds`, and may be infinite.
+
+        Its files stay for the next command. Its processes end with it, or when it is cancelled.
+        """
 
     @abstractmethod
     async def close(self) -> None:
         """Leaves no process and no file. It may be called twice."""
+
+    def show(self, folder: Path) -> None:
+        """Adds to `options.folders`. Call it before the first `run`."""
+        self.options = self.options.model_copy(update={"folders": (*self.options.folders, folder)})
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *error: object) -> None:
         await self.close()
+
+
+class TimeBudget:
+    """Runs commands in a sandbox, with a cap on their time together as well as on each one's."""
+
+    def __init__(self, sandbox: Sandbox, seconds: float) -> None:
+        self._sandbox, self._left = sandbox, seconds
+
+    async def run(self, command: Sequence[str], stdin: str = "") -> Result:
+        """As `Sandbox.run`. Once the time is used up, a command is stopped before it starts."""
+        if self._left <= 0:
+            return Result(137, "", "", "time")
+        seconds = min(self._left, self._sandbox.options.seconds)
+        began, result = time.monotonic(), None
+        try:
+            result = await self._sandbox.run(command, stdin, seconds)
+        finally:  # a command that is cancelled has used time too
+            self._left -= result.seconds if result else time.monotonic() - began
+        return result
+
+
+def _existing_folder(path: Path) -> Path:
+    if not (folder := path.expanduser().resolve()).is_dir():
+        raise ValueError(f"there is no folder {folder}")
+    return folder
 
 
 class SandboxOptions(BaseModel):
@@ -58,7 +99,7 @@ class SandboxOptions(BaseModel):
     processes: Annotated[int, Field(ge=1, le=2**16)] = 32
     output_kib: Annotated[int, Field(ge=1, le=2**16)] = 1024
     files_mib: Annotated[int, Field(ge=1, le=2**24)] = 64
-    folders: tuple[DirectoryPath, ...] = ()
+    folders: tuple[Annotated[Path, AfterValidator(_existing_folder)], ...] = ()
     """Shown read-only, each with its `bin` first on the PATH."""
     backend: ImportString[type[Sandbox]] = Field(
         default="agentrl_envs.sandbox:Bubblewrap", validate_default=True
@@ -74,4 +115,5 @@ class SandboxOptions(BaseModel):
         return given
 
     def make(self) -> Sandbox:
+        """Returns a new, empty sandbox."""
         return self.backend(self)

@@ -85,9 +85,11 @@ def become(command: list[str], streams: list[int], caps: dict[str, int]) -> None
 
 
 class Command:
-    def __init__(self, command: list[str], stdin: str, caps: dict[str, int]) -> None:
+    def __init__(
+        self, command: list[str], stdin: str, seconds: float, caps: dict[str, int]
+    ) -> None:
         (their_in, self._stdin), (out, their_out), (err, their_err) = (os.pipe() for _ in range(3))
-        self._caps, self._meter = caps, Meter()
+        self._seconds, self._caps, self._meter = seconds, caps, Meter()
         self._unsent = memoryview(stdin.encode(errors="replace"))
         self._output = {out: bytearray(), err: bytearray()}
         self._status: int | None = None
@@ -114,6 +116,7 @@ class Command:
             "stdout": next(texts),
             "stderr": next(texts),
             "limit": "output" if self._said_too_much() else limit,
+            "seconds": self._meter.seconds,
         }
 
     def _watch(self, caller: int) -> str | None:
@@ -125,7 +128,7 @@ class Command:
         try:
             while self._status is None and not self._said_too_much() and not hangups.poll(0):
                 self._meter.update()
-                if self._meter.seconds > self._caps["seconds"]:
+                if self._meter.seconds > self._seconds:
                     return "time"
                 if self._meter.memory > self._caps["memory"]:
                     return "memory"

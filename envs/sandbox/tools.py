@@ -10,6 +10,8 @@ _SHOWN_CHARACTERS = 3000  # of each stream, so that both fit in a Toolbox's resu
 
 
 def python_tool(sandbox: Sandbox) -> Any:
+    """Returns the tool `python`, which runs the model's code in `sandbox`."""
+
     @tool
     async def python(code: str) -> str:
         """Run Python code, and see what it prints. Files last between calls; variables do not."""
@@ -19,6 +21,8 @@ def python_tool(sandbox: Sandbox) -> Any:
 
 
 def shell_tool(sandbox: Sandbox) -> Any:
+    """Returns the tool `shell`, which runs the model's bash commands in `sandbox`."""
+
     @tool
     async def shell(command: str) -> str:
         """Run a bash command, offline. Files last between calls; processes do not."""

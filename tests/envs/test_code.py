@@ -42,6 +42,7 @@ def outcome(tests, *actions, **options):
         (DOUBLE, "def f(x): return x * 2", "no_program"),
         (DOUBLE, block("f = lambda x: x * 2") + "\nOr:\n" + block("f = abs"), "wrong"),
         (DOUBLE, "So: ```py\r\n  f = lambda x: x * 2\r\n```\nIt gives\n```\n4\n```", "passed"),
+        (DOUBLE, "```c++\nint x;\n```\n" + block("f = lambda x: x * 2"), "passed"),
         (["assert f('aa') == {'a': 2}"], block("from collections import Counter as f"), "passed"),
         (["assert f() == (1, 2)"], block("f = lambda: [1, 2]"), "wrong"),
         (json.dumps(SUMS), block("print(sum(map(int, input().split())), ' ')"), "passed"),
@@ -66,12 +67,18 @@ def test_a_reply_that_was_cut_off_or_needs_the_episodes_files_fails():
     assert outcome(DOUBLE, write, block("from mine import f"), tools=["shell"]) == "error"
 
 
+@NEEDS_A_SANDBOX
+def test_a_slow_program_is_graded_before_its_tests_add_up_to_a_timeout():
+    slow, tests = block("import time; time.sleep(0.2)"), [{"input": "", "output": ""}] * 1000
+    assert outcome(tests, slow, grading_seconds=0.5) == "time"
+
+
 class Recording(Bubblewrap):
     sent = ""
 
-    async def run(self, command, stdin=""):
+    async def run(self, command, stdin="", seconds=None):
         Recording.sent += f"{command} {stdin}"
-        return await super().run(command, stdin)
+        return await super().run(command, stdin, seconds)
 
 
 @NEEDS_A_SANDBOX

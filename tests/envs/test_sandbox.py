@@ -15,7 +15,7 @@ import psutil
 import pytest
 from agentrl_envs.math.with_python import MathWithPython
 from agentrl_envs.sandbox import SandboxError, SandboxOptions, bubblewrap, python_tool, shell_tool
-from support import NEEDS_A_SANDBOX
+from support import NEEDS_A_SANDBOX, command
 
 from agentrl import Action, InputError, Toolbox, ToolCall
 
@@ -251,6 +251,11 @@ def test_without_isolation_it_refuses_and_says_what_to_install(readable_folder, 
 def test_a_misspelled_cap_is_refused():
     with pytest.raises(ValueError, match=r"no 'second'\. Choose from: seconds"):
         MathWithPython(sandbox={"second": 1})
+
+
+def test_math_with_python_lists_the_options_that_it_inherits():
+    (listed,) = (each for each in command("envs").split("\n\n") if each.startswith("math-python"))
+    assert "  tries: 1" in listed and "  sandbox:" in listed and "calculator" not in listed
 
 
 def test_what_the_tools_show():
