@@ -1,11 +1,13 @@
 """What runs in a reward process: a user's function, called as its own framework would call it."""
 
 import asyncio
+import importlib.util
 import inspect
 import math
-import runpy
+import sys
 from collections.abc import Callable, Mapping
 from functools import cache, partial
+from pathlib import Path
 from typing import Any, TypedDict
 
 
@@ -138,4 +140,12 @@ def _loop() -> asyncio.AbstractEventLoop:
 
 @cache
 def _names_in(source: str) -> dict[str, Any]:
-    return runpy.run_path(source)
+    """A real module, so that its functions can be pickled. It may import the files beside it."""
+    ours = str(Path(__file__).parent)  # whose rewards.py or grading.py would come before the user's
+    sys.path[:] = [*(entry for entry in sys.path if entry != ours), str(Path(source).parent)]
+    name = f"_reward_file_{len(sys.modules)}"
+    spec = importlib.util.spec_from_file_location(name, source)
+    assert spec is not None and spec.loader is not None
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return vars(module)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from agentrl import Action, InputError, read_text
+from agentrl import Action, InputError, WorkerError, read_text
 
 from .grading import pool
 from .reward_worker import Sample, Score
@@ -41,15 +41,18 @@ class Rewards:
         self, action: Action, row: dict[str, Any], golds: list[str]
     ) -> tuple[float, dict[str, Any]]:
         """A reply that was cut off earns no more than an empty one: it may hold half an answer."""
-        found = []
-        for response in [action.reply, ""] if action.cut_off else [action.reply]:
-            tokens, ids = action.reply_tokens, action.reply_ids
-            sample = Sample(row=row, golds=golds, response=response, tokens=tokens, ids=ids)
-            if (paid := await self._weighted(sample)) is not None:
-                found.append(paid)
-            elif not found:  # TRL too leaves such a reply out of its group
-                raise ValueError("every reward function gave None for this reply")
-        return min(found, key=lambda paid: paid[0])
+        tokens, ids = action.reply_tokens, action.reply_ids
+        sample = Sample(row=row, golds=golds, response=action.reply, tokens=tokens, ids=ids)
+        if (paid := await self._weighted(sample)) is None:  # TRL too leaves it out of its group
+            raise ValueError("every reward function gave None for this reply")
+        if not action.cut_off:
+            return paid
+        try:
+            most = await self._weighted(sample | {"response": ""})
+        except WorkerError as error:
+            problem = "a reply was cut off, so the functions must also score an empty one"
+            raise ValueError(f"{problem}, but {error}") from error
+        return paid if most is None or paid[0] <= most[0] else most
 
     async def _weighted(self, sample: Sample) -> tuple[float, dict[str, Any]] | None:
         rewards, parts = list[float](), dict[str, float]()
@@ -73,7 +76,7 @@ def _name(target: str) -> str:
 
 def _located(target: str) -> str:
     file, _, name = target.rpartition(":")
-    if not Path(file).expanduser().is_file():
+    if not (file.endswith(".py") and Path(file).expanduser().is_file()):
         raise InputError(f"reward_function must be file.py:function, got {target}.")
     if name not in re.findall(r"\w+", read_text(file)):
         raise InputError(f"reward_function: {file} has no '{name}'.")

@@ -153,3 +153,17 @@ def test_a_run_gives_a_function_the_sampled_ids(own, recipe, tmp_path):
 def test_what_cannot_be_paid_says_why(own, names, options, problem):
     with pytest.raises((ValueError, agentrl.WorkerError, agentrl.InputError), match=problem):
         paid(own, names, **options)
+
+
+def test_a_file_imports_its_neighbours_and_hands_its_functions_to_a_pool(tmp_path):
+    (tmp_path / "grading.py").write_text("BONUS = 5")  # the name of one of math's own files
+    (tmp_path / "mine.py").write_text(
+        "import multiprocessing\nfrom grading import BONUS\n"
+        "def size(text): return len(text.split()[-1]) + BONUS\n"
+        "def pooled(solution_str, **kwargs):\n"
+        "    with multiprocessing.get_context('fork').Pool(1) as pool:\n"
+        "        return pool.apply(size, [solution_str])\n"
+    )
+    assert paid(tmp_path / "mine.py", "pooled", reply="is 24")[0] == 7
+    with pytest.raises(ValueError, match=r"cut off, so .* an empty one, but .* IndexError"):
+        paid(tmp_path / "mine.py", "pooled", reply="is 24", cut_off=True)
