@@ -87,6 +87,7 @@ class Ending(StrEnum):
     AGENT_ERROR = "agent_error"
     ENGINE_ERROR = "engine_error"
     JUDGE_ERROR = "judge_error"
+    PLAYER_ERROR = "player_error"
 
     @property
     def failed(self) -> bool:
@@ -321,6 +322,14 @@ def played(groups: Iterable[Group]) -> list[Episode]:
 
 def played_turns(groups: Iterable[Group]) -> list[Turn]:
     return [turn for episode in played(groups) for turn in episode.turns]
+
+
+def by_role(episodes: Iterable[Episode]) -> list[list[Episode]]:
+    """Only the episodes of one role are compared with each other."""
+    parts = defaultdict(list)
+    for episode in episodes:
+        parts[episode.role].append(episode)
+    return list(parts.values())
 
 
 def copies_of_turns(episodes: Sequence[Episode]) -> list[list[tuple[int, int]]]:

@@ -12,7 +12,7 @@ from agentrl_envs.search import Search
 from agentrl import InputError, Reply
 from agentrl.authoring.tiny_model import write_model, write_model_for
 
-_TASKS = ("errand", "hops", "math", "search", "wordle")
+_TASKS = ("errand", "hops", "math", "nim", "search", "wordle")
 # Without the secret words, so that the model spells its guesses.
 _WORDLE_TEXT = [
     "Wordle",

@@ -2,7 +2,8 @@
 
 import inspect
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import chdir
 from dataclasses import dataclass, replace
 from typing import Any
@@ -37,7 +38,7 @@ from agentrl.config.credit import SHARED_OPTIONS, AdvantageConfig
 from agentrl.config.problems import explain
 from agentrl.config.schema import Recipe
 from agentrl.env.worker_main import raised
-from agentrl.episode import Episode, Group, played, played_turns
+from agentrl.episode import Episode, Group, by_role, played, played_turns
 from agentrl.errors import InputError
 from agentrl.plugins import check_option_names, load_plugin
 
@@ -93,8 +94,11 @@ class Estimator:
                 turn.charge("kl", -self.kl_weight * turn.scores["kl"])
 
     def finds_flat(self, group: Group) -> bool:
-        """Whether its episodes earned alike from the environment and the judge."""
-        own = [trajectory_of(episode).uncharged() for episode in played([group])]
+        """Whether each role's episodes earned alike from the environment and the judge."""
+        return all(map(self._earned_alike, by_role(played([group]))))
+
+    def _earned_alike(self, peers: Sequence[Episode]) -> bool:
+        own = [trajectory_of(episode).uncharged() for episode in peers]
         rewards = [episode.rewards for episode in own]
         if len(set(map(len, rewards))) == 1 and all(map(is_flat, np.transpose(rewards))):
             return True
@@ -175,13 +179,18 @@ def estimated(groups: Sequence[Group], estimators: Estimators) -> Advantages:
 
 
 def credited(groups: Sequence[Group], estimators: Estimators) -> Credits:
-    """Each member of a mix is estimated alone. It changes no episode."""
-    found: dict[int, list[list[Credit]]] = {}
-    for member, example in {group[0].member: group for group in groups}.items():
-        own = {n: group for n, group in enumerate(groups) if group[0].member == member}
-        trajectories = [[trajectory_of(episode) for episode in group] for group in own.values()]
-        found |= dict(zip(own, _own(estimators, example)(trajectories), strict=True))
-    return [found[number] for number in range(len(groups))]
+    """Each member of a mix is estimated alone, and so is each role. It changes no episode."""
+    alone = defaultdict[object, dict[int, Group]](dict)
+    for number, group in enumerate(groups):
+        for peers in by_role(group):
+            alone[peers[0].member, peers[0].role][number] = peers
+    found: dict[tuple[int, str | None], Iterator[list[Credit]]] = {}
+    for own in alone.values():
+        trajectories = [[trajectory_of(episode) for episode in peers] for peers in own.values()]
+        credits = _own(estimators, next(iter(own.values())))(trajectories)
+        for (number, peers), of_peers in zip(own.items(), credits, strict=True):
+            found[number, peers[0].role] = iter(of_peers)
+    return [[next(found[n, episode.role]) for episode in group] for n, group in enumerate(groups)]
 
 
 def _own(estimators: Estimators, group: Group) -> Estimator:

@@ -9,6 +9,7 @@ from typing import Any
 from agentrl.authoring.checker import Checker
 from agentrl.authoring.env_setup import EnvSetup, make_env_setups
 from agentrl.authoring.findings import Check, Report
+from agentrl.authoring.seats import seats, why_out_of_reach
 from agentrl.errors import InputError, suggest
 from agentrl.run.interrupts import run_interruptibly
 
@@ -37,18 +38,23 @@ def check_env(
 def run_checks(
     env: object, overrides: Mapping[str, Any], tokenizer: str | None, skip: Collection[str]
 ) -> list[Report]:
-    """A report, or for a mix one for each member."""
+    """A report, or one for each member of a mix and each role that the policy plays."""
     for check in skip:
         if check not in set(Check):
             raise InputError(f"--skip: there is no check '{check}'. {suggest(check, Check)}")
 
     async def examine(setup: EnvSetup) -> Report:
-        with closing(setup):
-            report = await Checker(setup, tokenizer, skip).run()
+        if (reason := await why_out_of_reach(setup)) is not None:
+            return Report(setup.name, skipped=dict.fromkeys(Check, reason))
+        report = await Checker(setup, tokenizer, skip).run()
         report.skipped |= {Check(check): "as asked" for check in skip}
         return report
 
     async def examine_all() -> list[Report]:
-        return [await examine(setup) for setup in await make_env_setups(env, overrides)]
+        reports = []
+        for setup in await make_env_setups(env, overrides):
+            with closing(setup):
+                reports += [await examine(seat) for seat in await seats(setup)]
+        return reports
 
     return run_interruptibly(examine_all())

@@ -17,8 +17,10 @@ from agentrl.env.tasks import TaskStream
 from agentrl.episode import EpisodeError
 from agentrl.plugins import forget_edited_plugins
 from agentrl.rollout.agent import AgentFactory, agent_factory
+from agentrl.rollout.games import Cast
 from agentrl.rollout.judging.judge import Judge
 from agentrl.rollout.prompts import PROMPT_FILES
+from agentrl.run.casting import LocalModel
 from agentrl.run.mixed_env import MixedEnv, errors_naming, make_mixed_env
 
 _NO_MODEL = {"path": "none"}
@@ -36,6 +38,8 @@ class EnvSetup:
     may_choose_agent: bool
     is_function: bool
     """Whether it plays through the gateway."""
+    cast: Cast | None
+    local_models: list[LocalModel]
 
     @asynccontextmanager
     async def instance(self) -> AsyncIterator[RunningEnv]:
@@ -84,6 +88,8 @@ async def make_env_setups(env: Any, overrides: Mapping[str, Any]) -> list[EnvSet
                 tasks,
                 agent_is_open,
                 is_function=own.function is not None,
+                cast=own.cast,
+                local_models=own.local_models,
             )
         )
     return setups

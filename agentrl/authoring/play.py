@@ -8,13 +8,17 @@ from functools import partial
 from typing import Any
 
 from agentrl.advantages.shaping import charge_cuts
-from agentrl.authoring.env_setup import make_env_setups
+from agentrl.authoring.env_setup import EnvSetup, make_env_setups
+from agentrl.authoring.seats import seats
 from agentrl.authoring.text_conversation import TextConversation
-from agentrl.episode import Ending, Episode, EpisodeError, Message
+from agentrl.env.tasks import Task
+from agentrl.episode import Ending, Episode, EpisodeError, Group, Message
 from agentrl.errors import InputError, RunError
 from agentrl.metrics.terminal import Display
 from agentrl.rollout.formats.family_calls import format_written_in
+from agentrl.rollout.games import play_game
 from agentrl.rollout.loop import AgentLoop
+from agentrl.run.casting import loaded
 
 _STOPPED = "stopped"
 
@@ -26,23 +30,34 @@ async def play_by_hand(name: str, overrides: Mapping[str, Any]) -> None:
     (task,), recipe, display = setup.tasks.peek(1), setup.recipe, Display()
     with closing(setup):
         try:
-            async with setup.instance() as env:
+            async with (await seats(setup))[0].instance() as env:
                 make_agent = setup.suited_to(await env.reset(task)).make_agent
         except EpisodeError as error:
             raise RunError(str(error)) from error
         display.say("End a line with \\ to add another. Ctrl-D stops.\n", "dim")
         typed = partial(TextConversation, _typed_reply)
         loop = AgentLoop(setup.env, setup.pool, make_agent, typed, recipe.rollout, setup.judge)
-        episode = await loop.play(task, index=0, step=0)
-    if episode.error not in (None, _STOPPED):
-        raise RunError(str(episode.error))
-    if not episode.failed:
-        charge_cuts([episode], recipe.rollout.max_turns)
-        seen = episode.final_observation or []
-        _show(episode, [Message("user", seen)] if isinstance(seen, str) else seen)
-    verdict = {True: ", success", False: ", no success", None: ""}[episode.success]
-    ending = episode.error or episode.ending
-    display.say(f"\nTotal reward {episode.reward:g} ({ending}{verdict})", "bold")
+        episodes = await _played(setup, loop, task)
+    for episode in episodes:
+        if episode.error not in (None, _STOPPED):
+            raise RunError(str(episode.error))
+        if not episode.failed:
+            charge_cuts([episode], recipe.rollout.max_turns)
+            seen = episode.final_observation or []
+            _show(episode, [Message("user", seen)] if isinstance(seen, str) else seen)
+        verdict = {True: ", success", False: ", no success", None: ""}[episode.success]
+        ending, of = episode.error or episode.ending, f" of {episode.role}" * bool(episode.role)
+        display.say(f"\nTotal reward{of} {episode.reward:g} ({ending}{verdict})", "bold")
+
+
+async def _played(setup: EnvSetup, loop: AgentLoop, task: Task) -> Group:
+    """The person takes the policy's place. Against an opponent, `run.seed` picks the role."""
+    if setup.cast is None:
+        return [await loop.play(task, index=0, step=0)]
+    seatings = setup.cast.seatings(task.split)
+    seating = seatings[setup.recipe.run.seed % len(seatings)]
+    async with loaded(setup.local_models):
+        return await play_game(loop, setup.cast, seating, task, index=0, step=0)
 
 
 def _typed_reply(chat: TextConversation) -> str:
@@ -60,6 +75,8 @@ def _typed_reply(chat: TextConversation) -> str:
 
 def _show(episode: Episode, messages: Sequence[Message]) -> None:
     """And what the last turn earned."""
+    if episode.role is not None:
+        Display().say(f"As {episode.role}:", "bold")
     _print(messages)
     for turn in episode.turns[-1:]:
         parts = ", ".join(f"{name} {value:g}" for name, value in turn.rewards.items())

@@ -14,9 +14,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
-from agentrl.config.plain_data import CODE_KEYS, ROWS_KEYS, plain
+from agentrl.config.plain_data import CODE_KEYS, ROWS_KEYS, outside_mix, plain
 from agentrl.config.problems import explain
-from agentrl.config.references import escaped, kept_references, refuse_many_copies
+from agentrl.config.references import at, escaped, kept_references, leaves, put, refuse_many_copies
 from agentrl.config.schema import Recipe
 from agentrl.config.scoring import POLICY
 from agentrl.config.section import Section
@@ -34,6 +34,7 @@ _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _MAX_VALUES, _MAX_NESTING = 100_000, 32
 _OTHER_BASE = re.compile(r"[-+]?(0[0-7_]+|[1-9][0-9_]*(:[0-5]?[0-9])+(\.[0-9]*)?)")
 _KEYS_THAT_NAME_FILES = ("model.path", "model.chat_template", *CODE_KEYS, *ROWS_KEYS)
+_MODEL_KEY = re.compile(r"(distill|scorer\.models\.[^.]+|env\.opponent)\.model")
 
 
 def load_recipe(source: RecipeSource, overrides: Mapping[str, Any] | None = None) -> Recipe:
@@ -131,10 +132,6 @@ def _read(path: Path, children: tuple[Path, ...]) -> DictConfig:
             raise InputError(f"{path}: a recipe holds sections, such as `model:` and `env:`.")
         assert isinstance(tree, DictConfig)
         _look_beside(tree, path.parent)
-        if not OmegaConf.is_interpolation(tree, "mix") and OmegaConf.is_dict(tree.get("mix")):
-            for _, member in tree.mix.items_ex(resolve=False):
-                if isinstance(member, DictConfig):
-                    _look_beside(member, path.parent)
         return _with_parent(tree, path.parent, (*children, path.resolve()))
 
 
@@ -194,27 +191,17 @@ def _merged(below: DictConfig | dict[str, Any], above: DictConfig) -> DictConfig
 def _look_beside(tree: DictConfig, folder: Path) -> None:
     """A file beside the recipe that names it comes before one in the working directory."""
     written: Any = OmegaConf.to_container(tree)
-    for key in _KEYS_THAT_NAME_FILES:
-        section, name = key.split(".")
-        value = written[section].get(name) if isinstance(written.get(section), dict) else None
-        if isinstance(value, list):
-            tree[section][name] = [_beside(each, folder, is_code=False) for each in value]
-        elif isinstance(value, str):
-            tree[section][name] = _beside(value, folder, key in CODE_KEYS)
-    models = written["scorer"].get("models") if isinstance(written.get("scorer"), dict) else None
-    others = (
-        [(tree.scorer.models, name, own) for name, own in models.items()]
-        if isinstance(models, dict)
-        else []
-    )
-    for parent, name, own in [(tree, "distill", written.get("distill")), *others]:
+    for place, value in leaves(written):
+        key = outside_mix(".".join(part for part in place if isinstance(part, str)))
+        is_a_model = _MODEL_KEY.fullmatch(key) and value != POLICY
         # With a URL, the name is the server's.
-        if isinstance(own, dict) and own.get("url") is None and own.get("model", POLICY) != POLICY:
-            parent[name]["model"] = _beside(own["model"], folder, is_code=False)
+        is_local = is_a_model and "model" in place[-1:] and not at(written, place[:-1]).get("url")
+        if isinstance(value, str) and (key in _KEYS_THAT_NAME_FILES or is_local):
+            put(tree, place, _beside(value, folder, key in CODE_KEYS))
 
 
-def _beside(value: object, folder: Path, is_code: bool) -> object:
-    if not isinstance(value, str) or (is_code and ".py:" not in value):
+def _beside(value: str, folder: Path, is_code: bool) -> str:
+    if is_code and ".py:" not in value:
         return value
     file = value.rpartition(":")[0] if is_code else value
     beside, here = folder / file, Path(file)

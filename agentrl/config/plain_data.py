@@ -13,13 +13,23 @@ from agentrl.errors import InputError
 from agentrl.objects import name_for
 from agentrl.seeds import derive_seed
 
-CODE_KEYS = ("env.id", "agent.id", "advantage.estimator", "scorer.id", "loss.policy")
+CODE_KEYS = (
+    "env.id",
+    "agent.id",
+    "advantage.estimator",
+    "scorer.id",
+    "loss.policy",
+    "env.opponent.function",
+    "env.opponent.agent.id",
+)
 ROWS_KEYS = ("tasks.train", "tasks.eval", "sft.chats")
 _IN_MIX = re.compile(r"^mix\.[^.]+\.")
+_OF_A_PLAYER = re.compile(r"^env\.(players\.[^.]+|eval_opponent)\.")
 
 
 def outside_mix(key: str) -> str:
-    return _IN_MIX.sub("", key)
+    """The key as the lists here have it, in which `env.opponent` stands for every fixed player."""
+    return _OF_A_PLAYER.sub("env.opponent.", _IN_MIX.sub("", key))
 
 
 def plain(value: Any, key: str, objects: dict[str, object]) -> Any:

@@ -24,7 +24,45 @@ from agentrl.config.section import (
 from agentrl.redaction import without_secrets
 
 DEFAULT_CONTEXT = 4096
+ROLE_NAME = r"^[\w-]+$"
 _LEAST_CONCURRENCY = 256
+
+
+class AgentConfig(Section):
+    id: Text = "chat"
+    """A registered name, `module:Class` or `path/to/file.py:Class`."""
+    options: Options = {}
+    """Arguments of the agent's constructor."""
+
+
+class PlayerConfig(Section):
+    model: Text | None = None
+    """A fixed model's name or folder, to load beside the policy. With `url`, its name there."""
+    url: Url | None = None
+    """An OpenAI-compatible endpoint that serves `model`."""
+    api_key: Text | None = None
+    """For `url`. Best given as `${oc.env:NAME}`."""
+    temperature: NonNegativeFloat | None = None
+    """For `model`. By default 1, and 0 is greedy."""
+    max_turn_tokens: PositiveInt | None = None
+    """For `model`. By default `rollout.max_turn_tokens`."""
+    agent: AgentConfig | None = None
+    """For `model`. By default the recipe's `agent` for an opponent, and `chat` in `players`."""
+    function: Text | None = None
+    """In place of a model: `file.py:name` or `module:name`, called as `(messages, info, rng)`."""
+    skill: Share | None = None
+    """In place of a model: the environment's teacher plays, with this skill."""
+
+    @model_validator(mode="after")
+    def _is_one_kind(self) -> Self:
+        if sum(map(self.differs, ("model", "function", "skill"))) != 1:
+            raise ValueError("set exactly one of model, function and skill (null unsets one)")
+        for key in ("url", "temperature", "max_turn_tokens", "agent"):
+            if self.differs(key) and self.model is None:
+                raise ValueError(f"{key} needs model")
+        if self.api_key is not None and self.url is None:
+            raise ValueError("api_key needs url")
+        return self
 
 
 class EnvConfig(Section):
@@ -41,7 +79,21 @@ class EnvConfig(Section):
     """With `process` or `ray`: the most processes, and so the most episodes in play."""
     python: Text | None = None
     """With `process` or `ray`: another Python to run the environment in."""
+    players: dict[Annotated[str, Field(pattern=ROLE_NAME)], PlayerConfig] = {}
+    """The roles that the policy never plays, such as a simulated user, each with its player."""
+    opponent: PlayerConfig | None = None
+    """The policy takes each of its roles in turn, and this player the others. Without it, the
+    policy plays them all in one game."""
+    eval_opponent: PlayerConfig | None = None
+    """The same for evaluation. By default `opponent`."""
     _storable_options: dict[str, Any] | None = None
+
+    @property
+    def fixed_players(self) -> dict[str, PlayerConfig]:
+        """By their key in this section."""
+        named = {f"players.{role}": player for role, player in self.players.items()}
+        opponents = {"opponent": self.opponent, "eval_opponent": self.eval_opponent}
+        return named | {key: player for key, player in opponents.items() if player is not None}
 
     @property
     def storable_options(self) -> dict[str, Any]:
@@ -53,13 +105,6 @@ class EnvConfig(Section):
         if changed and self.runs_in not in ("process", "ray"):
             raise ValueError("python and workers need runs_in: process, or ray")
         return self
-
-
-class AgentConfig(Section):
-    id: Text = "chat"
-    """A registered name, `module:Class` or `path/to/file.py:Class`."""
-    options: Options = {}
-    """Arguments of the agent's constructor."""
 
 
 class JudgeConfig(Section):

@@ -10,16 +10,18 @@ from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from agentrl.config.mix import MemberConfig
+from agentrl.config.playing import PlayerConfig
 from agentrl.config.schema import Recipe
 from agentrl.config.section import Section
 from agentrl.errors import suggest
 
 
 def recipe_keys(section: type[Section] = Recipe, prefix: str = "") -> Iterator[str]:
-    """Every dotted key, sections included, but not those inside `mix`."""
+    """Every dotted key, sections included, but not those inside `mix` or a player's `agent`."""
     for name, field in section.model_fields.items():
         yield prefix + name
-        if (inner := section_in(field)) is not None and prefix + name != "mix":
+        is_repeat = prefix + name == "mix" or (section is PlayerConfig and name == "agent")
+        if (inner := section_in(field)) is not None and not is_repeat:
             yield from recipe_keys(inner, f"{prefix}{name}.{'NAME.' * holds_several(field)}")
 
 
@@ -43,8 +45,8 @@ def _explain_one(problem: ErrorDetails, prefix: str) -> str:
     # The keys of a member of the mix are looked up under that member's name.
     member = re.match(r"mix\.[^.]+", key)
     known = list(recipe_keys(MemberConfig, f"{member[0]}.") if member else recipe_keys())
-    if named := re.search(r"scorer\.models\.[^.]+", key):
-        known = [each.replace("scorer.models.NAME", named[0]) for each in known]
+    if named := re.search(r"(scorer\.models|env\.players)\.[^.]+", key):
+        known = [each.replace(f"{named[1]}.NAME", named[0]) for each in known]
     if problem["type"] == "extra_forbidden":
         return f"{key}: unknown key. {_suggest_key(key, known)}".rstrip()
     if problem["type"] == "missing":

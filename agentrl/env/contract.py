@@ -1,5 +1,6 @@
 """What an environment is: a Gymnasium environment that talks in text."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
 import gymnasium
@@ -30,6 +31,12 @@ class Env(gymnasium.Env[Any, Any]):
     action_space: gymnasium.Space[Any] = _Anything()
     task_files: ClassVar[Literal["any", "both", "none"]] = "any"
     """`both` if a file for evaluation needs one for training, and `none` if it reads no rows."""
+    roles: Sequence[str] = ()
+    """The names of the roles that take turns, if there are several.
+
+    `info["role"]` then names the role that sees the observation and replies to it. The reward,
+    `info["success"]` and `info["rewards"]` are dicts with an entry for each role that they concern.
+    """
 
     def demonstrate(self, skill: float, rng: np.random.Generator) -> str:
         """The teacher hook: what a player of this skill, from 0 to 1, would do now."""

@@ -7,7 +7,7 @@ from typing import Any
 from agentrl.config.playing import CurriculumConfig
 from agentrl.env.task_files import TaskRow, TaskTable, identity
 from agentrl.env.tasks import TaskStream
-from agentrl.episode import Episode, Group, played
+from agentrl.episode import Episode, Group, by_role, played
 from agentrl.seeds import derive_seed
 
 _BITS = 32
@@ -44,9 +44,10 @@ class Curriculum(TaskStream):
         self._places, self._first = self._settled_places(), self.taken - 1
         chances, memory = dict(self._chances), self._config.memory  # earlier states keep theirs
         for group in groups:
-            if len(whole := played([group])) > 1 and whole[0].task is not None:
-                before = chances.pop(key := _key(whole[0].task), 1.0)
-                if (chance := round(memory * before + (1 - memory) * _is_mixed(whole), 3)) < 1:
+            compared = [peers for peers in by_role(played([group])) if len(peers) > 1]
+            if compared and (row := compared[0][0].task) is not None:
+                before, is_mixed = chances.pop(key := _key(row), 1.0), any(map(_is_mixed, compared))
+                if (chance := round(memory * before + (1 - memory) * is_mixed, 3)) < 1:
                     chances[key] = chance
         self._chances = chances
 

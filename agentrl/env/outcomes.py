@@ -3,9 +3,9 @@
 import json
 import math
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from agentrl.episode import Action, Message, Observation, ToolCall
@@ -44,12 +44,40 @@ class Outcome:
     rewards: dict[str, float]
     metrics: dict[str, float]
     info: Mapping[str, Any]
+    role: str | None = None
+    """With several roles: whose turn it is, until the game is over."""
+    by_role: Mapping[str, "Outcome"] = field(default_factory=dict)
+    """With several roles: the same outcome with each role's own reward and success."""
 
 
-def reset_outcome(result: object) -> Outcome:
+def step_outcome(result: object) -> Outcome:
+    if not isinstance(result, tuple | list) or len(result) != 5:
+        rule = "it must return (observation, reward, terminated, truncated, info)"
+        raise ContractError(rule, result)
+    observation, reward, terminated, truncated, info = result
+    if not isinstance(info, Mapping):
+        raise ContractError("info must be a dict", info)
+    success, state = info.get("success", info.get("is_success")), info.get("state")
+    return Outcome(
+        observation=_observation(observation),
+        reward=_number("the reward", reward),
+        terminated=_flag("terminated", terminated),
+        truncated=_flag("truncated", truncated),
+        success=None if success is None else _flag("info['success']", success),
+        state=None if state is None else _state_key(state),
+        rewards=_named_numbers("rewards", info),
+        metrics=_named_numbers("metrics", info),
+        info=info,
+    )
+
+
+def reset_outcome(result: object, as_step: Callable[[object], Outcome] = step_outcome) -> Outcome:
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise ContractError("it must return (observation, info)", result)
-    outcome = step_outcome((result[0], 0.0, False, False, result[1]))
+    return with_checked_tools(as_step((result[0], 0.0, False, False, result[1])))
+
+
+def with_checked_tools(outcome: Outcome) -> Outcome:
     if (tools := outcome.info.get("tools")) is None:
         return outcome
     return replace(outcome, info={**outcome.info, "tools": as_schemas("info['tools']", tools)})
@@ -76,33 +104,12 @@ def _no_nulls(schema: Any) -> Any:
     }
 
 
-def cut_outcome(result: object) -> Outcome | None:
+def cut_outcome(result: object, as_step: Callable[[object], Outcome]) -> Outcome | None:
     if result is None:
         return None
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise ContractError("it must return (reward, info), or None", result)
-    return step_outcome(("", result[0], False, True, result[1]))
-
-
-def step_outcome(result: object) -> Outcome:
-    if not isinstance(result, tuple | list) or len(result) != 5:
-        rule = "it must return (observation, reward, terminated, truncated, info)"
-        raise ContractError(rule, result)
-    observation, reward, terminated, truncated, info = result
-    if not isinstance(info, Mapping):
-        raise ContractError("info must be a dict", info)
-    success, state = info.get("success", info.get("is_success")), info.get("state")
-    return Outcome(
-        observation=_observation(observation),
-        reward=_number("the reward", reward),
-        terminated=_flag("terminated", terminated),
-        truncated=_flag("truncated", truncated),
-        success=None if success is None else _flag("info['success']", success),
-        state=None if state is None else _state_key(state),
-        rewards=_named_numbers("rewards", info),
-        metrics=_named_numbers("metrics", info),
-        info=info,
-    )
+    return as_step(("", result[0], False, True, result[1]))
 
 
 def finite_rewards(values: Iterable[object]) -> list[float]:

@@ -4,6 +4,7 @@ import asyncio
 import copy
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from agentrl.config.playing import EnvConfig
@@ -48,12 +49,13 @@ class RunningEnv:
         except asyncio.CancelledError:  # a thread or a process goes on building it
             self._built = True
             raise
-        self._built = True
+        self._built, self._steps = True, 0
         options = {"task": copy.deepcopy(task.row), "split": task.split}
-        return await self._call("reset", {"seed": task.seed, "options": options}, reset_outcome)
+        check = partial(reset_outcome, as_step=self._checked_step)
+        return await self._call("reset", {"seed": task.seed, "options": options}, check)
 
     async def step(self, action: Action) -> Outcome:
-        outcome = await self._call("step", action, step_outcome)
+        outcome = await self._call("step", action, self._checked_step)
         self._steps += 1
         # The work of Gymnasium's TimeLimit, which cannot wrap an async environment.
         is_over = outcome.terminated or outcome.truncated
@@ -71,7 +73,8 @@ class RunningEnv:
     async def settle(self, ending: Ending) -> Outcome | None:
         """Tell it of a cut. None if it does not say what it owes."""
         limit = Ending.MAX_TURNS if self.is_out_of_steps else ending
-        return await self._call("on_cut", limit.value, cut_outcome)
+        check = partial(cut_outcome, as_step=self._checked_step)
+        return await self._call("on_cut", limit.value, check)
 
     async def snapshot(self) -> Snapshot | None:
         if (own := await self._call("snapshot", None, _own_copy)) is None:
@@ -94,6 +97,9 @@ class RunningEnv:
         except asyncio.CancelledError:  # the run may go on, so nothing may stay half open
             await self._call("close", None, _ignore)
             raise
+
+    def _checked_step(self, result: object) -> Outcome:
+        return step_outcome(result)
 
     async def _call(self, method: str, argument: Any, check: Callable[[Any], T]) -> T:
         where = f"{self._config.id}.{method}"

@@ -30,6 +30,8 @@ def invoke(env: Any, method: str, argument: Any) -> Any:
         return env.reset(**argument)
     if method == "step":
         return env.step(argument)
+    if method == "roles":
+        return getattr(env, "roles", ())
     if method == "on_cut":
         return env.on_cut(argument) if hasattr(env, "on_cut") else None
     if method == "snapshot":

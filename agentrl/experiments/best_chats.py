@@ -42,12 +42,13 @@ def write_best_chats(run: SavedRun, target: Path, share: float, steps: range | N
 
 
 def _best(files: dict[int, Path], share: float) -> Iterator[Episode]:
-    """By reward, among each environment's own, since theirs are on different scales."""
+    """By reward, among each environment's and role's own, since theirs are on different scales."""
     ranked = defaultdict(list)
     for step, path in files.items():
-        for place, row in enumerate(read_table(path, ["member", "error", "reward"]).to_pylist()):
+        rows = read_table(path, ["member", "role", "error", "reward"]).to_pylist()
+        for place, row in enumerate(rows):
             if row["error"] is None:
-                ranked[row["member"]].append((row["reward"], step, place))
+                ranked[row["member"], row["role"]].append((row["reward"], step, place))
     chosen = {
         (step, place)
         for own in ranked.values()

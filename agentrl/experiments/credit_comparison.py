@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from agentrl.advantages.credit import ESTIMATORS, Estimator, estimated, flattened, load_estimator
 from agentrl.advantages.trajectory import Floats, Groups, trajectory_of
 from agentrl.config.loading import parse_overrides
+from agentrl.episode import by_role
 from agentrl.errors import InputError
 from agentrl.experiments.argument_lists import split_call, split_list
 from agentrl.experiments.ground_truth_file import MeasuredTurn, fingerprint, read_ground_truth
@@ -93,7 +94,7 @@ def compare(
     pieces, sizes = defaultdict(list), Counter[int]()
     for step, path in files.items():
         groups = played_groups(read_step(path))
-        trajectories = [[trajectory_of(episode) for episode in group] for group in groups]
+        trajectories = [list(map(trajectory_of, own)) for group in groups for own in by_role(group)]
         for name, estimator in estimators.items():
             pieces[name].append(flattened(estimated(groups, estimator)))
         for group in trajectories:

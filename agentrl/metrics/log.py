@@ -39,9 +39,10 @@ class MetricsLog:
 
     def evaluation(self, step: int, result: Evaluation) -> None:
         self._plot(step, {"eval/success": result["success"], "eval/reward": result["reward"]})
-        for member, scores in result["mix"].items():
-            own = {"success": scores["success"], "reward": scores["reward"]}
-            self._plot(step, {f"eval/mix/{member}/{name}": value for name, value in own.items()})
+        for kind, parts in {"mix": result["mix"], "roles": result.get("roles", {})}.items():
+            for part, scores in parts.items():
+                own = {"success": scores["success"], "reward": scores["reward"]}
+                self._plot(step, {f"eval/{kind}/{part}/{name}": of for name, of in own.items()})
 
     def close(self) -> None:
         self._trackers.close()

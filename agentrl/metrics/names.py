@@ -9,11 +9,11 @@ from agentrl.textfiles import valid_unicode
 
 _NAMES = frozenset(
     "step seconds reward success episodes failed turns reply_tokens replies_cut malformed_calls "
-    "groups groups_with_signal staleness staleness_max loss grad_norm lr entropy ratio "
-    "clip_fraction kl engine_weight logprob_gap logprob_gap_max".split()
+    "groups groups_played groups_with_signal staleness staleness_max loss grad_norm lr entropy "
+    "ratio clip_fraction kl engine_weight logprob_gap logprob_gap_max".split()
 )
 _FAMILIES = frozenset(
-    "time engine trainer critic scorer scores rewards endings env mix eval".split()
+    "time engine trainer critic scorer scores rewards endings env mix roles eval".split()
 )
 
 

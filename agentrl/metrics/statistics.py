@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import fmean
-from typing import TypedDict
+from typing import NotRequired, TypedDict, cast
 
 from agentrl.advantages.shaping import failure_rewards
 from agentrl.env.task_files import identity
@@ -41,6 +41,8 @@ class Results(TypedDict):
 class Evaluation(Results):
     sources: dict[str, Results]
     mix: dict[str, Results]
+    roles: NotRequired[dict[str, Results]]
+    """Only if an environment has roles."""
 
 
 def evaluation_of(episodes: Sequence[Episode]) -> Evaluation:
@@ -53,12 +55,19 @@ def evaluation_of(episodes: Sequence[Episode]) -> Evaluation:
         in_mix = episode.member and episode.source
         return f"{episode.member}/{episode.source}" if in_mix else episode.source
 
-    return {**_scores(episodes, floors), "sources": scores_by(source), "mix": scores_by(_member)}
+    def role(episode: Episode) -> str | None:
+        return episode.role and "/".join(filter(None, [episode.member, episode.role]))
+
+    parts = {"sources": scores_by(source), "mix": scores_by(_member)}
+    if roles := scores_by(role):
+        parts["roles"] = roles
+    return cast(Evaluation, {**_scores(episodes, floors), **parts})
 
 
 def _task(episode: Episode) -> object:
-    """Copies of a row are one task, sampled several times."""
-    return episode.member, episode.group if episode.task is None else identity(episode.task)
+    """Copies of a row are one task, sampled several times. In each role it is another task."""
+    own = episode.group if episode.task is None else identity(episode.task)
+    return episode.member, episode.role, own
 
 
 def _member(episode: Episode) -> str | None:
@@ -130,7 +139,7 @@ def _scores(episodes: Sequence[Episode], floors: Mapping[str | None, float]) -> 
 
 
 def step_metrics(episodes: Sequence[Episode]) -> Metrics:
-    """Also for each member of a mix. Only `success` and the counts include failed episodes.
+    """Also by role and member of a mix. Only `success` and the counts include failed episodes.
 
     The charge for KL is left out, since only the trained groups are scored.
     """
@@ -139,7 +148,16 @@ def step_metrics(episodes: Sequence[Episode]) -> Metrics:
         # Two environments may mean different things by one name.
         metrics = {k: v for k, v in metrics.items() if not k.startswith(("rewards/", "env/"))}
         metrics |= {f"mix/{member}/{name}": value for name, value in _step_metrics(own).items()}
+    for prefix, own in _split(episodes, _prefix_of_role).items():
+        metrics |= {f"{prefix}/{name}": value for name, value in _step_metrics(own).items()}
+        # With roles, it no longer follows from `episodes` and the group's size.
+        metrics["groups_played"] = len({episode.group for episode in episodes})
     return metrics
+
+
+def _prefix_of_role(episode: Episode) -> str | None:
+    in_mix = "" if episode.member is None else f"mix/{episode.member}/"
+    return episode.role and f"{in_mix}roles/{episode.role}"
 
 
 def _step_metrics(episodes: Sequence[Episode]) -> Metrics:

@@ -100,7 +100,7 @@ class Display(logging.Handler):
         shown = {key: metrics[key] for key in _SHOWN if metrics.get(key) is not None}
         numbers = "  ".join(f"{key} {value:{_SHOWN[key]}}" for key, value in shown.items())
         for key, value in metrics.items():
-            if value is not None and (member := re.fullmatch(r"mix/([^/]+)/reward", key)):
+            if value is not None and (member := re.fullmatch(r"(?:mix|roles)/([^/]+)/reward", key)):
                 numbers += f"  {member[1]} {value:.3f}"
         self.say(f"step {step:>{len(str(steps))}}/{steps}  {numbers}")
 
@@ -109,7 +109,8 @@ class Display(logging.Handler):
             if result is not None:
                 self.say(f"{name:<6} {_score_line(result)}", "bold")
                 sources = result["sources"] if len(result["sources"]) > 1 else {}
-                for part, scores in sorted((result["mix"] | sources).items()):
+                roles = result.get("roles", {}).items()
+                for part, scores in [*sorted((result["mix"] | sources).items()), *roles]:
                     self.say(f"  {part}: {_score_line(scores)}")
 
     def sample(self, episode: Episode) -> None:

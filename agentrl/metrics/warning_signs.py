@@ -69,7 +69,8 @@ def _no_signal(history: History, recipe: Recipe) -> str | None:
     if useful is None or not episodes:
         return None
     # Of the groups played, since `groups` leaves out those that were dropped.
-    if (flat := 1 - useful * recipe.rollout.group_size / episodes) <= _MOSTLY_FLAT:
+    played = _lately(history, "groups_played") or episodes / recipe.rollout.group_size
+    if (flat := 1 - useful / played) <= _MOSTLY_FLAT:
         return None
     advice = (
         "The model solves these tasks: stop here, or try harder ones."

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Protocol, TypeVar
+from typing import Protocol, TypeVar, overload
 
 from agentrl.env.tasks import Task
 from agentrl.episode import Episode, Group
@@ -14,8 +14,13 @@ Play = Callable[[Task, int, int], Awaitable[Episode]]
 
 
 class PlayEpisode(Protocol):
-    async def __call__(self, index: int, play: Play | None = None, /) -> Episode:
-        """Plays the task's episode of this index once there is room, as usual or with `play`."""
+    @overload
+    async def __call__(self, index: int, /) -> Episode:
+        """Plays the task's episode of this index once there is room."""
+
+    @overload
+    async def __call__(self, index: int, play: Callable[[Task, int, int], Awaitable[T]], /) -> T:
+        """The same with `play`, which may give more than one."""
 
 
 PlayGroup = Callable[[Task, PlayEpisode], Awaitable[Group]]

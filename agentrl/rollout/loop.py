@@ -1,7 +1,8 @@
 """The AgentLoop: each episode is a coroutine of its own, and waits for no other."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
@@ -14,11 +15,11 @@ from agentrl.env.pools import EnvHandle, EnvPool
 from agentrl.env.running import RunningEnv
 from agentrl.env.tasks import Task
 from agentrl.env.worker_main import raised
-from agentrl.episode import Ending, Episode, EpisodeError, Observation, Turn
+from agentrl.episode import Ending, Episode, EpisodeError, Message, Observation, Turn
 from agentrl.errors import InputError
-from agentrl.rollout.agent import AgentFactory, result_of
+from agentrl.rollout.agent import Agent, AgentFactory, result_of
 from agentrl.rollout.asking import Asker
-from agentrl.rollout.conversations import Move, OpenConversation
+from agentrl.rollout.conversations import Conversation, Move, OpenConversation
 from agentrl.rollout.formats.encoder import ContextFullError
 from agentrl.rollout.judging.judge import Judge
 from agentrl.seeds import derive_seed
@@ -47,78 +48,112 @@ class AgentLoop:
     async def play(self, task: Task, index: int, step: int) -> Episode:
         episode = new_episode(self.env_config, task, index, step)
         async with self.pool.acquire() as handle:
-            await self._play_in(self.run_env(self.env_config, handle), episode, task)
+            env = self.run_env(self.env_config, handle)
+            async with failing_and_closing(env, [episode]):
+                episode.ending = await self._play_turns(episode, env, await env.reset(task))
+                if is_cut(episode.ending, env):
+                    settle(episode, await env.settle(episode.ending))
+                if self.judge is not None:
+                    await self.judge.add_reward(episode)
         self.on_episode()
         return episode
 
-    async def _play_in(self, env: RunningEnv, episode: Episode, task: Task) -> None:
-        try:
-            episode.ending = await self._play_turns(episode, env, await env.reset(task))
-            if episode.ending in (Ending.MAX_TURNS, Ending.CONTEXT_FULL) or env.is_out_of_steps:
-                _settle(episode, await env.settle(episode.ending))
-            if self.judge is not None:
-                await self.judge.add_reward(episode)
-        except EpisodeError as error:
-            if isinstance(error.__cause__, ImagesError):
-                raise InputError(str(error)) from error
-            fail(episode, error.ending, str(error))
-        except InputError as error:
-            fail(episode, Ending.AGENT_ERROR, str(error))
-        except Exception as error:  # what is left is the agent, and the messages it made
-            fail(episode, Ending.AGENT_ERROR, f"The agent {raised(error)}")
-        finally:
-            try:
-                await env.close()
-            except EpisodeError as error:  # the episode is over, and none the worse for it
-                _log.warning("%s", error)
-
     async def _play_turns(self, episode: Episode, env: RunningEnv, seen: Outcome) -> Ending:
-        agent = self.make_agent()
-        _note(episode, seen)
-        episode.tools = list(seen.info.get("tools") or ())
-        episode.info = kept_info(seen.info)
-        shown = {name: value for name, value in seen.info.items() if name != "gold_reply"}
-
-        def next_seed() -> int:
-            return turn_seed(episode, len(episode.turns))
-
-        def add_aside(move: Move, question: Observation) -> None:
-            # A state of its own, so that no estimator compares it with an action.
-            place = len(list(takewhile(lambda turn: turn.aside, reversed(episode.turns))))
-            state = None if seen.state is None else f"aside {place} in {seen.state}"
-            add_turn(episode.turns, move, question, state).aside = True
-
-        opened = partial(self.open_conversation, episode, agent, env)
-        asker = Asker(agent, opened, next_seed, add_aside)
-        for number in range(self.limits.max_turns):
+        side = Side(episode, self.make_agent(), self.open_conversation, env)
+        note(episode, seen)
+        for _ in range(self.limits.max_turns):
             try:
-                with asker.allowed():
-                    if number:
-                        messages = await result_of(agent.observe(seen.observation, seen.info))
-                    else:
-                        messages = await result_of(
-                            agent.start(seen.observation, shown, episode.task)
-                        )
-                        conversation = asker.conversation()
-                    conversation.messages += map(as_message, messages)
-                    rewritten = await result_of(agent.rewrite(tuple(conversation.messages)))
-                if rewritten is not None:
-                    conversation.rewrite(rewritten)
-                move = await conversation.next_move(next_seed())
-            except ContextFullError as full:
-                if number:
-                    return Ending.CONTEXT_FULL
-                raise EpisodeError(Ending.PROMPT_TOO_LONG, f"The first prompt: {full}") from full
-            turn = add_turn(episode.turns, move, seen.observation, seen.state)
-            episode.final_observation = None
-
+                turn = await side.reply(seen)
+            except ContextFullError:
+                return Ending.CONTEXT_FULL
             seen = await env.step(turn.action)
             turn.add_reward(seen.reward, seen.rewards)
             turn.env_reward, turn.info = seen.reward, kept_info(seen.info)
-            _note(episode, seen)
+            note(episode, seen)
             if seen.terminated or seen.truncated:
                 return Ending.TERMINATED if seen.terminated else Ending.TRUNCATED
         return Ending.MAX_TURNS
+
+
+class Side:
+    """An agent and its conversation, which add the turns to one episode."""
+
+    def __init__(
+        self, episode: Episode, agent: Agent, open_conversation: OpenConversation, env: RunningEnv
+    ) -> None:
+        self._episode, self._agent = episode, agent
+        opened = partial(open_conversation, episode, agent, env)
+        self._asker = Asker(agent, opened, self._next_seed, self._add_aside)
+        self._conversation: Conversation | None = None
+        self._state: str | None = None
+
+    async def reply(self, seen: Outcome) -> Turn:
+        """Raises ContextFullError if the chat has grown too long for another."""
+        episode, agent, is_first = self._episode, self._agent, self._conversation is None
+        self._state = seen.state
+        try:
+            with self._asker.allowed():
+                if self._conversation is None:
+                    messages = await self._start(seen)
+                    self._conversation = self._asker.conversation()
+                else:
+                    messages = await result_of(agent.observe(seen.observation, seen.info))
+                self._conversation.messages += map(as_message, messages)
+                rewritten = await result_of(agent.rewrite(tuple(self._conversation.messages)))
+            if rewritten is not None:
+                self._conversation.rewrite(rewritten)
+            move = await self._conversation.next_move(self._next_seed())
+        except ContextFullError as full:
+            if is_first:
+                raise EpisodeError(Ending.PROMPT_TOO_LONG, f"The first prompt: {full}") from full
+            raise
+        episode.final_observation = None
+        return add_turn(episode.turns, move, seen.observation, seen.state)
+
+    async def _start(self, seen: Outcome) -> Sequence[Message]:
+        self._episode.tools = list(seen.info.get("tools") or ())
+        self._episode.info = kept_info(seen.info)
+        shown = {name: value for name, value in seen.info.items() if name != "gold_reply"}
+        return await result_of(self._agent.start(seen.observation, shown, self._episode.task))
+
+    def _next_seed(self) -> int:
+        return turn_seed(self._episode, len(self._episode.turns))
+
+    def _add_aside(self, move: Move, question: Observation) -> None:
+        # A state of its own, so that no estimator compares it with an action.
+        turns = self._episode.turns
+        place = len(list(takewhile(lambda turn: turn.aside, reversed(turns))))
+        state = None if self._state is None else f"aside {place} in {self._state}"
+        add_turn(turns, move, question, state).aside = True
+
+
+@asynccontextmanager
+async def failing_and_closing(env: RunningEnv, episodes: Iterable[Episode]) -> AsyncIterator[None]:
+    """What goes wrong inside fails these episodes, and no other."""
+    failure: tuple[Ending, str] | None = None
+    try:
+        yield
+    except EpisodeError as error:
+        if isinstance(error.__cause__, ImagesError):
+            raise InputError(str(error)) from error
+        failure = error.ending, str(error)
+    except InputError as error:
+        failure = Ending.AGENT_ERROR, str(error)
+    except Exception as error:  # what is left is the agent, and the messages it made
+        failure = Ending.AGENT_ERROR, f"The agent {raised(error)}"
+    finally:
+        try:
+            await env.close()
+        except EpisodeError as error:  # the episode is over, and none the worse for it
+            _log.warning("%s", error)
+    if failure is not None:
+        for episode in episodes:
+            fail(episode, *failure)
+
+
+def is_cut(ending: Ending, env: RunningEnv) -> bool:
+    """By a limit that the environment cannot know of."""
+    return ending in (Ending.MAX_TURNS, Ending.CONTEXT_FULL) or env.is_out_of_steps
 
 
 def new_episode(env: EnvConfig, task: Task, index: int, step: int) -> Episode:
@@ -170,14 +205,14 @@ def add_turn(
     return turn
 
 
-def _settle(episode: Episode, owed: Outcome | None) -> None:
+def settle(episode: Episode, owed: Outcome | None) -> None:
     episode.unsettled = owed is None
     if owed is not None:
         episode.turns[-1].add_reward(owed.reward, owed.rewards)
-        _note(episode, replace(owed, observation=episode.final_observation or ""))
+        note(episode, replace(owed, observation=episode.final_observation or ""))
 
 
-def _note(episode: Episode, outcome: Outcome) -> None:
+def note(episode: Episode, outcome: Outcome) -> None:
     episode.final_observation = outcome.observation
     episode.metrics |= outcome.metrics
     if outcome.success is not None:

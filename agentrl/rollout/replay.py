@@ -37,6 +37,8 @@ async def check_replay(config: EnvConfig, pool: EnvPool | None, episode: Episode
     """Refuse an environment that answers the saved actions differently. No model is needed."""
     if pool is None:
         raise InputError(f"{config.id} is a function, and cannot be replayed to a turn.")
+    if episode.role is not None:
+        raise InputError(f"{config.id} has several roles, and cannot be replayed to a turn.")
     async with pool.acquire() as handle:
         env = RunningEnv(config, handle)
         try:

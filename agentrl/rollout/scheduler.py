@@ -4,10 +4,10 @@ import asyncio
 import time
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from agentrl.env.tasks import Task
-from agentrl.episode import Episode, Group
+from agentrl.episode import Group
 from agentrl.rollout.groups import Play, PlayGroup, all_of, cancel_all
 
 
@@ -77,8 +77,9 @@ class Scheduler:
         return await self._play_group(task, partial(self._episode, task, step, times))
 
     async def _episode(
-        self, task: Task, step: int, times: list[float], index: int, play: Play | None = None
-    ) -> Episode:
+        self, task: Task, step: int, times: list[float], index: int, play: Any = None
+    ) -> Any:
+        """`PlayEpisode` has the types."""
         async with self._room:
             times.append(time.monotonic())
             episode = await (play or self._play)(task, index, step)

@@ -10,6 +10,7 @@ from typing import Any
 from agentrl.config.loading import RecipeSource, load_recipe, recipe_name
 from agentrl.metrics.statistics import Evaluation, evaluation_of
 from agentrl.metrics.terminal import Display
+from agentrl.run.casting import loaded
 from agentrl.run.evaluation import endpoint_model, play_evaluation, show_by_k
 from agentrl.run.interrupts import run_interruptibly
 from agentrl.run.record import Summary
@@ -51,7 +52,8 @@ async def _evaluate(source: RecipeSource, overrides: Mapping[str, Any]) -> Evalu
     display = Display()
     with closing(setup), display.live():
         if (url := setup.recipe.eval.url) is not None:
-            episodes = await play_evaluation(setup, endpoint_model(setup, url), display, step=0)
+            async with loaded(setup.local_models):
+                episodes = await play_evaluation(setup, endpoint_model(setup, url), display, step=0)
         else:
             from agentrl.run.runtime import open_runtime
 

@@ -2,16 +2,21 @@
 
 from functools import partial
 
+from agentrl.config.playing import RolloutConfig
 from agentrl.engines.endpoint import Endpoint
 from agentrl.episode import Episode
 from agentrl.errors import RunError
 from agentrl.metrics.statistics import Evaluation, failure_causes
 from agentrl.metrics.terminal import Display
-from agentrl.rollout.conversations import Model
-from agentrl.rollout.groups import independently
+from agentrl.rollout.conversations import Model, OpenConversation
 from agentrl.rollout.scheduler import Scheduler
 from agentrl.rollout.served import EndpointConversation
 from agentrl.run.setup import RunSetup
+
+_AGAINST_ITSELF = (
+    "The policy was evaluated against itself. Where one role's win is another's loss, that shows "
+    "nothing: set env.eval_opponent."
+)
 
 
 async def play_evaluation(
@@ -19,8 +24,13 @@ async def play_evaluation(
 ) -> list[Episode]:
     samples = setup.recipe.eval.samples
     display.phase("Evaluating", len(setup.eval_tasks) * samples)
-    play = setup.player(lambda own: model(setup.recipe.eval.applied_to(own)), display.advance)
-    scheduler = Scheduler(play, independently(samples), setup.recipe.rollout.in_play(capacity))
+
+    def evaluated(own: RolloutConfig) -> OpenConversation:
+        return model(setup.recipe.eval.applied_to(own))
+
+    play = setup.player(evaluated, display.advance)
+    play_group = setup.group_player(evaluated, display.advance, samples)
+    scheduler = Scheduler(play, play_group, setup.recipe.rollout.in_play(capacity))
     groups = await scheduler.play(setup.eval_tasks, step)
     episodes = [episode for group in groups for episode in group]
     for member in setup.members:
@@ -31,6 +41,9 @@ async def play_evaluation(
             of = "" if member is None else f" of mix.{member}"
             raise RunError(f"Every evaluation episode{of} failed:\n{failure_causes(own)}")
         setup.charge_cuts(own)  # a task may have one episode, so all are its peers
+        cast = setup.members[member].cast
+        if cast is not None and cast.policy_roles[1:] and cast.opponents["eval"] is None:
+            display.say(_AGAINST_ITSELF, "yellow")
     if causes := failure_causes(episodes):
         display.say(f"Some evaluation episodes failed:\n{causes}", "yellow")
     return episodes

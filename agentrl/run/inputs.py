@@ -33,6 +33,8 @@ _GROUPS = {
     "advantage.estimator": "agentrl.estimators",
     "scorer.id": "agentrl.scorers",
     "loss.policy": "agentrl.losses",
+    "env.opponent.function": "agentrl.players",
+    "env.opponent.agent.id": "agentrl.agents",
 }
 _SHIPPED: dict[str, Collection[str]] = {
     "advantage.estimator": ESTIMATORS,
@@ -109,6 +111,9 @@ def find_inputs(setup: RunSetup, outputs: list[str]) -> Inputs:
         elif "options" in place or outside_mix(key) in _TEMPLATE_KEYS:
             inputs.add_file(key, value)
     held = setup.recipe.held_models() if setup.command == "train" else {}
+    for name, member in setup.members.items():
+        section = "" if name is None else f"mix.{name}."
+        held |= {f"{section}{own.key}.model": own.config for own in member.local_models}
     for key, model in {"model.path": setup.recipe.model, **held}.items():
         with suppress(InputError):  # loading it says what is wrong, and a finished run needs none
             inputs.paths[key] = list(filter(None, [local_folder(model.path)]))
@@ -141,7 +146,7 @@ def _stamp(path: Path) -> object:
 def _plugin(setup: RunSetup, key: str, name: str) -> Any:
     """Its file, or the object itself where that has none of its own. None for a shipped one."""
     kind, member = outside_mix(key), key.split(".")[1] if key.startswith("mix.") else None
-    is_used = setup.command == "train" or kind in ("env.id", "agent.id")
+    is_used = setup.command == "train" or kind.startswith(("env.", "agent."))
     if not is_used or name in _SHIPPED.get(kind, ()):
         return None
     if (source := name.rpartition(":")[0]).endswith(".py"):

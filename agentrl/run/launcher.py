@@ -10,7 +10,7 @@ import torch
 from agentrl.cluster.connection import connected
 from agentrl.config.cluster import VISIBILITY, DeviceKind
 from agentrl.config.placement import needs_ray, place
-from agentrl.engines.batcher import cache_bytes_per_token
+from agentrl.engines.batcher import default_cache_tokens
 from agentrl.engines.embedded import EmbeddedEngine
 from agentrl.engines.protocol import PLAIN, Engine, Sampling
 from agentrl.engines.vllm.engine import VllmEngine
@@ -46,8 +46,6 @@ from agentrl.trainer.rank import LocalTrainerGroup, Rank, RankSetup, TrainerGrou
 if TYPE_CHECKING:
     from agentrl.cluster.reservation import Reservation
 
-_DEFAULT_CACHE_BYTES = 2**30
-_DEFAULT_CACHE_TOKENS = 2**18
 _PROBE = "Seven ships left the harbour at dawn, and 3 came back: how many are still at sea?"
 
 
@@ -199,7 +197,6 @@ class Launcher:
             kernels = kernels_for(kind, self.bf16, recipe.trainer.kernels)
             build = Build(self._max_context, self.bf16, device=claim_device(kind), kernels=kernels)
             model = Decoder(self._files, build)
-        fitting = min(_DEFAULT_CACHE_BYTES // cache_bytes_per_token(model), _DEFAULT_CACHE_TOKENS)
         refresh = None
         if trainers is not None and not is_own:
             here = LOOPBACK if self._reservation is None else self._reservation.own_address
@@ -209,7 +206,7 @@ class Launcher:
             self._chat.decode,
             self._compute,
             self._max_context,
-            recipe.engine.cache_tokens or max(self._max_context, fitting),
+            recipe.engine.cache_tokens or default_cache_tokens(model, self._max_context),
             refresh=refresh,
         )
 

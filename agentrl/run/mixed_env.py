@@ -15,9 +15,12 @@ from agentrl.errors import InputError
 from agentrl.redaction import note_secrets
 from agentrl.rollout.agent import AgentFactory, agent_factory, refuse_async, watched
 from agentrl.rollout.conversations import OpenConversation
+from agentrl.rollout.games import Cast, in_games
+from agentrl.rollout.groups import PlayGroup, independently
 from agentrl.rollout.judging.judge import Judge
 from agentrl.rollout.loop import AgentLoop, Loop
 from agentrl.rollout.prompts import Prompt
+from agentrl.run.casting import LocalModel, make_cast
 from agentrl.run.plugin_checks import agent_function, checked_pool, construct
 from agentrl.scorers.distill import HINT_VARIABLES, distill
 from agentrl.scorers.users import PublicScorer, guarded, load_scorer
@@ -35,6 +38,9 @@ class MixedEnv:
     judge: Judge | None
     estimator: Estimator
     scorers: list[PublicScorer]
+    cast: Cast | None
+    """If the environment has roles."""
+    local_models: list[LocalModel]
 
     def loop(self, policy: OpenConversation, on_episode: Callable[[], None]) -> Loop:
         rest = (self.make_agent, policy, self.recipe.rollout, self.judge, on_episode)
@@ -44,6 +50,12 @@ class MixedEnv:
             return GatewayLoop(self.env, self.function, *rest, self.recipe.eval)
         assert self.pool is not None
         return AgentLoop(self.env, self.pool, *rest)
+
+    def group_player(self, loop: Loop, size: int) -> PlayGroup:
+        if self.cast is None:
+            return independently(size)
+        assert isinstance(loop, AgentLoop)
+        return in_games(size, loop, self.cast)
 
     def close(self) -> None:
         """End the environment's processes, if it has any."""
@@ -57,7 +69,8 @@ async def make_mixed_env(recipe: Recipe, needs_teacher: bool) -> MixedEnv:
         hint = " Only `sft` reads sft.chats." if recipe.sft.chats else ""
         raise InputError(f"env.id: required, but not set.{hint}")
     function = agent_function(recipe, needs_teacher)
-    pool = None if function else await checked_pool(recipe, needs_teacher)
+    pool, roles = (None, ()) if function else await checked_pool(recipe, needs_teacher)
+    cast, models = make_cast(recipe, roles)
     make_agent = agent_factory(recipe.agent)
     agent = construct("agent", make_agent, recipe.env.timeout)
     if function is not None:
@@ -66,7 +79,9 @@ async def make_mixed_env(recipe: Recipe, needs_teacher: bool) -> MixedEnv:
     make_agent = watched(make_agent, recipe.env.timeout)
     judge = None if recipe.judge is None else Judge(recipe.judge)
     scorers = list(_scorers(recipe, estimator := recipe_estimator(recipe)))
-    return MixedEnv(recipe, recipe.env, pool, function, make_agent, judge, estimator, scorers)
+    return MixedEnv(
+        recipe, recipe.env, pool, function, make_agent, judge, estimator, scorers, cast, models
+    )
 
 
 def _scorers(recipe: Recipe, estimator: Estimator) -> Iterator[PublicScorer]:

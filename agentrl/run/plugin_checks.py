@@ -18,7 +18,8 @@ from agentrl.config.schema import Recipe
 from agentrl.env.contract import has_teacher
 from agentrl.env.pools import EnvPool, make_pool
 from agentrl.env.registry import AgentFunction, EnvFactory, env_creator, env_factory
-from agentrl.env.worker_main import raised, users_place
+from agentrl.env.roles import checked_roles
+from agentrl.env.worker_main import invoke, raised, users_place
 from agentrl.env.workers import WorkerError
 from agentrl.errors import AbsentError, InputError
 from agentrl.plugins import check_names, check_option_names
@@ -57,11 +58,12 @@ def agent_function(recipe: Recipe, needs_teacher: bool) -> AgentFunction | None:
     return function
 
 
-async def checked_pool(recipe: Recipe, needs_teacher: bool) -> EnvPool:
+async def checked_pool(recipe: Recipe, needs_teacher: bool) -> tuple[EnvPool, tuple[str, ...]]:
+    """With the environment's roles."""
     assert recipe.env is not None
     if recipe.env.python is not None:  # only that Python can import it
-        await _check_in_its_own_python(recipe.env, recipe.env.python)
-        return _pool(recipe, None)
+        roles = await _check_in_its_own_python(recipe.env, recipe.env.python)
+        return _pool(recipe, None), roles
     make_env = env_factory(recipe.env)
     env: Any = construct("env", make_env, recipe.env.timeout)
     with suppress(Exception, SystemExit):  # it may well expect a reset first
@@ -77,7 +79,11 @@ async def checked_pool(recipe: Recipe, needs_teacher: bool) -> EnvPool:
         raise InputError(
             f"{recipe.env.id} has no teacher. Give it a `demonstrate` method, or set sft.chats."
         )
-    return _pool(recipe, make_env)
+    for key, player in recipe.env.fixed_players.items():
+        if player.skill is not None and not has_teacher(env):
+            raise InputError(f"env.{key}.skill: {recipe.env.id} has no `demonstrate` method.")
+    roles = checked_roles(recipe.env.id, invoke(env, "roles", None))
+    return _pool(recipe, make_env), roles
 
 
 def _pool(recipe: Recipe, make_env: EnvFactory | None) -> EnvPool:
@@ -85,7 +91,7 @@ def _pool(recipe: Recipe, make_env: EnvFactory | None) -> EnvPool:
     return RayPool(recipe) if recipe.env.runs_in == "ray" else make_pool(recipe.env, make_env)
 
 
-async def _check_in_its_own_python(config: EnvConfig, python: str) -> None:
+async def _check_in_its_own_python(config: EnvConfig, python: str) -> tuple[str, ...]:
     if shutil.which(Path(python).expanduser()) is None:
         raise AbsentError(f"env.python: there is no program {python}.")
     with closing(make_pool(config, None)) as pool:
@@ -94,6 +100,7 @@ async def _check_in_its_own_python(config: EnvConfig, python: str) -> None:
                 if (known := await handle.call("options", None)) is not None:
                     check_names("env.options", config.id, known, config.options)
                 await handle.call("__init__", None)
+                return checked_roles(config.id, await handle.call("roles", None))
         except (WorkerError, TimeoutError) as error:
             raise InputError(f"env: in {python}, {config.id} {error}") from error
 

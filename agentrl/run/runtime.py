@@ -23,6 +23,7 @@ from agentrl.model.hf.hub import refuse_adapters
 from agentrl.rollout.conversations import OpenConversation, TokenConversation, TokenSetup
 from agentrl.rollout.formats.chat_format import ChatFormat
 from agentrl.rollout.policies import ModelPolicy, Policy
+from agentrl.run.casting import loaded
 from agentrl.run.evaluation import play_evaluation
 from agentrl.run.launcher import Launcher
 from agentrl.run.setup import RunSetup
@@ -41,6 +42,7 @@ async def open_runtime(setup: RunSetup, display: Display) -> AsyncIterator["Runt
     async with AsyncExitStack() as stack:
         compute = stack.enter_context(ComputeThread())
         runtime = await compute.run(Runtime, setup, compute, display)
+        await stack.enter_async_context(loaded(setup.local_models, compute))
         launcher = Launcher(setup, runtime.files, runtime.chat, runtime.max_context, compute, stack)
         runtime.trainers, runtime.engine = await launcher.start()
         runtime.gap_limit = setup.recipe.engine.gap_limit(launcher.bf16)

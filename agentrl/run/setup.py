@@ -23,16 +23,17 @@ from agentrl.env.tasks import (
     evaluation_tasks,
     first_evaluation_tasks,
 )
-from agentrl.episode import Episode
+from agentrl.episode import Episode, by_role
 from agentrl.errors import InputError
 from agentrl.plugins import forget_edited_plugins
 from agentrl.redaction import blanked_keys
 from agentrl.rollout.agent import AgentFactory, agent_factory, refuse_async, watched
 from agentrl.rollout.conversations import Model
-from agentrl.rollout.groups import Play
+from agentrl.rollout.groups import Play, PlayGroup
 from agentrl.rollout.loop import Loop
 from agentrl.rollout.prompts import PROMPT_FILES
 from agentrl.rollout.sft.chat_files import Chats, read_chats
+from agentrl.run.casting import LocalModel
 from agentrl.run.checkpoint_models import with_checkpoint_exported
 from agentrl.run.mixed_env import MixedEnv, errors_naming, make_mixed_env
 from agentrl.run.plugin_checks import construct
@@ -101,9 +102,20 @@ class RunSetup:
         loops = self.loops(model, on_episode)
         return lambda task, index, step: loops[task.member].play(task, index, step)
 
+    def group_player(self, model: Model, on_episode: Callable[[], None], size: int) -> PlayGroup:
+        """It plays each task `size` times, in each of the policy's roles if there are any."""
+        loops = self.loops(model, on_episode)
+        own = {name: self.members[name].group_player(loops[name], size) for name in loops}
+        return lambda task, play: own[task.member](task, play)
+
+    @property
+    def local_models(self) -> list[LocalModel]:
+        return [model for member in self.members.values() for model in member.local_models]
+
     def charge_cuts(self, peers: list[Episode]) -> None:
         """`peers` are of one member."""
-        charge_cuts(peers, self.members[peers[0].member].recipe.rollout.max_turns)
+        for own in by_role(peers):
+            charge_cuts(own, self.members[own[0].member].recipe.rollout.max_turns)
 
     def resumed(self, start: Progress) -> "RunSetup":
         self.tasks.restore(start.tasks)

@@ -54,6 +54,10 @@ def refuse_unusable_credit(member: MixedEnv) -> None:
         raise InputError(
             f"rollout.branching: {member.env.id} is a function, and cannot be replayed."
         )
+    if recipe.rollout.branching and member.cast is not None:
+        raise InputError(
+            f"rollout.branching: {member.env.id} has several roles, and cannot branch."
+        )
     if recipe.rollout.group_size == 1 and recipe.judge and recipe.judge.scope == "group":
         raise InputError("judge.scope: a group of 1 cannot be ranked. Raise rollout.group_size.")
     if recipe.rollout.group_size == 1 and member.estimator.needs_groups:

@@ -46,7 +46,7 @@ _HOUSEKEEPING = (
     "trainer.share_prefixes",
     "trainer.activation_checkpointing",
 )
-_SERVER = re.compile(r"(distill|scorer\.models\..+)\.(url|api_key)")
+_SERVER = re.compile(r"(distill|env\.opponent|scorer\.models\..+)\.(url|api_key)")
 _TUNING = (
     "trainer.precision",
     "trainer.schedule_steps",
@@ -54,7 +54,14 @@ _TUNING = (
     "loss.engine_correction",
 )
 _SAFE_TO_LOWER = ("trainer.lr", "trainer.critic_lr", "trainer.max_grad_norm")
-_PLACES = ("model.path", "model.chat_template", "distill.model", *ROWS_KEYS, *CODE_KEYS)
+_PLACES = (
+    "model.path",
+    "model.chat_template",
+    "distill.model",
+    "env.opponent.model",
+    *ROWS_KEYS,
+    *CODE_KEYS,
+)
 
 
 class Change(NamedTuple):

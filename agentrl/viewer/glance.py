@@ -77,7 +77,8 @@ def group_lanes(shape: GroupShape, advantages: Advantages, largest: Place | None
         parent = shape.parent(episode)
         fork = Fork(numbers[parent.index], shape.shared_turns(episode)) if parent else None
         cells = [cell(*each) for each in shape.own_turns(episode)]
-        lanes.append(Lane(f"episode {episode.index}", cells, episode=episode, fork=fork))
+        label = f"{episode.role or 'episode'} {episode.index}"
+        lanes.append(Lane(label, cells, episode=episode, fork=fork))
     return lanes
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from agentrl.advantages.trajectory import trajectory_of
-from agentrl.episode import Episode, Turn, played
+from agentrl.episode import Episode, Turn, by_role, played
 from agentrl.viewer.group_credit import Place
 
 
@@ -38,7 +38,10 @@ class GroupShape:
             yield (episode.index, number), episode.turns[number]
 
     def _in_tree_order(self) -> list[Episode]:
-        """The latest branch comes first, so that no line to a parent crosses another's turns."""
+        """The latest branch comes first, so that no line to a parent crosses another's turns.
+
+        The episodes of a role stand together, since they are compared with each other.
+        """
         branches = defaultdict(list)
         for episode in sorted(self._by_index.values(), key=lambda ep: -self.shared_turns(ep)):
             branches[episode.root if self.parent(episode) else None].append(episode)
@@ -47,14 +50,14 @@ class GroupShape:
             episode = waiting.pop()
             ordered[episode.index] = episode
             waiting += reversed(branches[episode.index])
-        return list((ordered | self._by_index).values())
+        return [ep for peers in by_role((ordered | self._by_index).values()) for ep in peers]
 
     def _shared_states(self) -> dict[Place, SharedState]:
         places = defaultdict(list)
         for episode in played([self.episodes]):
             states = trajectory_of(episode).states
             for place, _ in self.own_turns(episode):
-                places[states[place[1]]].append(place)
+                places[episode.role, states[place[1]]].append(place)
         shared = (each for each in places.values() if len(each) > 1)
         return {
             place: SharedState(number, len(each))

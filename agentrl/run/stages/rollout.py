@@ -8,7 +8,7 @@ from dataclasses import asdict
 from functools import partial
 
 from agentrl.env.tasks import Task
-from agentrl.episode import Group, played
+from agentrl.episode import Group, by_role, played
 from agentrl.errors import InputError, RunError
 from agentrl.metrics.failures import FailureWatch
 from agentrl.metrics.statistics import failure_causes
@@ -35,7 +35,7 @@ class Rollouts:
         self._runtime, self._setup = runtime, runtime.setup
         self._limits, self._is_rl = self._setup.recipe.rollout, self._setup.command == "train"
         self._size = self._limits.group_size if self._is_rl else 1
-        play_group = _group_player(runtime) if self._is_rl else independently(1)
+        play_group = _group_player(runtime) if self._is_rl else _demonstrations(runtime)
         self.scheduler = Scheduler(_player(runtime), play_group, runtime.concurrency)
         self._staleness = self._limits.max_staleness if self._is_rl else 0
         self._tries = 1 + self._limits.max_refills
@@ -197,9 +197,15 @@ def _model(runtime: Runtime) -> Model:
     return partial(runtime.conversations, policy=policy)
 
 
+def _demonstrations(runtime: Runtime) -> PlayGroup:
+    if runtime.setup.chats is not None:
+        return independently(1)
+    return runtime.setup.group_player(_model(runtime), runtime.display.advance, size=1)
+
+
 def _group_player(runtime: Runtime) -> PlayGroup:
     setup, limits = runtime.setup, runtime.setup.recipe.rollout
-    play_group = independently(limits.group_size)
+    play_group = setup.group_player(_model(runtime), runtime.display.advance, limits.group_size)
     if limits.branching is not None:
         loops = setup.loops(_model(runtime), runtime.display.advance)
         own = {name: loop for name, loop in loops.items() if isinstance(loop, AgentLoop)}
@@ -208,7 +214,8 @@ def _group_player(runtime: Runtime) -> PlayGroup:
     async def judged(task: Task, play: PlayEpisode) -> Group:
         group = await play_group(task, play)
         if (judge := setup.members[task.member].judge) is not None:
-            await judge.rank(group)
+            for peers in by_role(group):
+                await judge.rank(peers)
         return group
 
     return judged
