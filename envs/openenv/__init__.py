@@ -1,0 +1,5 @@
+"""Environments that an OpenEnv server hosts."""
+
+from .env import OpenEnv
+
+__all__ = ["OpenEnv"]

@@ -1,0 +1,5 @@
+"""Reasoning Gym's generated tasks."""
+
+from .env import ReasoningGym
+
+__all__ = ["ReasoningGym"]

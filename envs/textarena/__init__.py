@@ -1,0 +1,5 @@
+"""TextArena's games."""
+
+from .env import TextArena
+
+__all__ = ["TextArena"]
