@@ -24,14 +24,16 @@ DEVICE_ARCH ?= x86_64
 WHEELS ?= .wheels
 
 .PHONY: install install-all ascend quickstart test test-integration test-cluster test-npu test-gpu \
-	test-torches test-lowest test-device-benchmark test-endurance lint bench device-wheels are vllm-cpu
+	test-torches test-lowest test-device-benchmark test-endurance lint bench device-wheels are vllm-cpu \
+	mini-swe-agent
 .PRECIOUS: .venv-torch-%/installed
 
 install: .venv/installed
 
 # What the tests need, the slowest first.
 install-all: .venv/installed .venv-vllm/installed $(TORCHES:%=.venv-torch-%/installed) \
-	.venv-are/installed .venv-lowest/installed .venv-npu/installed .venv/transformers-4/installed
+	.venv-are/installed .venv-lowest/installed .venv-npu/installed .venv/transformers-4/installed \
+	.venv-mini/installed
 
 ascend:
 	PYTHON=$(PYTHON) scripts/install_ascend.sh
@@ -43,7 +45,7 @@ test: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not slow" --numprocesses auto --maxprocesses 4 --dist worksteal
 
 test-integration: .venv/installed .venv-are/installed .venv-vllm/installed \
-		.venv/transformers-4/installed
+		.venv/transformers-4/installed .venv-mini/installed
 	$(BIN)/pytest tests/integration
 	$(BIN)/pytest -m slow
 
@@ -89,6 +91,8 @@ device-wheels:
 		--constraint constraints.txt --requirement requirements/device.txt
 
 are: .venv-are/installed
+
+mini-swe-agent: .venv-mini/installed
 
 vllm-cpu: .venv-vllm/installed
 
@@ -146,6 +150,14 @@ lint: .venv/installed
 .venv-are/installed: requirements/are.txt
 	$(NEW_VENV)
 	.venv-are/bin/pip install --quiet --requirement $<
+	@touch $@
+
+# The sandbox shows only the system's Python. Nothing can be compiled there, so an import does it now.
+.venv-mini/installed: requirements/mini-swe-agent.txt | .venv/installed
+	/usr/bin/python3 -m venv --clear --without-pip $(@D)
+	$(BIN)/pip --python $(@D)/bin/python install --quiet --requirement $<
+	env -i HOME=$(@D) LITELLM_LOCAL_MODEL_COST_MAP=True $(@D)/bin/python -c \
+		'import minisweagent.run.mini, minisweagent.models.litellm_model, openai.resources' >/dev/null
 	@touch $@
 
 .venv-trl/installed: requirements/trl.txt
