@@ -12,7 +12,6 @@ from agentrl.config.schema import Recipe
 from agentrl.env.outcomes import Outcome
 from agentrl.env.pools import EnvPool
 from agentrl.env.running import RunningEnv
-from agentrl.env.task_files import read_tasks
 from agentrl.env.tasks import TaskStream
 from agentrl.episode import EpisodeError
 from agentrl.plugins import forget_edited_plugins
@@ -75,7 +74,8 @@ async def make_env_setups(env: Any, overrides: Mapping[str, Any]) -> list[EnvSet
     for member, recipe in load_recipe(source, overrides).members().items():
         with errors_naming(member):
             own = await make_mixed_env(recipe, needs_teacher=False)
-            tasks = TaskStream(read_tasks(recipe.tasks, "train"), recipe.run.seed, epochs=None)
+            rows = own.rows("train") or own.own_tasks.get("eval")
+            tasks = TaskStream(rows, recipe.run.seed, epochs=None)
         label = getattr(env, "__name__", own.env.id) if member is None else f"mix.{member}"
         setups.append(
             EnvSetup(
@@ -87,7 +87,7 @@ async def make_env_setups(env: Any, overrides: Mapping[str, Any]) -> list[EnvSet
                 own.judge,
                 tasks,
                 agent_is_open,
-                is_function=own.function is not None,
+                is_function=own.gateway_agent is not None,
                 cast=own.cast,
                 local_models=own.local_models,
             )
@@ -96,9 +96,9 @@ async def make_env_setups(env: Any, overrides: Mapping[str, Any]) -> list[EnvSet
 
 
 def _pool(mixed: MixedEnv) -> EnvPool:
-    if mixed.function is not None:
+    if mixed.gateway_agent is not None:
         from agentrl.authoring.function_env import FunctionPool  # aiohttp is slow to import
 
-        return FunctionPool(mixed.env, mixed.function, mixed.recipe.rollout)
+        return FunctionPool(mixed.env, mixed.gateway_agent, mixed.recipe.rollout)
     assert mixed.pool is not None
     return mixed.pool

@@ -11,7 +11,6 @@ from typing import Any
 from agentrl.config.playing import EnvConfig, RolloutConfig
 from agentrl.engines.protocol import Completion
 from agentrl.env.pools import EnvHandle
-from agentrl.env.registry import AgentFunction
 from agentrl.env.tasks import Task
 from agentrl.env.workers import WorkerError
 from agentrl.episode import Action, Ending, Episode, EpisodeError, Message
@@ -25,11 +24,13 @@ from agentrl.rollout.gateway.server import Server
 from agentrl.rollout.gateway.wire import Answer, ChatRequest
 from agentrl.rollout.loop import new_episode
 from agentrl.rollout.transcript import Context, shared_length
+from agentrl.run.gateway_agents import GatewayAgent
 
 
 class FunctionPool:
-    def __init__(self, config: EnvConfig, function: AgentFunction, limits: RolloutConfig) -> None:
-        self._runner, self._limits = FunctionRunner(config, function, Server()), limits
+    def __init__(self, config: EnvConfig, agent: GatewayAgent, limits: RolloutConfig) -> None:
+        self._runner, self._limits = FunctionRunner(config, agent.function, Server()), limits
+        self._agent = agent
 
     @asynccontextmanager
     async def acquire(self) -> AsyncIterator[EnvHandle]:
@@ -40,7 +41,7 @@ class FunctionPool:
             await handle.stop()
 
     def close(self) -> None:
-        pass
+        self._agent.close()
 
 
 class _HeldCalls(Calls):

@@ -68,7 +68,7 @@ class PlayerConfig(Section):
 class EnvConfig(Section):
     id: Text
     """A registered name, `module:Class` or `path/to/file.py:Class`. Or an async function, named
-    in the same way, that plays through the gateway."""
+    in the same way, that plays through the gateway, or a class whose instances are one."""
     options: Options = {}
     """Arguments of the environment's constructor."""
     timeout: PositiveFloat = 60
@@ -76,7 +76,8 @@ class EnvConfig(Section):
     runs_in: Literal["loop", "thread", "process", "ray"] = "loop"
     """`thread` suits calls that block, `process` those that compute, `ray` a whole cluster."""
     workers: SmallCount = 16
-    """With `process` or `ray`: the most processes, and so the most episodes in play."""
+    """With `process` or `ray`: the most processes, and so the most episodes in play. A gateway
+    function has one process for all."""
     python: Text | None = None
     """With `process` or `ray`: another Python to run the environment in."""
     players: dict[Annotated[str, Field(pattern=ROLE_NAME)], PlayerConfig] = {}

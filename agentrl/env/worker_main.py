@@ -12,6 +12,7 @@ import importlib
 import inspect
 import json
 import os
+import runpy
 import signal
 import sys
 import time
@@ -82,6 +83,7 @@ class _Server:
     def __init__(self) -> None:
         self._target: Any = None
         self._env: Any = None
+        self._host: Any = None
         self._loop = asyncio.new_event_loop()
 
     def handle(self, method: str, argument: Any, timeout: float) -> Any:
@@ -97,6 +99,11 @@ class _Server:
                 if any(p.kind is p.VAR_KEYWORD for p in parameters)
                 else [p.name for p in parameters]
             )
+        if method == "host":  # of a gateway function
+            if self._host is None:
+                names = runpy.run_path(str(Path(__file__).with_name("function_host.py")))
+                self._host = names["Host"](self._target, raised, _plain)
+            return getattr(self._host, argument[0])(*argument[1:])
         if method == "__init__":
             os.chdir(self._home)  # wherever the last episode went
             self._env = None  # if building fails, the last episode's must not be closed again

@@ -78,6 +78,13 @@ class Worker:
             raise WorkerError(reply["error"])
         return reply["result"]
 
+    def wait_for_exit(self) -> None:
+        """Tell it that no request follows, so that it ends as a program does."""
+        if (process := self._process) is not None and process.stdin is not None:
+            process.stdin.close()
+            process.wait()
+            self._discard()
+
     def kill(self) -> None:
         """For good, from any thread. A call under way raises WorkerError."""
         self._retired = True

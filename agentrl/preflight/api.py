@@ -18,6 +18,7 @@ from agentrl.preflight.versions import check_engine, check_trainer
 from agentrl.redaction import redacted
 from agentrl.run.checkpoint_models import with_base_of_checkpoint
 from agentrl.run.interrupts import run_interruptibly
+from agentrl.run.mixed_env import make_mixed_env
 from agentrl.run.setup import make_setup
 from agentrl.run.setup_checks import to_training
 from agentrl.store import atomic
@@ -76,6 +77,9 @@ def doctor(source: RecipeSource | None, overrides: Mapping[str, Any]) -> None:
 def show_tasks(source: RecipeSource, overrides: Mapping[str, Any], parquet: Path | None) -> None:
     recipe = load_recipe(source, overrides)
     table = read_tasks(recipe.tasks, "train")
+    if table is None and recipe.env is not None:  # it may bring its own
+        with closing(run_interruptibly(make_mixed_env(recipe, needs_teacher=False))) as env:
+            table = env.rows("train")
     if table is None and recipe.mix:
         raise InputError("A mix has tasks for each member. Name one's files: tasks.train=FILE")
     if table is None:

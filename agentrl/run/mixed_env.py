@@ -1,7 +1,7 @@
 """An environment with all that goes with it. A mix has several, and any other recipe one."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -10,7 +10,8 @@ from agentrl.advantages.credit import Estimator, recipe_estimator
 from agentrl.config.playing import EnvConfig
 from agentrl.config.schema import Recipe
 from agentrl.env.pools import EnvPool
-from agentrl.env.registry import AgentFunction
+from agentrl.env.task_files import TaskTable, read_tasks
+from agentrl.episode import Split
 from agentrl.errors import InputError
 from agentrl.redaction import note_secrets
 from agentrl.rollout.agent import AgentFactory, agent_factory, refuse_async, watched
@@ -21,7 +22,8 @@ from agentrl.rollout.judging.judge import Judge
 from agentrl.rollout.loop import AgentLoop, Loop
 from agentrl.rollout.prompts import Prompt
 from agentrl.run.casting import LocalModel, make_cast
-from agentrl.run.plugin_checks import agent_function, checked_pool, construct
+from agentrl.run.gateway_agents import GatewayAgent, gateway_agent, is_gateway_agent
+from agentrl.run.plugin_checks import checked_pool, construct
 from agentrl.scorers.distill import HINT_VARIABLES, distill
 from agentrl.scorers.users import PublicScorer, guarded, load_scorer
 
@@ -32,7 +34,7 @@ class MixedEnv:
     """As it would be for this environment alone."""
     env: EnvConfig
     pool: EnvPool | None
-    function: AgentFunction | None
+    gateway_agent: GatewayAgent | None
     """In place of a pool, for an agent that plays through the gateway."""
     make_agent: AgentFactory
     judge: Judge | None
@@ -44,10 +46,10 @@ class MixedEnv:
 
     def loop(self, policy: OpenConversation, on_episode: Callable[[], None]) -> Loop:
         rest = (self.make_agent, policy, self.recipe.rollout, self.judge, on_episode)
-        if self.function is not None:
+        if self.gateway_agent is not None:
             from agentrl.rollout.gateway.loop import GatewayLoop  # aiohttp is slow to import
 
-            return GatewayLoop(self.env, self.function, *rest, self.recipe.eval)
+            return GatewayLoop(self.env, self.gateway_agent.function, *rest, self.recipe.eval)
         assert self.pool is not None
         return AgentLoop(self.env, self.pool, *rest)
 
@@ -57,19 +59,29 @@ class MixedEnv:
         assert isinstance(loop, AgentLoop)
         return in_games(size, loop, self.cast)
 
+    @property
+    def own_tasks(self) -> Mapping[str, TaskTable]:
+        return {} if self.gateway_agent is None else self.gateway_agent.tasks
+
+    def rows(self, split: Split, first_order: bool = False) -> TaskTable | None:
+        return self.own_tasks.get(split) or read_tasks(self.recipe.tasks, split, first_order)
+
     def close(self) -> None:
         """End the environment's processes, if it has any."""
         if self.pool is not None:
             self.pool.close()
+        if self.gateway_agent is not None:
+            self.gateway_agent.close()
 
 
 async def make_mixed_env(recipe: Recipe, needs_teacher: bool) -> MixedEnv:
-    """It starts no process until it plays."""
+    """It keeps no process until it plays, except that of a gateway function."""
     if recipe.env is None:
         hint = " Only `sft` reads sft.chats." if recipe.sft.chats else ""
         raise InputError(f"env.id: required, but not set.{hint}")
-    function = agent_function(recipe, needs_teacher)
-    pool, roles = (None, ()) if function else await checked_pool(recipe, needs_teacher)
+    checked = None if is_gateway_agent(recipe.env) else await checked_pool(recipe, needs_teacher)
+    function = None if checked else await gateway_agent(recipe, needs_teacher)
+    pool, roles = checked or (None, ())
     cast, models = make_cast(recipe, roles)
     make_agent = agent_factory(recipe.agent)
     agent = construct("agent", make_agent, recipe.env.timeout)

@@ -1,6 +1,5 @@
 """Building a recipe's environment and agent once, so that wrong options show before a run."""
 
-import inspect
 import math
 import shutil
 from collections.abc import Callable
@@ -17,53 +16,26 @@ from agentrl.config.problems import explain
 from agentrl.config.schema import Recipe
 from agentrl.env.contract import has_teacher
 from agentrl.env.pools import EnvPool, make_pool
-from agentrl.env.registry import AgentFunction, EnvFactory, env_creator, env_factory
+from agentrl.env.registry import EnvFactory, env_factory
 from agentrl.env.roles import checked_roles
 from agentrl.env.worker_main import invoke, raised, users_place
 from agentrl.env.workers import WorkerError
 from agentrl.errors import AbsentError, InputError
-from agentrl.plugins import check_names, check_option_names
+from agentrl.plugins import check_names
 from agentrl.watchdog.alarm import Overdue
 from agentrl.watchdog.calls import call_within, run_within
 
 T = TypeVar("T")
 
 
-def agent_function(recipe: Recipe, needs_teacher: bool) -> AgentFunction | None:
-    """What `env.id` names, if that plays through the gateway."""
-    config = recipe.env
-    assert config is not None
-    if config.python is not None:
-        return None
-    function = env_creator(config)
-    if not inspect.iscoroutinefunction(function):
-        if inspect.isfunction(function) and "base_url" in inspect.signature(function).parameters:
-            raise InputError(
-                f"env.id: declare {config.id} with `async def`. It may block if env.runs_in=thread."
-            )
-        return None
-    check_option_names("env.options", config.id, function, config.options, skip=2)
-    try:
-        inspect.signature(function).bind("task", "base_url", **config.options)
-    except TypeError as error:
-        raise InputError(
-            f"env.id: {config.id} is called with (task, base_url, **env.options): {error}."
-        ) from error
-    if config.runs_in not in ("loop", "thread"):
-        raise InputError(f"env.runs_in: the function {config.id} runs in a loop or a thread.")
-    if recipe.eval.url is not None:
-        raise InputError(f"eval.url: {config.id} needs no gateway for that. Call it with the URL.")
-    if needs_teacher:
-        raise InputError(f"{config.id} is a function, and has no teacher. Set sft.chats.")
-    return function
-
-
-async def checked_pool(recipe: Recipe, needs_teacher: bool) -> tuple[EnvPool, tuple[str, ...]]:
-    """With the environment's roles."""
+async def checked_pool(
+    recipe: Recipe, needs_teacher: bool
+) -> tuple[EnvPool, tuple[str, ...]] | None:
+    """With the environment's roles. None if `env.python` finds that it is a gateway function."""
     assert recipe.env is not None
     if recipe.env.python is not None:  # only that Python can import it
         roles = await _check_in_its_own_python(recipe.env, recipe.env.python)
-        return _pool(recipe, None), roles
+        return None if roles is None else (_pool(recipe, None), roles)
     make_env = env_factory(recipe.env)
     env: Any = construct("env", make_env, recipe.env.timeout)
     with suppress(Exception, SystemExit):  # it may well expect a reset first
@@ -91,7 +63,7 @@ def _pool(recipe: Recipe, make_env: EnvFactory | None) -> EnvPool:
     return RayPool(recipe) if recipe.env.runs_in == "ray" else make_pool(recipe.env, make_env)
 
 
-async def _check_in_its_own_python(config: EnvConfig, python: str) -> tuple[str, ...]:
+async def _check_in_its_own_python(config: EnvConfig, python: str) -> tuple[str, ...] | None:
     if shutil.which(Path(python).expanduser()) is None:
         raise AbsentError(f"env.python: there is no program {python}.")
     with closing(make_pool(config, None)) as pool:
@@ -99,6 +71,8 @@ async def _check_in_its_own_python(config: EnvConfig, python: str) -> tuple[str,
             async with pool.acquire() as handle:
                 if (known := await handle.call("options", None)) is not None:
                     check_names("env.options", config.id, known, config.options)
+                if await handle.call("host", ["plays"]):
+                    return None
                 await handle.call("__init__", None)
                 return checked_roles(config.id, await handle.call("roles", None))
         except (WorkerError, TimeoutError) as error:

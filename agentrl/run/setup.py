@@ -14,7 +14,7 @@ from agentrl.config.schema import Recipe
 from agentrl.digests import digest_of
 from agentrl.env.curriculum import Curriculum
 from agentrl.env.held_out import held_apart, question_key
-from agentrl.env.task_files import TaskTable, read_tasks
+from agentrl.env.task_files import TaskTable
 from agentrl.env.tasks import (
     MixedStream,
     Task,
@@ -164,7 +164,9 @@ async def make_setup(
                 refuse_unusable_credit(members[member])
             before = origin.held_out.get(member or "") if origin else None
             before = before or None if command == "eval" else before
-            rows, apart, evaluated = _tasks_of(alone, command, first_order, is_new, before)
+            rows, apart, evaluated = _tasks_of(
+                members[member], command, first_order, is_new, before
+            )
             streams[member] = _stream_of(alone, rows, command)
         has_own = member is not None and recipe.mix[member].tasks is not None
         digests |= _digests(f"mix.{member}.tasks" if has_own else "tasks", alone, rows, apart)
@@ -259,12 +261,15 @@ def _stream_of(recipe: Recipe, rows: TaskTable | None, command: Command) -> Task
 
 
 def _tasks_of(
-    recipe: Recipe, command: Command, first_order: bool, is_new: bool, before: list[int] | None
+    member: MixedEnv, command: Command, first_order: bool, is_new: bool, before: list[int] | None
 ) -> tuple[TaskTable | None, TaskTable | None, list[Task]]:
     """The training rows, the evaluation rows, and the evaluation tasks."""
+    recipe = member.recipe
+    if command == "train" and member.own_tasks.keys() == {"eval"}:
+        raise InputError(f"env: {member.env.id} has tasks only for evaluation.")
     needs_training_rows = command != "eval" or recipe.tasks.eval is None
-    rows = read_tasks(recipe.tasks, "train", first_order) if needs_training_rows else None
-    held_out, count = read_tasks(recipe.tasks, "eval", first_order), recipe.eval.tasks
+    rows = member.rows("train", first_order) if needs_training_rows else None
+    held_out, count = member.rows("eval", first_order), recipe.eval.tasks
     for table in filter(None, (rows, held_out)):
         if is_new and table.objections:
             raise InputError(table.objections[0])

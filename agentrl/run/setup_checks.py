@@ -50,7 +50,7 @@ def refuse_unusable_credit(member: MixedEnv) -> None:
             "advantage.drop_flat_groups: it goes by the rewards alone, and would drop groups that "
             "a teacher or a scorer gives credit in."
         )
-    if recipe.rollout.branching and member.function is not None:
+    if recipe.rollout.branching and member.gateway_agent is not None:
         raise InputError(
             f"rollout.branching: {member.env.id} is a function, and cannot be replayed."
         )

@@ -426,7 +426,7 @@ def test_silence_a_hang_and_a_failed_engine_are_failures(tiny):
         ({"env.id": "test_gateway:blocking"}, "with `async def`"),
         ({"env.id": "test_gateway:lacks_the_url"}, r"is called with \(task, base_url"),
         ({"env.options.scael": 1}, "Did you mean 'scale'"),
-        ({"env.runs_in": "process"}, "runs in a loop or a thread"),
+        ({"env.runs_in": "ray"}, "cannot run on Ray"),
         ({"agent.id": "test_gateway:chatter"}, "goes in env.id"),
     ],
 )

@@ -11,6 +11,7 @@ from functools import cache
 from typing import Any
 
 from agentrl.config.playing import EnvConfig
+from agentrl.env.function_process import HostedError
 from agentrl.env.loop_thread import LoopThread
 from agentrl.env.outcomes import ContractError
 from agentrl.env.registry import AgentFunction
@@ -83,6 +84,8 @@ class FunctionRunner:
         try:
             options = copy.deepcopy(self.env_config.options)
             return await run_within(math.inf, lambda: self.function(row, base_url, **options))
+        except HostedError as error:
+            return _Raised(str(error), error)
         except (Exception, SystemExit) as error:
             return _Raised(raised(error), error)
 

@@ -1,0 +1,1 @@
+"""Environments of the `verifiers` package. They run in a Python that has no AgentRL."""

@@ -1,0 +1,1 @@
+"""Recipes for environments of the verifiers package."""
