@@ -26,25 +26,34 @@ Choices = NDArray[np.integer[Any]]
 
 @dataclass(frozen=True)
 class ToolCall:
+    """One call of a tool, as the model wrote it."""
+
     id: str
+    """The result's `tool_call_id` repeats it. Leave it empty to have the agent choose one."""
     name: str
+    """The tool's name. The model may have made it up."""
     arguments: dict[str, Any]
+    """The arguments by name. They have not been checked against the tool's schema."""
     error: str | None = None
-    """Why the call could not be parsed. Such a call must not run."""
+    """Why the call could not be parsed, or None. A call with an error must not run."""
 
 
 @dataclass(frozen=True)
 class Message:
+    """One message of a chat, as in `Message("user", "Hello.")`."""
+
     role: str
+    """`system`, `user`, `assistant` or `tool`."""
     content: str
+    """The message's text."""
     tool_call_id: str | None = None
-    """The call that a `tool` message answers."""
+    """The id of the call that a `tool` message answers."""
     tool_calls: tuple[ToolCall, ...] = field(default=(), kw_only=True)
-    """Of an `assistant` message."""
+    """The calls that an `assistant` message makes."""
 
     @property
     def text(self) -> str:
-        """For a person or a judge: the content, and a line for each call."""
+        """The content, followed by a line for each call. It is meant for a person or a judge."""
         calls = (
             f"{c.name}({json.dumps(c.arguments, ensure_ascii=False)})" for c in self.tool_calls
         )
@@ -52,17 +61,23 @@ class Message:
 
 
 Observation = str | Sequence[Message]
+"""What an environment shows the model: the text of a user message, or a list of messages."""
 
 
 class Action(str):
-    """What an environment's `step` receives: the reply's text, without its reasoning."""
+    """What an environment's `step` receives. It is a `str`: the reply without its reasoning.
+
+    Make one with `Action(text, tool_calls=())`.
+    """
 
     tool_calls: tuple[ToolCall, ...]
+    """The tool calls in the reply, in order."""
     reply: str
     """All that the model wrote, reasoning included, for rewards that judge the form."""
     reply_tokens: int
+    """The length of `reply` in tokens."""
     reply_ids: list[int] | None
-    """As they were sampled. None where there are none, as from an endpoint."""
+    """The sampled token ids, or None if there are none, as with an endpoint."""
     cut_off: bool
     """Whether a limit on tokens ended the reply, so that its last word may be half of one."""
 
@@ -76,6 +91,8 @@ class Action(str):
 
 
 class Ending(StrEnum):
+    """Why an episode ended. Each member equals its name in lower case, such as `"max_turns"`."""
+
     TERMINATED = "terminated"
     TRUNCATED = "truncated"
     MAX_TURNS = "max_turns"
@@ -185,6 +202,7 @@ class Turn:
     """The parts of the reward that are for length and KL, and say nothing about the task."""
 
     def add_reward(self, reward: float, parts: Mapping[str, float]) -> None:
+        """Add `reward` to the turn's total, and add `parts` to its named parts."""
         total = self.reward + reward
         self.rewards = self.rewards | {n: self.rewards.get(n, 0.0) + parts[n] for n in parts}
         self.reward = total
@@ -290,7 +308,7 @@ class Episode:
         return self.index if self.parent is None else self.parent.episode
 
     def inherits(self, turn: int) -> bool:
-        """Whether the turn at this index is a copy of its parent's."""
+        """Return whether the turn at this index is a copy from the episode's root."""
         return self.parent is not None and turn < self.parent.turns
 
     @property

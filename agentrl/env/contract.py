@@ -28,9 +28,11 @@ class Env(gymnasium.Env[Any, Any]):
     """
 
     observation_space: gymnasium.Space[Any] = _Anything()
+    """Gymnasium requires it. You can keep the default, which accepts anything."""
     action_space: gymnasium.Space[Any] = _Anything()
+    """The same for actions."""
     task_files: ClassVar[Literal["any", "both", "none"]] = "any"
-    """`both` if a file for evaluation needs one for training, and `none` if it reads no rows."""
+    """`none` refuses task files. `both` refuses a file for evaluation without one for training."""
     roles: Sequence[str] = ()
     """The names of the roles that take turns, if there are several.
 
@@ -39,7 +41,7 @@ class Env(gymnasium.Env[Any, Any]):
     """
 
     def demonstrate(self, skill: float, rng: np.random.Generator) -> str:
-        """The teacher hook: what a player of this skill, from 0 to 1, would do now."""
+        """The scripted teacher: return what a player of this skill, from 0 to 1, would do now."""
         raise NotImplementedError
 
     def on_cut(self, ending: str) -> tuple[float, dict[str, Any]] | None:
@@ -51,11 +53,11 @@ class Env(gymnasium.Env[Any, Any]):
         return None
 
     def snapshot(self) -> Any:
-        """All that changes as it is played, for branching. With None, a branch replays instead."""
+        """Return the state that `restore` needs, for branching. With None, a branch replays."""
         return None
 
     def restore(self, snapshot: Any) -> None:
-        """Called after `reset`, with what another instance of the same task gave."""
+        """Load a snapshot from another instance with the same task. Called after `reset`."""
         raise NotImplementedError("it has `snapshot`, and needs `restore` too")
 
 

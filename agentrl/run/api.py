@@ -23,17 +23,21 @@ from agentrl.store.lineage import Leg, Lineage
 
 
 def train(recipe: RecipeSource, /, **overrides: Any) -> Summary:
-    """Train by RL, or resume. Override as in `run={"steps": 5}` or `**{"run.steps": 5}`."""
+    """Train by RL, or resume the run. Return its summary.
+
+    `recipe` is a path, a shipped name or a dict. Override its keys as in `run={"steps": 5}` or
+    `**{"run.steps": 5}`.
+    """
     return _to_the_end(Session(recipe, **overrides))
 
 
 def sft(recipe: RecipeSource, /, **overrides: Any) -> Summary:
-    """Train on the environment's teacher or on `sft.chats`, or resume."""
+    """Like `train`, but fine-tune on `sft.chats` or on the environment's scripted teacher."""
     return _to_the_end(Session(recipe, "sft", **overrides))
 
 
 def evaluate(recipe: RecipeSource, /, **overrides: Any) -> Evaluation:
-    """Play the evaluation tasks with `model.path`."""
+    """Play the evaluation tasks with `model.path`. Return a dict with `success` and more."""
     return run_interruptibly(_evaluate(recipe, overrides))
 
 

@@ -58,7 +58,7 @@ class Parts(NamedTuple):
 
 
 class Family(ABC):
-    """One model's config, and what follows from it. Making one refuses what it cannot build."""
+    """Builds, shards and exports one kind of model. It refuses an unsupported config."""
 
     has_fused_layers = False
     """Whether it builds its norms, rotary embedding and SwiGLU on `Build.kernels`."""
@@ -73,21 +73,24 @@ class Family(ABC):
             self.refuse("config.json has a quantization_config. Use the unquantized weights.")
 
     def refuse(self, reason: str) -> NoReturn:
+        """Stop with an error that says why this model cannot be trained."""
         raise InputError(f"model.path: this {self.source.model_type} cannot be trained: {reason}")
 
     @property
     def heads(self) -> Heads:
+        """The numbers of query heads and key heads, and the size of a head."""
         queries, usual = self.config.num_attention_heads, self.config.hidden_size
         size = self._first("qk_head_dim", "head_dim") or usual // queries
         return Heads(queries, self._first("num_key_value_heads") or queries, size)
 
     @property
     def experts(self) -> int:
-        """The routed ones in a layer."""
+        """The number of routed experts in a layer, or 0."""
         return self._first("num_experts", "num_local_experts", "n_routed_experts")
 
     @property
     def experts_per_token(self) -> int:
+        """The number of routed experts that each token goes through, or 0."""
         return self._first("num_experts_per_tok") if self.experts else 0
 
     @property
@@ -101,13 +104,16 @@ class Family(ABC):
 
     @property
     def is_tied(self) -> bool:
+        """Whether the output head shares the embedding's weights."""
         return bool(getattr(self.config, "tie_word_embeddings", False))
 
     @property
     def cache(self) -> CacheShape:
+        """Which layers keep keys and values during sampling, and which keep a recurrent state."""
         return CacheShape(list(range(self.config.num_hidden_layers)))
 
     def check_degrees(self, degrees: ParallelConfig) -> None:
+        """Refuse parallel degrees that the family does not support."""
         for name in ("tensor", "expert"):
             if getattr(degrees, name) > 1:
                 raise InputError(
@@ -116,7 +122,7 @@ class Family(ABC):
                 )
 
     def plain_model(self) -> Any:
-        """transformers' own, with random weights. The start-up check compares with it."""
+        """Return transformers' own model with random weights, for the start-up check."""
         try:
             return transformers.AutoModelForCausalLM.from_config(
                 copy.deepcopy(self.config), attn_implementation="eager", dtype=torch.float32
@@ -130,7 +136,8 @@ class Family(ABC):
         (1, tokens), a `Mixing` and a `Read`, and its `lm_head` has `project`."""
 
     @abstractmethod
-    def parts(self, module: Any) -> Parts: ...
+    def parts(self, module: Any) -> Parts:
+        """Return the modules that are checkpointed and sharded, each as a unit."""
 
     def parallelize(self, module: Any, build: Build) -> None:  # noqa: B027 (most have none)
         """Tensor and expert parallelism, before FSDP."""
@@ -141,13 +148,14 @@ class Family(ABC):
 
     @abstractmethod
     def weight_names(self, stored: Collection[str]) -> WeightNames:
-        """`stored` are the names in the model's files."""
+        """Map the module's weights to those of the model's files, whose names are `stored`."""
 
     @abstractmethod
     def write_config(self, source: Path, folder: Path, dtype: str) -> None:
-        """An export's config.json. `source` is the model's own folder."""
+        """Write an export's config.json into `folder`. `source` is the starting model's folder."""
 
     def vllm_flags(self) -> dict[str, Any]:
+        """Return the flags that vLLM needs to serve this model."""
         return {}
 
     @property
