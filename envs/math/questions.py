@@ -51,18 +51,17 @@ def right_answers(task: Mapping[str, Any], choices_from: int | None) -> list[str
     named = [label for label in labels if _LABEL.sub("", str(choices[label])).strip() == gold]
     if not gold.isdecimal() or (named and choices_from is None and isinstance(task["answer"], str)):
         return [gold, *named]
-    place = int(gold) - (choices_from or 0)
-    counted = labels[place : place + 1] if place >= 0 else []
-    if choices_from is not None and not counted:
+    if choices_from is None:
+        if int(gold) <= len(labels):  # no row shows whether its file counts from 0 or from 1
+            raise ValueError(
+                f"the answer {gold} may be a choice's number: set env.options.choices_from to the "
+                "first choice's number (0 for MMLU, or 1), or give a choice's letter or its text "
+                "as a string"
+            )
+        return [gold, *named]
+    if not 0 <= (place := int(gold) - choices_from) < len(labels):
         raise ValueError(f"the answer {gold} is no choice's number, counting from {choices_from}")
-    if choices_from is None and (counted and named and counted[0] not in named):
-        raise ValueError(
-            f"the answer {gold} is the number of choice {counted[0]} and the text of {named[0]}: "
-            "set env.options.choices_from if answers are numbers of choices, or give the letter"
-        )
-    if choices_from is None and place == len(labels) and not named:
-        raise ValueError(f"the answer {gold} counts choices from 1: set env.options.choices_from=1")
-    return counted or [gold, *named]
+    return [labels[place]]
 
 
 def _columns(task: Mapping[str, Any]) -> dict[str, Any]:

@@ -179,8 +179,6 @@ PRIMES = {"choices": ["4", "7", "8", "9"]}
         ({"answer": "x = 42"}, ["42"], ["17 + 25", "41 + e^0"]),
         ({"answer": "2x"}, ["3x - x"], []),
         ({"answer": ["4", "four"]}, ["4", "Four"], ["5", "2 + 2"]),
-        (PRIMES | {"answer": 1}, ["B"], ["1", "A"]),
-        (PRIMES | {"answer": "0"}, ["A"], ["0"]),
         (PRIMES | {"answer": 7}, ["B", "7"], ["A"]),
         ({"choices": ["2", "1"], "answer": "1"}, ["B", "1"], ["A"]),
         ({"choices": {"label": ["1", "2"], "text": ["x", "y"]}, "answer": 1}, ["1"], ["2"]),
@@ -194,13 +192,21 @@ def test_what_a_row_pays_for(row, paid, unpaid):
 def test_a_gold_with_two_readings_is_an_error():
     for row, message in [
         ({"answer": [1, -2]}, "if all are needed, write '1, -2'"),
-        ({"choices": ["1", "2"], "answer": 1}, "number of choice B and the text of A"),
-        (two := {"choices": ["x", "y"], "answer": 2}, "choices_from=1"),
+        *((PRIMES | {"answer": gold}, "set env.options.choices_from") for gold in ("0", 1, 4)),
     ]:
         with pytest.raises(ValueError, match=message):
             Math().reset(options={"task": {"prompt": "Q?"} | row})
-    (env := Math(choices_from=1)).reset(options={"task": {"prompt": "Q?"} | two})
-    assert step(env, r"\boxed{B}")[1] == 1
+
+
+@pytest.mark.parametrize(
+    ("first", "gold", "letter"), [(0, "0", "A"), (0, 1, "B"), (1, 1, "A"), (1, 4, "D")]
+)
+def test_choices_are_counted_from_the_given_number(first, gold, letter):
+    env, task = Math(choices_from=first), PRIMES | {"prompt": "Q?"}
+    env.reset(options={"task": task | {"answer": gold}})
+    assert [each for each in [*"ABCD", gold] if step(env, f"\\boxed{{{each}}}")[1]] == [letter]
+    with pytest.raises(ValueError, match="no choice's number"):
+        env.reset(options={"task": task | {"answer": 0 if first else 4}})
 
 
 def test_time_in_the_graders_queue_is_not_charged_to_the_environment(
