@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+from contextlib import ExitStack
 from statistics import fmean
 from typing import Any
 
@@ -14,13 +15,15 @@ if importlib.util.find_spec("are") is None:
     )
 
 from .judge import JudgeModel
-from .simulation import Simulation
+from .simulation import Simulation, episode_folder
 from .tools import Tools
 
 _RIGHT, _WRONG, _COST_OF_A_CALL = 4.0, -2.0, 0.01
 
 
 class Gaia2:
+    """Answer a GAIA2 search question with the tools of a person's apps, in Meta's ARE."""
+
     @validate_call
     def __init__(
         self,
@@ -36,12 +39,14 @@ class Gaia2:
         self._apps, self._turns_left = apps, turns
         self._max_result_characters = max_result_characters
         self._call_scores: list[int] = []
+        self._folders = ExitStack()
 
     def reset(self, *, seed: int, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         scenario = (options["task"] or {}).get("data")
         if scenario is None:
             raise ValueError("gaia2 needs task files that hold each scenario under `data`")
         text = scenario if isinstance(scenario, str) else json.dumps(scenario)
+        self._folders.enter_context(episode_folder())
         self._simulation = Simulation(text, self._judge)
         tools = self._simulation.tools()
         present = {tool.app_name for tool in tools}
@@ -76,6 +81,7 @@ class Gaia2:
         return sum(parts.values()), {"rewards": parts}
 
     def close(self) -> None:
+        self._folders.close()
         self._judge.close()
 
     def _for_calls(self) -> dict[str, float]:

@@ -1,9 +1,7 @@
 """What backs ARE's Files app. ARE's own layer passes off a file that it lacks as an empty one."""
 
 import os
-import shutil
 import uuid
-import weakref
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -22,10 +20,6 @@ class _Store(sandbox.FallbackFileSystem):  # type: ignore[misc]
     """A scenario only names its files. Each is copied from DEMO_FS_PATH when first read."""
 
     cachable = False
-
-    def __init__(self, fs: Any, base_root: str) -> None:
-        super().__init__(fs, base_root)
-        weakref.finalize(self, shutil.rmtree, base_root, True)  # ARE abandons one in each reset
 
     def set_fallback_root(self, fallback_root: str, expected_paths: set[str]) -> None:
         self._contents = fallback_root
@@ -83,5 +77,6 @@ def _path_inside(app: Any, path: str) -> str:
 
 
 def mend_files_app() -> None:
+    Path(sandbox.ARE_SIMULATION_SANDBOX_PATH).rmdir()  # importing ARE made it
     sandbox.FallbackFileSystem = _Store
     sandbox.SandboxLocalFileSystem._validate_path = _path_inside

@@ -1,15 +1,19 @@
 """One ARE scenario, stepped by hand on a clock that only moves when it is told to."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import lru_cache
 from random import Random
+from tempfile import TemporaryDirectory
 from typing import Any
 
 # Read when ARE is imported. Both defaults reach out to the network.
 os.environ.setdefault("DEMO_FS_PATH", "")
 os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
 
+from are.simulation.apps import sandbox_file_system
 from are.simulation.data_handler.importer import JsonScenarioImporter
 from are.simulation.environment import Environment, EnvironmentConfig
 from are.simulation.scenarios.scenario_imported_from_json.utils import preprocess_scenario
@@ -27,6 +31,14 @@ tool_judge.normalize_arg = lambda text: " ".join(str(text).casefold().split()).r
 # Rendering the judge's fixed prompts again is most of a reset's time.
 llm_utils.jinja_format = lru_cache(maxsize=1024)(llm_utils.jinja_format)
 mend_files_app()
+
+
+@contextmanager
+def episode_folder() -> Iterator[None]:
+    """ARE makes its apps' folders in this one, and removes none of them."""
+    with TemporaryDirectory(prefix="are_simulation_sandbox_") as folder:
+        sandbox_file_system.ARE_SIMULATION_SANDBOX_PATH = folder
+        yield
 
 
 class Simulation:

@@ -128,7 +128,9 @@ def evaluate(gaia2, endpoint, tasks, replies, judge=judge_model, agent="tool_cal
     endpoint.answer = lambda body: judge(body) if body["model"] == "judge" else next(replies)
     run = Path(tasks).with_name("run")
     recipe = {"model": {"path": "policy"}, "env": gaia2, "agent": {"id": agent}}
+    temporary = set(run.parent.glob("are_simulation_*"))
     agentrl.evaluate(recipe, tasks={"eval": tasks}, eval={"url": endpoint.url}, run={"dir": run})
+    assert set(run.parent.glob("are_simulation_*")) == temporary
     return agentrl.read_episodes(run / "evals/1")
 
 
