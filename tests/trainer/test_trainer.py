@@ -16,6 +16,7 @@ from agentrl.config.training import TrainerConfig
 from agentrl.engines.protocol import Sampling
 from agentrl.model.families import native_layers as layers
 from agentrl.model.families.native import hugging_face_name
+from agentrl.trainer.operations import Operations
 from agentrl.trainer.optimizer import schedule
 from agentrl.trainer.packing import max_keys, plan_trees
 from agentrl.trainer.rows import mini_batch
@@ -106,6 +107,20 @@ def test_operations_are_those_that_torch_counts_in_transformers(tiny_model):
     report = trainer.update([[episode_of((ids[:30], ids[30:], 1.0))]], lr=0)
     assert report.counters.operations == counted[torch.ops.aten.mm] + 39 * 40 // 2 * per_pair
     assert report.mfu > 0 and report.flops > 0
+
+
+def test_a_window_lowers_the_operations_only_of_the_layers_that_have_it(family_folder):
+    model, ids = load_decoder(family_folder("gemma3_text")), list(range(10, 50))
+    config, operations = model.family.config, Operations.of(model.family, model.module)
+    assert (config.layer_types, config.sliding_window) == (
+        ["sliding_attention", "full_attention"],
+        9,
+    )
+    (batch,) = micro_batches([[episode_of((ids[:30], ids[30:], 1.0))]], 64)
+    full = torch.ones(39, 39).tril()
+    pairs = int(full.sum() + full.triu(-8).sum())
+    attention = operations.in_pass(batch, backward=False) - operations.with_weights(39, 10)
+    assert attention == pairs * 4 * config.num_attention_heads * config.head_dim
 
 
 def test_by_default_even_a_long_prompt_is_shared(tiny_model):
