@@ -49,9 +49,13 @@ def seconds(parse: Callable[[str], object], start: str, piece: str, size: int) -
     return min(timeit.repeat(partial(parse, start + piece * (size // len(piece))), number=1))
 
 
-if __name__ == "__main__":
+def main() -> None:
     print(f"parser        slowest at {LARGE:,} characters, and its growth from {SMALL:,}")
     for name, (parse, start, pieces) in CASES.items():
         large, piece = max((seconds(parse, start, piece, LARGE), piece) for piece in pieces)
         growth = large / seconds(parse, start, piece, SMALL)
         print(f"{name:<13} {large * 1000:6.1f} ms  {growth:4.1f}x")
+
+
+if __name__ == "__main__":
+    main()

@@ -103,9 +103,13 @@ def _time(label: str, page: Callable[[], str]) -> None:
     print(f"{wall:6.2f} s, {processor:5.2f} s of CPU, {size / 1e6:5.2f} MB  {label}")
 
 
-if __name__ == "__main__":
+def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         (repeated := Path(scratch, "repeated")).mkdir()
         given = SavedRun.at(sys.argv[1]) if sys.argv[1:] else _made_up(Path(scratch, "step"), 8, 48)
         measure(given, repeated)
         measure_long_episodes(Path(scratch))
+
+
+if __name__ == "__main__":
+    main()

@@ -15,7 +15,7 @@ from support import load_oracle
 from agentrl.config.loss import LossConfig
 from agentrl.model.kernels.selection import Kernels
 from agentrl.trainer.rows import mini_batch
-from benchmarks import branching, credit_study
+from benchmarks import branching, credit_study, overheads, parsers, staleness, viewer_speed
 from benchmarks.against_trl.__main__ import fastest_micro_batch, measure
 from benchmarks.device.transformers import backward
 from benchmarks.made_up_episodes import Shape, made_up_groups
@@ -41,11 +41,52 @@ def test_our_side_of_the_comparison_samples_and_trains_every_token(tiny_model, m
     assert 0 < step.sampling_seconds < step.seconds
 
 
-def test_a_leaf_of_a_tree_takes_fewer_tokens_than_an_episode(tiny_model):
-    arms = branching.ARMS.values()
-    alone, leaf, unshared = (branching.cost_of_a_leaf(str(tiny_model), 1, arm) for arm in arms)
+def test_a_leaf_of_a_tree_takes_fewer_tokens_than_an_episode(tiny_model, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["branching", "--model", str(tiny_model), "--steps", "1"])
+    branching.main()
+    alone, leaf, unshared = (
+        {name: float(value) for name, value in re.findall(r"(\w+) ([\d.]+)", line)}
+        for line in capsys.readouterr().out.splitlines()[-3:]
+    )
     assert leaf["sampled_tokens"] == unshared["sampled_tokens"] < alone["sampled_tokens"]
     assert leaf["forward_tokens"] < alone["forward_tokens"] < unshared["forward_tokens"]
+
+
+def test_the_parsers_benchmark_times_each_parser(monkeypatch, capsys):
+    monkeypatch.setattr(parsers, "SMALL", 100)
+    monkeypatch.setattr(parsers, "LARGE", 200)
+    parsers.main()
+    assert re.findall(r"^(\w+) .* ms", capsys.readouterr().out, re.M) == list(parsers.CASES)
+
+
+def test_the_overheads_benchmark_plays_and_plans_at_each_size(tiny_model, monkeypatch, capsys):
+    play, plan = overheads.seconds_per_turn, overheads.measure_planning
+    monkeypatch.setattr(overheads, "MODEL", str(tiny_model))
+    monkeypatch.setattr(overheads, "REPEATS", 1)
+    monkeypatch.setattr(overheads, "seconds_per_turn", lambda chat, *_: play(chat, 8, 2))
+    monkeypatch.setattr(overheads, "measure_planning", lambda _: plan(Shape(2, 2, 2, 9, 4, 2)))
+    overheads.main()
+    shown = capsys.readouterr().out
+    assert (shown.count("microseconds a turn"), shown.count("bytes a token")) == (4, 6)
+
+
+def test_simulated_staleness_is_faster_and_keeps_its_bound(monkeypatch, capsys):
+    for name, value in {"TASKS": 1, "GROUP": 2, "SEEDS": 1}.items():
+        monkeypatch.setattr(staleness, name, value)
+    staleness.main()
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[2:]]
+    assert [(row[1], row[-1]) for row in rows] == [(bound, bound) for bound in "012012"]
+    assert [float(row[3]) > 1 for row in rows] == [False, True, True] * 2
+
+
+def test_the_viewers_benchmark_makes_each_page(monkeypatch, capsys):
+    made_up = viewer_speed._made_up
+    monkeypatch.setattr(sys, "argv", ["viewer_speed"])
+    monkeypatch.setattr(viewer_speed, "EPISODES", 16)
+    monkeypatch.setattr(viewer_speed, "_made_up", lambda path, *_, **__: made_up(path, 1, 3))
+    viewer_speed.main()
+    shown = capsys.readouterr().out
+    assert "16 episodes in 2 steps" in shown and shown.count("s of CPU") == 8
 
 
 def test_trl_gets_its_fastest_micro_batch_among_those_that_fit():

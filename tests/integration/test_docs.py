@@ -1,20 +1,26 @@
 """Every code block of the README and the docs, a page at a time, in a folder of its own.
 
 A block that follows "`name`:" is that file. Commands run as written, but with a tiny model and for
-one short step.
+one short step. Those that need devices or several ranks get a dry run.
 """
 
+import argparse
 import doctest
+import os
 import re
 import runpy
 import shlex
+import subprocess
+import sys
 import tomllib
+import warnings
 from functools import partial
 from pathlib import Path
 
 import pytest
 import typer
 import yaml
+from huggingface_hub import constants
 from support import SMOLLM, command, install, write_model
 
 import agentrl
@@ -25,12 +31,63 @@ from agentrl.config.problems import recipe_keys
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"(?:^`([\w./-]+)`:\n\n)?^```(\w*)\n(.*?)^```$", re.M | re.S)
-NEEDS_NPUS = ROOT / "docs/ascend.md"
 HAS_ITS_OWN_TEST = ROOT / "docs/estimator-tutorial.md"
-WITH_CODE = [p for p in PAGES if "```" in p.read_text() and p not in (NEEDS_NPUS, HAS_ITS_OWN_TEST)]
+WITH_CODE = [p for p in PAGES if "```" in p.read_text() and p != HAS_ITS_OWN_TEST]
 NOT_CODE = ("mermaid", "text")
 BRIEF = ["run.steps=1", "eval.tasks=1", "rollout.tasks_per_step=1", "rollout.group_size=2"]
 SHRUNK_IN_SWEEPS = ("run.seed=", "run.steps=")
+OUR_BENCHMARKS = "tests/integration/test_benchmarks.py"
+# What runs each benchmark, shrunk. Here, only their arguments are parsed.
+BENCHMARKS = {
+    "against_trl": OUR_BENCHMARKS,
+    "branching": OUR_BENCHMARKS,
+    "credit_study": OUR_BENCHMARKS,
+    "curriculum": "tests/env/test_curriculum.py",
+    "device": "Makefile",
+    "overheads": OUR_BENCHMARKS,
+    "parsers": OUR_BENCHMARKS,
+    "scale": "tests/integration/test_scale_benchmark.py",
+    "staleness": OUR_BENCHMARKS,
+    "trainer_speed": OUR_BENCHMARKS,
+    "viewer_speed": OUR_BENCHMARKS,
+}
+
+
+def in_sentences(page):
+    return re.findall(r"`([^`\n]+)`", BLOCK.sub("", page.read_text()))
+
+
+def check_benchmark(module, arguments):
+    name = module.removeprefix("benchmarks.")
+    assert re.search(rf"benchmarks(\.| import .*){name}\b", (ROOT / BENCHMARKS[name]).read_text())
+    if not arguments:
+        return
+    parse = argparse.ArgumentParser.parse_args
+
+    def parse_and_stop(parser, *_):
+        parse(parser, arguments)
+        raise SystemExit("parsed")
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit, match="parsed"):
+        patch.setattr(argparse.ArgumentParser, "parse_args", parse_and_stop)
+        patch.delitem(sys.modules, module, raising=False)
+        runpy.run_module(module, run_name="__main__")
+
+
+def check_make(arguments):
+    """CI runs the targets, but for those that need a device, TRL or an hour."""
+    planned = subprocess.check_output(["make", "--dry-run", *arguments], cwd=ROOT, text=True)
+    for name in (each.split("=")[0] for each in arguments if "=" in each):
+        assert f"$({name})" in (ROOT / "Makefile").read_text()
+    if found := re.search(r"-m (benchmarks\.\w+) (.*[^\\])$", planned, re.M):
+        check_benchmark(found[1], shlex.split(found[2]))
+
+
+def needs_more_than_this_process(recipe, overrides):
+    """tests/cluster trains such recipes for real."""
+    plain = [each for each in overrides if not each.startswith("-")]
+    loaded = load_recipe(recipe, parse_overrides(plain))
+    return loaded.engine.kind == "vllm" or loaded.trainer.parallel.ranks > 1
 
 
 @pytest.fixture(scope="module")
@@ -66,9 +123,13 @@ class Reader:
     def sh(self, code):
         for line in code.replace("\\\n", " ").splitlines():
             match shlex.split(line, comments=True):
-                # Its own tests start vLLM, with a model that its CPU kernels can run.
-                case ["agentrl", "train", *arguments] if "engine.kind=vllm" in arguments:
-                    assert "vLLM server on" in command("train", *arguments, "--dry-run")
+                case ["agentrl", "train" | "doctor", recipe, *overrides] if (
+                    needs_more_than_this_process(recipe, overrides)
+                ):
+                    with self.monkeypatch.context() as patch:
+                        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+                        shown = command("train", recipe, *overrides, "--dry-run")
+                    assert re.search("vLLM servers? on|trainer on 0.1", shown)
                 case ["agentrl", "train" | "sft" | "eval" as name, recipe, *overrides]:
                     brief = [] if "--dry-run" in overrides else BRIEF
                     # A fork needs more steps than its parent had.
@@ -81,11 +142,26 @@ class Reader:
                     command("sweep", *own, *brief)
                 case ["agentrl", *arguments]:
                     command(*arguments, typed="4\n")
-                case ["make", target, *settings]:  # CI runs them
-                    names = [f"{target}:", *(each.split("=")[0] + " ?=" for each in settings)]
-                    assert all(f"\n{name}" in (ROOT / "Makefile").read_text() for name in names)
-                case ["python", "-m", "benchmarks.device"]:  # `make test-device-benchmark` runs it
-                    pass
+                case ["make", *arguments]:
+                    check_make(arguments)
+                case ["python", "-m", module, *arguments] if module.startswith("benchmarks."):
+                    check_benchmark(module, arguments)
+                case ["python", "-m", "agentrl_recipes.tiny_model" as module, *arguments]:
+                    self.monkeypatch.setattr(sys, "argv", [module, *arguments])
+                    self.monkeypatch.delitem(sys.modules, module, raising=False)
+                    runpy.run_module(module, run_name="__main__")
+                case [script, *arguments] if script.endswith("/run.sh"):
+                    self.recipe_script(script, arguments)
+                case ["ray", *arguments]:  # tests/cluster/test_ray.py starts two nodes
+                    with warnings.catch_warnings(action="ignore"):  # those of Ray Serve
+                        from ray.scripts.scripts import cli
+                    cli.commands[arguments[0]].make_context(arguments[0], arguments[1:])
+                case ["source", file]:
+                    assert f"source {file}" in (ROOT / "scripts/install_ascend.sh").read_text()
+                case ["export" | "unset", setting, *_]:
+                    sources = (path.read_text() for path in ROOT.glob("agentrl/**/*.py"))
+                    scripts = (ROOT / "scripts/install_ascend.sh").read_text()
+                    assert any(setting.split("=")[0] in text for text in [scripts, *sources])
                 # tests/integration/test_new_user.py runs these two for real.
                 case ["pip", "install", "-e", folder]:
                     project = tomllib.loads(Path(folder, "pyproject.toml").read_text())["project"]
@@ -96,6 +172,15 @@ class Reader:
                     self.python(tests.read_text())
                 case words:
                     assert not words, f"This test cannot run: {line}"
+
+    def recipe_script(self, script, arguments):
+        """The script only prints its commands, so that they can be shrunk."""
+        variables = os.environ | {"PYTHON": "echo"}
+        printed = subprocess.check_output([ROOT / script, *arguments], env=variables, text=True)
+        commands = re.findall(r"^-m (.*)", printed, re.M)
+        assert commands
+        for each in commands:
+            self.sh(each if each.startswith("agentrl ") else f"python -m {each}")
 
 
 @pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
@@ -110,6 +195,17 @@ def test_its_code_runs(page, roomy_model, tmp_path, monkeypatch):
             assert name in text.replace(f"`{name}`:", ""), f"Nothing uses {name}"
         elif language not in NOT_CODE:
             getattr(reader, language)(code)
+
+
+SCRIPTS = {
+    c for page in PAGES for c in in_sentences(page) if re.match(r"recipes/[a-z]+/run.sh ", c)
+}
+
+
+@pytest.mark.parametrize("script", sorted(SCRIPTS))
+def test_a_script_that_a_sentence_names_runs(script, roomy_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Reader(roomy_model, monkeypatch).sh(script)
 
 
 def test_the_tutorials_tool_environment_is_short_and_can_be_won(tmp_path, monkeypatch):
@@ -137,7 +233,11 @@ def test_its_links_lead_somewhere(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_commands_and_keys_in_its_sentences_exist(page):
     keys, commands = set(recipe_keys()), typer.main.get_command(app).commands
-    for code in re.findall(r"`([^`\n]+)`", BLOCK.sub("", page.read_text())):
+    for code in in_sentences(page):
+        if code.startswith("make "):
+            check_make(shlex.split(code)[1:])
+        if code.startswith("python -m benchmarks."):
+            check_benchmark(code.split()[2], shlex.split(code)[3:])
         if found := re.match(r"agentrl ([a-z-]+)", code):
             flags = {flag for each in commands[found[1]].params for flag in each.opts}
             assert set(re.findall(r"--[\w-]+", code)) <= flags

@@ -22,8 +22,8 @@ def offline(monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
 
 
-SCALING = (Path(__file__).parents[2] / "docs/scaling.md").read_text()
-FOR_A_LAPTOP = re.search(r"on a laptop, `(.*?)`", SCALING)[1]
+PAGE = (Path(__file__).parents[2] / "docs/large-recipes.md").read_text()
+FOR_A_LAPTOP = re.search(r"on a laptop, `(.*?)`", PAGE)[1]
 RECIPES = [
     pytest.param(
         name, marks=[NEEDS_A_SANDBOX] if re.match("code/|math/python", name) else [], id=name
