@@ -45,6 +45,8 @@ class Worker:
                 [Path(self._python or sys.executable).expanduser(), _MAIN],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
+                # Or the order of a set could give a group's episodes different tasks.
+                env={"PYTHONHASHSEED": "0", **os.environ},
                 start_new_session=True,  # so that its children die with it, and Ctrl-C spares it
             )
         except OSError as error:
