@@ -62,7 +62,8 @@ class Session:
         reply = json.loads(text)
         if reply["type"] == "error":
             said = reply["data"]
-            raise ServerError(f"{self._url} answered {said['code']}: {said['message']}", said)
+            cause = f"{said['code']}: {said['message']} {said.get('errors', '')}".rstrip()
+            raise ServerError(f"{self._url} answered {cause}", said)
         return dict(reply["data"])
 
     async def close(self) -> None:

@@ -67,11 +67,16 @@ def _scorer(name: str, options: str) -> Any:
 def _dataset(name: str, options: str, seed: int) -> Any:
     refuse_unknown("Reasoning Gym", "dataset", [name], DATASETS)
     given, config_class = json.loads(options), DATASETS[name][1]
-    fields = {field.name for field in dataclasses.fields(config_class)}
-    refuse_unknown(name, "option", given, fields)
-    # A recipe has no tuples, dates, enums or dataclasses, which some options are.
-    config = TypeAdapter(config_class).validate_python(given) if given else None
-    typed = {key: getattr(config, key) for key in given}
+    defaults = {field.name: field.default for field in dataclasses.fields(config_class)}
+    refuse_unknown(name, "option", given, defaults)
+    # A recipe has no tuples, dates, enums or dataclasses, which some options are. The default's
+    # type counts first, since a few annotations would refuse their own defaults.
+    for key, value in given.items():
+        if isinstance(value, list) and isinstance(defaults[key], tuple):
+            given[key] = tuple(value)
+    odd = {key: value for key, value in given.items() if type(value) is not type(defaults[key])}
+    config = TypeAdapter(config_class).validate_python(odd) if odd else None
+    typed = given | {key: getattr(config, key) for key in odd}
     return reasoning_gym.create_dataset(name, seed=seed, size=1, **typed)
 
 

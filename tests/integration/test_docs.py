@@ -31,8 +31,8 @@ from agentrl.config.problems import recipe_keys
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"(?:^`([\w./-]+)`:\n\n)?^```(\w*)\n(.*?)^```$", re.M | re.S)
-HAS_ITS_OWN_TEST = ROOT / "docs/estimator-tutorial.md"
-WITH_CODE = [p for p in PAGES if "```" in p.read_text() and p != HAS_ITS_OWN_TEST]
+HAVE_THEIR_OWN_TESTS = (ROOT / "docs/estimator-tutorial.md", ROOT / "docs/other-environments.md")
+WITH_CODE = [p for p in PAGES if "```" in p.read_text() and p not in HAVE_THEIR_OWN_TESTS]
 NOT_CODE = ("mermaid", "text")
 BRIEF = ["run.steps=1", "eval.tasks=1", "rollout.tasks_per_step=1", "rollout.group_size=2"]
 SHRUNK_IN_SWEEPS = ("run.seed=", "run.steps=")

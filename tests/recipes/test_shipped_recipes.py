@@ -77,8 +77,8 @@ def run_one_step(name, tokenizer_from, tmp_path, **more):
     return line
 
 
-# The other has an integration test, since it needs a Python of its own.
-@pytest.mark.parametrize("name", [r for r in RECIPES if r.id != "gaia2/qwen3-4b"])
+# The others have integration tests, since each needs a Python of its own.
+@pytest.mark.parametrize("name", [r for r in RECIPES if not re.match("gaia2/|openenv/", r.id)])
 def test_one_step(name, tiny_model, tmp_path):
     run_one_step(name, tiny_model, tmp_path)
 

@@ -1,0 +1,8 @@
+# Before `reasoning_gym/tiny`: imitate a teacher that gives another question's answer half the time.
+extends: tiny.yaml
+model:
+  path: runs/reasoning-gym-tiny/random
+sft: {skill: 0.5, batch_size: 16}
+trainer: {lr: 4.0e-3}
+eval: {tasks: 0}
+run: {dir: runs/reasoning-gym-tiny/sft, steps: 300, save_every: 300}
