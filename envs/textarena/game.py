@@ -13,6 +13,7 @@ from unittest.mock import patch
 import nltk
 import textarena
 from textarena.envs.registration import ENV_REGISTRY
+from textarena.wrappers import LLMObservationWrapper
 
 from agentrl import InputError
 
@@ -28,6 +29,10 @@ class Game:
             self._env = _make(name, options)
             self._env.reset(num_players=players, seed=seed)
         self.state = self._env.state
+        self._hides_replies = any(
+            issubclass(each, textarena.ObservationWrapper) and each is not LLMObservationWrapper
+            for each in ENV_REGISTRY[name].default_wrappers or ()
+        )
 
     def news(self) -> str:
         """What the player to move has not yet seen.
@@ -36,6 +41,8 @@ class Game:
         """
         lines, echo = [], (self.state.current_player_id, textarena.ObservationType.PLAYER_ACTION)
         for sender, text, kind in self.state.get_current_player_observation():
+            if self._hides_replies and kind == echo[1] and self.state.num_players > 1:
+                continue  # as its wrapper would, since a reply may give away a secret move
             if sender == textarena.GAME_ID:
                 lines.append(text)
             elif (sender, kind) != echo and isinstance(sender, int):  # a few garble their echo

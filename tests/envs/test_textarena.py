@@ -86,6 +86,55 @@ def test_interleaved_games_equal_the_package_played_alone(name):
         assert "".join(shown[seed]).count("I play") == "".join(written).count("I play")
 
 
+DUELS = {
+    "ColonelBlotto-v0": "A#|A1# B# C#",
+    "ConnectFour-v0": "#",
+    "GameOfPureStrategy-v0": "#|5|6|7|8|9|10|J|Q|K",
+    "IteratedPrisonersDilemma-v0": "cooperate|defect",
+    "IteratedRockPaperScissors-v0": "rock|paper|scissors",
+    "IteratedRockPaperScissors-v0-train": "rock|paper|scissors",
+    "KuhnPoker-v0-short": "check|bet|call|fold",
+    "LiarsDice-v0-small": "Bid: #, #",
+    "Nim-v0": "0|1|2 1|1|2",
+    "PigDice-v0": "roll|roll|hold",
+    "SimpleNegotiation-v0": "Accept|Deny|Hello",
+    "Snake-v0": "up|down|left|right",
+    "TicTacToe-v0": "0|1|2|3|4|5|6|7|8",
+}
+
+
+@pytest.mark.parametrize("name", DUELS)
+def test_two_players_move_see_and_earn_as_in_the_package(name):
+    for seed in range(6):
+        env, moves = TextArena(game=name, players=2), list(replies(DUELS[name], seed))
+        text, info = env.reset(seed=seed)
+        game = textarena.make(name)
+        game.reset(num_players=2, seed=seed)
+        for move in moves:
+            player, history = game.get_observation()
+            assert info["role"] == f"player{player}"
+            # The other's reply is shown only where the package shows it.
+            said = re.findall(r"^\[Player \d\] (.*)", text, re.M)
+            assert all(reply in history for reply in said)
+            assert said or "I play" not in text
+            text, rewards, is_over, _, info = env.step(move)
+            assert game.step(move)[0] == is_over
+            earned = game.close()[0] if is_over else {0: 0, 1: 0}
+            assert rewards == {"player0": earned[0], "player1": earned[1]}
+            if is_over:
+                break
+        assert is_over and info["success"] == {role: of == 1 for role, of in rewards.items()}
+
+
+def test_a_two_player_game_is_checked_and_played(recipe, endpoint):
+    endpoint.answer = lambda body: "[4]"
+    env = {"id": "textarena", "options": {"game": "TicTacToe-v0", "players": 2}}
+    agentrl.check_env("textarena", env={"options": env["options"]}, skip=["signal"])
+    result = agentrl.evaluate(recipe, env=env, eval={"url": endpoint.url})
+    # The centre is taken, so the second player's move is invalid.
+    assert [of["reward"] for of in result["roles"].values()] == [1, -1]
+
+
 def test_options_reach_the_game_and_a_puzzle_from_the_constructor_follows_the_seed():
     def opening(seed):
         drawn = {"numbers": None, "target": None}
@@ -129,6 +178,8 @@ def test_a_word_game_reads_nltks_data_and_never_downloads(tmp_path, monkeypatch)
     [
         ({"game": "Sudoku"}, "no game 'Sudoku'. Did you mean 'Sudoku-v0'"),
         ({"game": "Sudoku-v0", "options": {"clue": 3}}, "no option 'clue'. Did you mean 'clues'"),
+        ({"game": "TicTacToe-v0"}, "does not start with env.options.players=1"),
+        ({"game": "Sudoku-v0", "players": 2}, "does not start with env.options.players=2"),
         ({"game": "SecretMafia-v0"}, "between 5 and 15"),
     ],
 )

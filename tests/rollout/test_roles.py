@@ -108,7 +108,7 @@ def test_against_an_opponent_the_policy_takes_each_role_in_a_game_of_its_own(ser
     assert "against itself" not in capsys.readouterr().out
 
 
-def test_a_simulated_user_has_its_own_prompt_and_sampling(served, endpoint):
+def test_a_simulated_user_has_its_own_prompt_and_sampling(served, endpoint, tmp_path):
     user = {"model": "user", "url": endpoint.url, "api_key": "sk-users", "temperature": 0}
     agent = {"options": {"system_prompt": "Help."}}
     _, (episode,) = served(env={"players": {"b": user}}, agent=agent, rollout={"stop": ["i"]})
@@ -116,6 +116,7 @@ def test_a_simulated_user_has_its_own_prompt_and_sampling(served, endpoint):
     _, key, body = endpoint.requests[1]
     assert (key, body["temperature"]) == ("Bearer sk-users", 0)
     assert body["messages"] == [{"role": "user", "content": "secret of b"}]
+    assert "sk-users" not in (tmp_path / "evals/1/recipe.yaml").read_text()
 
 
 CUT_OFF = {"choices": [{"message": {"content": "fi"}, "finish_reason": "length"}]}
@@ -137,6 +138,15 @@ def test_a_fixed_players_failure_fails_the_episode(served, endpoint, player, cau
     fixed = {"function": player} if callable(player) else {"model": "m", "url": endpoint.url}
     with pytest.raises(RunError, match=f"1 player_error: The player of b: .*{cause}"):
         served(env={"players": {"b": fixed}, "timeout": 1 if player is sleepy else 60})
+
+
+def test_a_judge_ranks_each_roles_episodes_apart(duel, endpoint):
+    endpoint.answer = lambda body: "Ranking: 1 > 2"
+    judge = {"url": endpoint.url, "model": "m", "scope": "group"}
+    with agentrl.Session(duel, judge=judge, rollout={"group_size": 2}) as session:
+        group = session.rollout()[0]
+    scores = sorted((episode.role, episode.turns[-1].scores["judge"]) for episode in group)
+    assert scores == [("a", 0), ("a", 1), ("b", 0), ("b", 1)]
 
 
 def test_a_role_that_never_has_a_turn_has_no_episode_to_judge(served):

@@ -59,6 +59,16 @@ def test_filters(wanted, rewards, run):
     assert [row["reward"] for row in found.rows] == rewards
 
 
+def test_a_games_roles_stand_apart_and_have_their_own_baselines(tmp_path):
+    episodes = written_group([[1], [11], [3], [19]])
+    for episode, role in zip(episodes, ["hider", "seeker"] * 2, strict=True):
+        episode.role = role
+    add_step(run := start_run(tmp_path / "run"), episodes)
+    page = get([run], "/group?run=run&split=train&step=1&group=0&estimator=rloo")
+    assert re.findall(r'title="(\w+er \d)"', page) == ["hider 0", "hider 2", "seeker 1", "seeker 3"]
+    assert "-8.00 in episode 1" in page
+
+
 def test_a_file_is_read_once_until_a_resumed_run_replaces_it(run, monkeypatch):
     index, read, read_table = EpisodeIndex(run / "episodes"), [], episode_index.read_table
     index.find(Filter())
