@@ -27,6 +27,7 @@ from ranks import gloo_ranks
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [os.environ.get("PYTHONPATH"), str(Path(startup.sitecustomize.__file__).parent)])
 )
+os.environ["VERIFIERS_PYTHON"] = str(Path(__file__).parents[1] / ".venv-verifiers/bin/python")
 os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"  # vLLM's default on CUDA, and faster to start
 # The checkout goes last, or its agents/ would hide OpenAI's Agents SDK.
 sys.path.sort(key=lambda entry: Path(entry).resolve() == Path(__file__).resolve().parents[1])

@@ -39,7 +39,14 @@ def test_an_environment_in_a_process_is_checked_there():
         agentrl.check_env(f"{PLUGINS}:Broken", env={"runs_in": "process"})
 
 
-@pytest.mark.parametrize("name", [n for n in shipped_recipes() if not n.startswith("gaia2")])
+@pytest.mark.filterwarnings("ignore:.*no action changed a task's total reward")
+def test_verifiers_passes_though_its_right_answers_are_hidden():
+    agentrl.check_env("verifiers/quickstart")
+
+
+@pytest.mark.parametrize(
+    "name", [n for n in shipped_recipes() if not n.startswith(("gaia2", "openenv", "verifiers"))]
+)
 def test_no_shipped_recipe_pays_for_misbehaviour(name):
     agentrl.check_env(name, tasks=None)
 

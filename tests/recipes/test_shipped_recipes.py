@@ -78,7 +78,9 @@ def run_one_step(name, tokenizer_from, tmp_path, **more):
 
 
 # The others have integration tests, since each needs a Python of its own.
-@pytest.mark.parametrize("name", [r for r in RECIPES if not re.match("gaia2/|openenv/", r.id)])
+@pytest.mark.parametrize(
+    "name", [r for r in RECIPES if not re.match("gaia2/|openenv/|verifiers/", r.id)]
+)
 def test_one_step(name, tiny_model, tmp_path):
     run_one_step(name, tiny_model, tmp_path)
 
