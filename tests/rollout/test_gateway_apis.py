@@ -133,13 +133,19 @@ class ByReferences(ByResponses):
 
 
 class ByMessages(Speaker):
-    async def reply(self):
+    def opening(self):
         system = [
             {"type": "text", "text": f"x-anthropic-billing-header: cch={len(self.history)};"},
             {"type": "text", "text": self.system, "cache_control": {"type": "ephemeral"}},
         ]
-        request = {"model": "any", "messages": self.history, "system": system}
-        request |= {"tools": [ANTHROPICS], "thinking": {"type": "adaptive"}}
+        return {"system": system, "tools": [ANTHROPICS]}
+
+    def keep(self, message):
+        self.history.append({"role": "assistant", "content": message.content})
+
+    async def reply(self):
+        request = {"model": "any", "messages": self.history, "thinking": {"type": "adaptive"}}
+        request |= self.opening()
         async with anthropic_at(self.base_url) as client:
             self.counted.append((await client.messages.count_tokens(**request)).input_tokens)
             if self.stream:  # at /messages?beta=true
@@ -147,7 +153,7 @@ class ByMessages(Speaker):
                     got = await stream.get_final_message()
             else:
                 got = await client.messages.create(**request, max_tokens=999)
-        self.history.append({"role": "assistant", "content": got.content})
+        self.keep(got)
         thought, text = (
             "".join(getattr(block, kind) for block in got.content if block.type == kind)
             for kind in ("thinking", "text")
@@ -159,6 +165,20 @@ class ByMessages(Speaker):
     def give(self, results):
         blocks = [{"type": "tool_result", "tool_use_id": i, "content": r} for i, r in results]
         self.history.append({"role": "user", "content": blocks})
+
+
+class ByThread(ByMessages):
+    previous = None
+
+    def opening(self):
+        if self.previous is None:
+            return super().opening() | {"extra_body": {"thread": {"type": "create"}}}
+        return {
+            "extra_body": {"thread": {"type": "continue", "previous_message_id": self.previous}}
+        }
+
+    def keep(self, message):
+        self.history, self.previous = [], message.id
 
 
 SPEAKERS = [ByCompletions, ByResponses, ByPreviousResponse, ByReferences, ByMessages]
@@ -201,7 +221,7 @@ def tokens_of(episode):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("speaker", SPEAKERS)
+@pytest.mark.parametrize("speaker", [*SPEAKERS, ByThread])
 def test_a_chat_is_one_row_of_the_same_ids_in_every_api(qwen, speaker, stream):
     episode, seen = converse(qwen, speaker, stream)
     assert [reply[:3] for reply in seen] == [
@@ -361,6 +381,7 @@ def test_what_cannot_be_honoured_is_named_in_the_apis_own_error(qwen):
         ({"background": True}, "background"),
     ]
     clearing = {"edits": [{"type": "clear_tool_uses_20250919"}]}
+    lost = {"type": "continue", "previous_message_id": "msg_1"}
     by_messages = [
         ({"messages": prefilled}, "messages"),
         ({"messages": user(type="image", source={})}, "messages.0.content.0.type"),
@@ -368,6 +389,7 @@ def test_what_cannot_be_honoured_is_named_in_the_apis_own_error(qwen):
         ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools.0.type"),
         ({"tool_choice": {"type": "any"}}, "tool_choice.type"),
         ({"output_config": {"format": schema}}, "output_config.format"),
+        ({"extra_body": {"thread": lost}}, "thread.previous_message_id"),
         ({"extra_body": {"top_k": 5}}, "top_k"),
         ({"extra_body": {"context_management": clearing}}, "context_management.edits.0.type"),
     ]

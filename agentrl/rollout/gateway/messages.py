@@ -2,8 +2,8 @@
 
 # ruff: noqa: RUF012 (pydantic copies its defaults)
 
-import json
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import groupby
 from typing import Annotated, Any, Literal, Self
 
@@ -12,6 +12,7 @@ from pydantic import Field, PositiveInt, field_validator, model_validator
 from agentrl.episode import ToolCall
 from agentrl.rollout.gateway.api import Api, named_event, with_replies_joined
 from agentrl.rollout.gateway.fields import Body, Part, Settings, StopStrings, Text, Tool
+from agentrl.rollout.gateway.message_output import events_of, message_of
 from agentrl.rollout.gateway.wire import (
     Answer,
     Answerer,
@@ -23,7 +24,6 @@ from agentrl.rollout.gateway.wire import (
 
 _REQUIRED = {"text": ("text",), "tool_use": ("id", "name"), "tool_result": ("tool_use_id",)}
 _ROLES = {"thinking": "assistant", "tool_use": "assistant", "tool_result": "user"}
-_ERRORS = {404: "not_found_error", 413: "request_too_large", 500: "api_error"}
 # Claude Code's note to Anthropic's servers. It differs in each call, so each would open a row.
 _BILLING = "x-anthropic-billing-header"
 
@@ -98,9 +98,15 @@ class _KeepThinking(Settings):
     keep: Literal["all"]
 
 
+class _Thread(Settings):
+    type: Literal["create", "continue"]
+    previous_message_id: str = ""
+
+
 class _Body(Body):
     messages: Annotated[list[_Message], Field(min_length=1)]
     system: Text = ""
+    thread: _Thread | None = None
     tools: list[_Tool] = []
     tool_choice: _ToolChoice = _ToolChoice()
     max_tokens: PositiveInt | None = None
@@ -128,11 +134,12 @@ class Messages(Api[_Body]):
     def __init__(self, answerer: Answerer) -> None:
         super().__init__(answerer)
         self._reasoning: dict[str, str] = {}  # by signature, since a client may not get the text
+        self._threads: dict[str, ChatRequest] = {}  # by the id of their last reply
 
     def _request(self, body: _Body) -> ChatRequest:
         system = [SentMessage("system", body.system)] if body.system else []
         pieces = (piece for message in body.messages for piece in self._pieces(message))
-        return ChatRequest(
+        request = ChatRequest(
             id_prefix="msg_",
             model=body.model,
             messages=system + with_replies_joined(pieces),
@@ -147,6 +154,13 @@ class Messages(Api[_Body]):
             temperature=body.temperature,
             top_p=body.top_p,
         )
+        if body.thread is None or body.thread.type == "create":
+            return request
+        if (earlier := self._threads.get(body.thread.previous_message_id)) is None:
+            raise RefusalError("thread.previous_message_id: this episode has no such thread.")
+        if system or request.tools:
+            raise RefusalError("system, tools: a thread keeps those that it was created with.")
+        return replace(request, messages=earlier.messages + request.messages, tools=earlier.tools)
 
     def _pieces(self, message: _Message) -> Iterator[SentMessage]:
         if not message.content:
@@ -172,57 +186,17 @@ class Messages(Api[_Body]):
         }
 
     def _whole(self, body: _Body, request: ChatRequest, answer: Answer) -> Json:
-        action, blocks = answer.action, list[Json]()
+        thinking = None
         # A client that asks for no thinking takes the first block for the text.
         if answer.reasoning and body.thinking.is_on:
             self._reasoning[answer.id] = answer.reasoning
-            shown = "" if body.thinking.display == "omitted" else answer.reasoning
-            blocks.append({"type": "thinking", "thinking": shown, "signature": answer.id})
-        if action or not action.tool_calls:
-            blocks.append({"type": "text", "text": str(action)})
-        for call in action.tool_calls:
-            about = {"id": call.id, "name": call.name, "input": call.arguments}
-            blocks.append({"type": "tool_use", **about})
-        stop = next((each for each in request.stop if action.reply.endswith(each)), None)
-        reason = "tool_use" if action.tool_calls else "stop_sequence" if stop else "end_turn"
-        reason = "max_tokens" if action.cut_off else reason
-        usage = {"input_tokens": answer.prompt_tokens, "output_tokens": answer.completion_tokens}
-        return {
-            "id": answer.id,
-            "type": "message",
-            "role": "assistant",
-            "model": body.model,
-            "content": blocks,
-            "stop_reason": reason,
-            "stop_sequence": stop if reason == "stop_sequence" else None,
-            "usage": usage | {"cache_creation_input_tokens": 0, "cache_read_input_tokens": 0},
-        }
+            thinking = "" if body.thinking.display == "omitted" else answer.reasoning
+        whole = message_of(request, answer, thinking)
+        if body.thread is not None:
+            (reply,) = with_replies_joined(self._pieces(_Message.model_validate(whole)))
+            chat = [*request.messages, replace(reply, reasoning=answer.reasoning)]
+            self._threads[answer.id] = replace(request, messages=chat)
+        return whole
 
     def _stream(self, body: _Body, whole: Json) -> Iterator[str]:
-        return map(named_event, _events(whole))
-
-
-def anthropic_error(refusal: RefusalError) -> Json:
-    # Clients look for these words, to know that they must shorten the chat.
-    words = "prompt is too long. " if refusal.code == "context_length_exceeded" else ""
-    kind = _ERRORS.get(refusal.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": f"{words}{refusal}"}}
-
-
-def _events(message: Json) -> Iterator[Json]:
-    ending = {name: message[name] for name in ("stop_reason", "stop_sequence")}
-    unknown = {"content": [], "usage": message["usage"] | {"output_tokens": 0}}
-    yield {"type": "message_start", "message": message | dict.fromkeys(ending) | unknown}
-    for index, block in enumerate(message["content"]):
-        if block["type"] == "tool_use":
-            empty: Json = {"input": {}}
-            deltas = [{"type": "input_json_delta", "partial_json": json.dumps(block["input"])}]
-        else:
-            empty = {name: "" for name in block if name != "type"}
-            deltas = [{"type": f"{name}_delta", name: block[name]} for name in empty]
-        yield {"type": "content_block_start", "index": index, "content_block": block | empty}
-        for delta in deltas:
-            yield {"type": "content_block_delta", "index": index, "delta": delta}
-        yield {"type": "content_block_stop", "index": index}
-    yield {"type": "message_delta", "delta": ending, "usage": message["usage"]}
-    yield {"type": "message_stop"}
+        return map(named_event, events_of(whole))

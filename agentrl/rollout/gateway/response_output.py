@@ -52,7 +52,12 @@ def usage_of(answer: Answer) -> Json:
 
 
 def events_of(response: Json) -> Iterator[Json]:
-    unknown = {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
+    unknown: Json = {
+        "status": "in_progress",
+        "output": [],
+        "usage": None,
+        "incomplete_details": None,
+    }
     for kind in ("created", "in_progress"):
         yield _event(kind, response=response | unknown)
     for index, item in enumerate(response["output"]):

@@ -11,7 +11,7 @@ from aiohttp import web
 
 from agentrl.processes import LOOPBACK
 from agentrl.rollout.gateway.api import openai_error
-from agentrl.rollout.gateway.messages import anthropic_error
+from agentrl.rollout.gateway.message_output import anthropic_error
 from agentrl.rollout.gateway.routes import Routes
 from agentrl.rollout.gateway.wire import Answerer, RefusalError
 
