@@ -11,7 +11,7 @@ from pydantic import PositiveFloat, validate_call
 from agentrl import Action, Env, Prompt, Toolbox, register
 
 from ..sandbox import SandboxOptions, python_tool, shell_tool
-from .hidden_tests import grade, read_tests
+from .hidden_tests import column, grade, read_tests
 from .problems import Problem, generate
 
 _PROMPT = "{{ problem }}\nGive your final program in a ```python block."
@@ -48,9 +48,9 @@ class Code(Env):
         if task is None:
             self._problem = generate(Random(self.np_random.bytes(8)), split)
             task = {"prompt": self._problem.question, "tests": self._problem.tests}
-        if not task.get("prompt") or "tests" not in task:
+        if not task.get("prompt") or (tests := column(task, "tests")) is None:
             raise ValueError(f"a task needs a `prompt` and `tests`; this has {', '.join(task)}")
-        self._tests = read_tests(task["tests"])
+        self._tests = read_tests(tests)
         if isinstance(opening := task["prompt"], str):  # messages bring their instructions
             opening = self._prompt.render(problem=opening)
         return opening, {"tools": self._toolbox.schemas}

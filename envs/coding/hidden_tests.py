@@ -2,7 +2,7 @@
 
 import ast
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -46,6 +46,11 @@ class ValueTest:
 
 
 HiddenTest = OutputTest | ValueTest
+
+
+def column(task: Mapping[str, Any], name: str) -> Any:
+    """In any letter case, as the usual columns of a task file are. None if it is absent."""
+    return task.get(name, next((task[key] for key in task if key.strip().lower() == name), None))
 
 
 def read_tests(given: object) -> list[HiddenTest]:

@@ -21,7 +21,9 @@ class Result:
     status: int
     """The exit status, which is 128 + n after signal n, as in a shell."""
     stdout: str
+    """What the command wrote to its standard output."""
     stderr: str
+    """What the command wrote to its standard error."""
     limit: Literal["time", "memory", "output"] | None = None
     """The cap that stopped the command, if one did."""
     seconds: float = 0.0
@@ -95,15 +97,21 @@ class SandboxOptions(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     seconds: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 5
+    """The most time that a command may compute or sleep."""
     memory_mib: Annotated[int, Field(ge=32, le=2**24)] = 1024
+    """The most memory for all processes together."""
     processes: Annotated[int, Field(ge=1, le=2**16)] = 32
+    """The most processes and threads."""
     output_kib: Annotated[int, Field(ge=1, le=2**16)] = 1024
+    """The most output of a command, on both streams together."""
     files_mib: Annotated[int, Field(ge=1, le=2**24)] = 64
+    """The size of each of `/work`, `/tmp` and `/dev/shm`."""
     folders: tuple[Annotated[Path, AfterValidator(_existing_folder)], ...] = ()
-    """Shown read-only, each with its `bin` first on the PATH."""
+    """More folders to show read-only, each with its `bin` first on the PATH."""
     backend: ImportString[type[Sandbox]] = Field(
         default="agentrl_envs.sandbox:Bubblewrap", validate_default=True
     )
+    """The subclass of `Sandbox` that isolates, as `module:Class`."""
 
     @model_validator(mode="before")
     @classmethod

@@ -45,7 +45,12 @@ def test_verifiers_passes_though_its_right_answers_are_hidden():
 
 
 @pytest.mark.parametrize(
-    "name", [n for n in shipped_recipes() if not n.startswith(("gaia2", "openenv", "verifiers"))]
+    "name",
+    [
+        n
+        for n in shipped_recipes()
+        if not n.startswith(("command", "gaia2", "openenv", "verifiers"))
+    ],
 )
 def test_no_shipped_recipe_pays_for_misbehaviour(name):
     agentrl.check_env(name, tasks=None)

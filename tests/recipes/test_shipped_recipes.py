@@ -26,7 +26,9 @@ PAGE = (Path(__file__).parents[2] / "docs/large-recipes.md").read_text()
 FOR_A_LAPTOP = re.search(r"on a laptop, `(.*?)`", PAGE)[1]
 RECIPES = [
     pytest.param(
-        name, marks=[NEEDS_A_SANDBOX] if re.match("code/|math/python", name) else [], id=name
+        name,
+        marks=[NEEDS_A_SANDBOX] if re.match("code/|command/|math/python", name) else [],
+        id=name,
     )
     for name in shipped_recipes()
 ]
@@ -79,7 +81,7 @@ def run_one_step(name, tokenizer_from, tmp_path, **more):
 
 # The others have integration tests, since each needs a Python of its own.
 @pytest.mark.parametrize(
-    "name", [r for r in RECIPES if not re.match("gaia2/|openenv/|verifiers/", r.id)]
+    "name", [r for r in RECIPES if not re.match("command/|gaia2/|openenv/|verifiers/", r.id)]
 )
 def test_one_step(name, tiny_model, tmp_path):
     run_one_step(name, tiny_model, tmp_path)
@@ -87,6 +89,7 @@ def test_one_step(name, tiny_model, tmp_path):
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_dry_run(name, capsys, tmp_path, monkeypatch):
+    monkeypatch.setenv("MINI_SWE_AGENT", "/usr/share")  # a dry run starts no agent
     monkeypatch.chdir(tmp_path)
     dry_run(name, {})
     said = capsys.readouterr().out

@@ -1,0 +1,1 @@
+"""Recipes that train a command-line agent."""
