@@ -42,7 +42,7 @@ class Host:
 
     def open(self, options: dict[str, Any], address: str, with_tasks: bool) -> dict[str, Any]:
         target = self._target
-        self._function = (
+        self._function: Any = (
             target(**options) if inspect.isclass(target) else partial(target, **options)
         )
         tasks = own_tasks(self._function) if with_tasks else {}

@@ -46,7 +46,7 @@ async def gateway_agent(recipe: Recipe, needs_teacher: bool) -> GatewayAgent:
     creator = env_creator(config)
     if not inspect.isclass(creator):
         return GatewayAgent(creator, {}, lambda: None)
-    built = construct("env", lambda: creator(**copy.deepcopy(config.options)))
+    built: Any = construct("env", lambda: creator(**copy.deepcopy(config.options)))
     tasks, pause = construct("env", lambda: own_tasks(built)), getattr(built, "longest_pause", 0)
     return _agent(recipe, config, built, lambda: None, tasks, pause)
 

@@ -39,9 +39,10 @@ def test_an_environment_in_a_process_is_checked_there():
         agentrl.check_env(f"{PLUGINS}:Broken", env={"runs_in": "process"})
 
 
-@pytest.mark.filterwarnings("ignore:.*no action changed a task's total reward")
 def test_verifiers_passes_though_its_right_answers_are_hidden():
-    agentrl.check_env("verifiers/quickstart")
+    with pytest.warns(UserWarning, match="no action changed a task's total reward") as warned:
+        agentrl.check_env("verifiers/quickstart")
+    assert [each.category for each in warned].count(UserWarning) == 1
 
 
 @pytest.mark.parametrize(
