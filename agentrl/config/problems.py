@@ -10,6 +10,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from agentrl.config.mix import MemberConfig
+from agentrl.config.plain_data import outside_mix
 from agentrl.config.playing import PlayerConfig
 from agentrl.config.schema import Recipe
 from agentrl.config.section import Section
@@ -65,7 +66,9 @@ def _keys_inside(section: str, keys: list[str]) -> list[str]:
 
 def _suggest_key(key: str, keys: list[str]) -> str:
     section, _, name = key.rpartition(".")
-    misplaced = [known for known in keys if known.rpartition(".")[2] == name]
+    # A fixed player's keys repeat names such as `temperature`, and are rarely what was meant.
+    usual = [known for known in keys if not outside_mix(known).startswith("env.opponent.")]
+    misplaced = [known for known in usual if known.rpartition(".")[2] == name]
     if misplaced:
         return f"Did you mean {' or '.join(map(repr, misplaced))}?"
     siblings = {known.rpartition(".")[2]: known for known in _keys_inside(section, keys)}

@@ -41,7 +41,8 @@ class TextArena(Env):
         self._unreadable += error is not None
         rewards, accounts = self._game.result() if is_over else ({}, {})
         earned = [rewards.get(player, 0.0) for player in range(self._players)]
-        info = self._whose_turn() | {
+        info: dict[str, Any] = {
+            **self._whose_turn(),
             "success": self._by_role([reward >= 1 for reward in earned]),
             "metrics": {"unreadable": self._unreadable},
         }
