@@ -11,6 +11,7 @@ from support import ScriptedEngine, chat_format, qwen_tokenizer
 from test_gateway import ADD, HELLO, TLS, client_at, run
 
 from agentrl.rollout.gateway.api import warn_of_no_effect
+from agentrl.rollout.gateway.server import _warn_once
 
 FUNCTION = ADD["function"]
 FLAT = {"type": "function", **dict(reversed(FUNCTION.items()))}
@@ -190,6 +191,14 @@ def qwen():
     return tokenizer, chat_format(tokenizer)
 
 
+@pytest.fixture(autouse=True)
+def warnings_anew():
+    """Each is logged once in a process, and other tests look for theirs."""
+    warn_of_no_effect.cache_clear()
+    yield
+    _warn_once.cache_clear()
+
+
 def played(model, function, *replies, **options):
     episode = run(model, function, *replies, **{"agent": ToolCallingAgent} | options)
     assert episode.error is None
@@ -299,7 +308,6 @@ def test_a_written_history_is_what_the_template_renders_in_every_api(qwen, caplo
         await message(base_url, messages, system="Be brief.", tools=[ANTHROPICS])
         return 0
 
-    warn_of_no_effect.cache_clear()
     tokenizer = qwen_tokenizer("qwen2_5")
     turns = played((tokenizer, chat_format(tokenizer)), function).turns
     rendered = tokenizer.apply_chat_template(chat, [ADD], add_generation_prompt=True)
@@ -328,6 +336,19 @@ def test_reasoning_that_a_client_cannot_read_still_picks_its_reply(qwen):
         first, _, third = played(qwen, function, *replies).turns
         row = first.context_ids + first.sampled_ids
         assert third.context_ids[: len(row)] == row
+
+
+def test_half_of_an_emoji_in_a_tool_or_a_call_is_no_failure(qwen):
+    async def function(task, base_url):  # as JavaScript leaves it where it shortens a string
+        call = {"type": "function_call", "call_id": "c", "name": "add", "arguments": '["\\ud83d"]'}
+        items = [*HELLO, call, {"type": "function_call_output", "call_id": "c", "output": "1"}]
+        body = json.dumps({"input": items, "tools": [FLAT | {"description": "\ud83d"}]})
+        async with openai_at(base_url) as client:
+            await client.post("/responses", cast_to=object, content=body.encode())
+        return 0
+
+    (turn,) = played(qwen, function).turns
+    assert qwen[0].decode(turn.context_ids).count('"?"') == 2
 
 
 def test_limits_and_choices_of_tools_are_honoured(qwen):
@@ -424,7 +445,6 @@ def test_what_only_a_hosted_model_heeds_gets_one_warning(qwen, caplog):
             await message(base_url, thinking=thinking, extra_body={"context_management": keeping})
         return 0
 
-    warn_of_no_effect.cache_clear()
     played(qwen, function)
     named = [record.args[0] for record in caplog.records if "no effect" in record.msg]
     assert named == [

@@ -15,6 +15,7 @@ from agentrl.rollout.conversations import OpenConversation, TokenConversation
 from agentrl.rollout.gateway.api import warn_of_no_effect
 from agentrl.rollout.gateway.wire import ChatRequest, SentMessage
 from agentrl.rollout.transcript import Context, shared_length
+from agentrl.textfiles import valid_unicode
 
 
 @dataclass
@@ -98,7 +99,7 @@ class Chats:
             return moved
         if (text := chat.agent.spell(reply.action())) == reply.content:
             raise InputError("The history has tool calls. Set agent.id to tool_calling or react.")
-        return chat.conversation.setup.chat.written_reply(text, context.ids)
+        return chat.conversation.setup.chat.written_reply(valid_unicode(text), context.ids)
 
     def _begin(self, opening: Sequence[SentMessage], request: ChatRequest) -> Chat:
         agent, seen = self._make_agent(), [_message(each) for each in opening]

@@ -78,7 +78,8 @@ class Tool(Settings):
         """Templates print this, so each API must give the same keys in the same order."""
         fields = {"name": self.name, "description": self.description, **schemas}
         function = {name: value for name, value in fields.items() if value is not None}
-        return {"type": "function", "function": function}
+        text = valid_unicode(json.dumps(function, ensure_ascii=False))
+        return {"type": "function", "function": json.loads(text)}
 
 
 class Body(Settings):
@@ -113,6 +114,8 @@ def as_refusals() -> Iterator[None]:
         why = problem["msg"].removeprefix("Value error, ")
         if problem["type"] in ("extra_forbidden", "too_long") or "[key]" in problem["loc"]:
             why = "this field is not supported. Leave it out"
+        elif problem["type"] == "model_type":
+            why = "this must be a JSON object"
         elif problem["type"] == "literal_error":
             why = f"only {problem['ctx']['expected']} is supported"
         raise RefusalError(f"{field}: {why}.", param=field) from None
