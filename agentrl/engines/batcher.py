@@ -54,16 +54,12 @@ class Work(NamedTuple):
     stop: int
 
 
-def cache_bytes_per_token(model: Decoder) -> int:
+def default_cache_tokens(model: Decoder, max_context: int) -> int:
     cache, heads, size = model.family.cache, model.family.heads, model.build.compute_dtype.itemsize
     keys_and_values = 2 * len(cache.attention_layers) * heads.keys * heads.size * size
     states = state_bytes(cache.recurrent_layers, size) // TOKENS_PER_STATE
-    return int(keys_and_values + states + model.config.hidden_size * 4)
-
-
-def default_cache_tokens(model: Decoder, max_context: int) -> int:
-    fitting = min(_DEFAULT_CACHE_BYTES // cache_bytes_per_token(model), _DEFAULT_CACHE_TOKENS)
-    return max(max_context, fitting)
+    per_token = int(keys_and_values + states + model.config.hidden_size * 4)
+    return max(max_context, min(_DEFAULT_CACHE_BYTES // per_token, _DEFAULT_CACHE_TOKENS))
 
 
 class Batcher:
@@ -197,7 +193,10 @@ class Batcher:
 
     def _contiguous_for(self, work: list[Work]) -> ContiguousKV | None:
         """Only from the second step of a batch on, since one that keeps changing gains nothing."""
-        decoding = [g for g, count, _ in work if count == 1 and g.logprobs]
+        # A lone token before the last is one that recurrent layers are catching up on.
+        decoding = [
+            g for g, count, stop in work if count == 1 and g.logprobs and stop == len(g.ids)
+        ]
         is_steady = len(decoding) == len(work) and decoding == self._decoded_last
         self._decoded_last = decoding
         if not (is_steady and self._contiguous and self._contiguous.steps_left):

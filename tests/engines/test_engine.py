@@ -4,7 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import load_decoder, load_oracle, oracle_distributions, oracle_logprobs, write_model
 from transformers import generation
@@ -73,18 +73,32 @@ def with_each_cache(request, folder, family_folder):
     per_step=st.sampled_from([1, 7, 1024]),
     temperature=st.sampled_from([0.0, 0.6, 1.5]),
 )
+@example(  # it catches up on recurrent states a token at a time, which looks like decoding
+    prompts=[
+        list(map(int, digits))
+        for digits in "22 2 1112121222212 2221122221211121 121 1111 11111222121 2221122".split()
+    ],
+    cache=40,
+    per_step=1,
+    temperature=0.6,
+)
 def test_logprobs_are_plain_and_true_under_any_cache_pressure(
     with_each_cache, prompts, cache, per_step, temperature
 ):
     decoder, oracle = with_each_cache
 
-    async def three_turns(seed, context):
+    async def three_turns(seed, prompt):
+        later, places, logprobs = [], [], []
         for turn in range(3):
+            tokens = 1 + (seed + turn) % 5
             reply = await engine.generate(
-                request(context, 1 + (seed + turn) % 5, seed, temperature=temperature, top_k=3)
+                request(prompt + later, tokens, seed, temperature=temperature, top_k=3)
             )
-            assert_true_logprobs(oracle, context, reply)
-            context = [*context, *reply.ids, 1]
+            places += range(len(later), len(later) + len(reply.ids))
+            later, logprobs = [*later, *reply.ids, 1], logprobs + reply.logprobs
+        with torch.no_grad():
+            expected = oracle_logprobs(oracle, prompt, later)[places].tolist()
+        assert logprobs == pytest.approx(expected, abs=1e-4)
 
     async def together():
         await asyncio.gather(*(three_turns(*numbered) for numbered in enumerate(prompts)))
