@@ -20,7 +20,12 @@ from agentrl.model.devices.compute import ComputeThread
 from agentrl.model.families.check import open_checked_family
 from agentrl.model.hf.files import open_model, window
 from agentrl.model.hf.hub import refuse_adapters
-from agentrl.rollout.conversations import OpenConversation, TokenConversation, TokenSetup
+from agentrl.rollout.conversations import (
+    OpenConversation,
+    TokenConversation,
+    TokenSetup,
+    check_agent,
+)
 from agentrl.rollout.formats.chat_format import ChatFormat
 from agentrl.rollout.policies import ModelPolicy, Policy
 from agentrl.run.casting import loaded
@@ -72,7 +77,7 @@ class Runtime:
         self.chat = ChatFormat(files.tokenizer, files.eos_ids, options, self.max_context)
         self._count_long_prompts()
         for member in setup.members.values() if setup.is_new else ():
-            member.make_agent().adopt(self.chat.call_format)  # which may refuse it
+            check_agent(member.make_agent(), member.recipe.agent, self.chat)
 
     @property
     def capacity(self) -> int | None:

@@ -114,6 +114,9 @@ def test_a_dry_run_checks_the_family_and_the_templates_calls(
         dry_run(recipe, {"model.chat_template": str(odd)})
     with pytest.raises(agentrl.InputError, match="ignores tools"):
         dry_run(recipe, {})
+    with pytest.raises(agentrl.InputError, match="ignores tools"):
+        agentrl.train(recipe)
+    assert not list(tmp_path.rglob("*.parquet"))  # no episode was played
 
 
 def test_lora_leaves_out_no_projection_and_no_target_in_silence(tiny_model, tmp_path):
