@@ -4,10 +4,25 @@ model:
 env:
   id: reasoning-gym
   options:
-    dataset: gcd
-    options: {max_value: 20}
-    answer_tag: null  # so small a model does not write the tags
-rollout: {tasks_per_step: 8, group_size: 8, max_turn_tokens: 32, temperature: 0.7}
+    dataset: chain_sum
+    options: {max_terms: 2, max_digits: 1}
+    prompt: '{{ question }}'
+agent:
+  options:
+    # So small a model writes the tags only after it has seen them used.
+    system_prompt: |-
+      Always reply in this form: <answer>12</answer>
+
+      user
+      State the final answer to the following arithmetic problem: 2 + 3 =
+      assistant
+      <answer>5</answer>
+
+      user
+      State the final answer to the following arithmetic problem: 8 - 2 =
+      assistant
+      <answer>6</answer>
+rollout: {tasks_per_step: 4, group_size: 8, max_turn_tokens: 10}
 trainer: {micro_batch_tokens: 768}
 eval: {tasks: 32}
 run: {steps: 5}
