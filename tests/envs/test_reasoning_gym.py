@@ -185,6 +185,6 @@ def test_without_the_package_it_says_what_to_install(monkeypatch):
         ReasoningGym(dataset="not yet checked")
 
 
-@pytest.mark.parametrize("name", ["chain_sum", "mini_sudoku", "spell_backward"])
+@pytest.mark.parametrize("name", ["countdown", "mini_sudoku", "spell_backward"])
 def test_check_env_passes(name):
     agentrl.check_env("reasoning-gym", env={"options": {"dataset": name}})
