@@ -164,21 +164,14 @@ def test_a_killed_rank_ends_the_run_and_the_same_command_resumes_it(recipe):
     assert all(line["logprob_gap_max"] < 1e-4 for line in metrics)
 
 
-def test_no_ray_process_outlives_a_killed_run(recipe):
+def test_two_runs_start_their_rays_at_once_and_no_ray_outlives_a_stopped_run(recipe, tmp_path):
     recipe["env"] |= {"runs_in": "ray", "workers": 1}
-    recipe["run"]["steps"] = 1000
-    with running(recipe) as run:
-        run.wait_for_step(1)
-        assert run.named("raylet") and run.named("worker_main")
-        run.process.kill()
-        assert run.survivors() == []
-
-
-def test_two_runs_start_their_rays_at_once_and_stop_while_starting(recipe, tmp_path):
-    recipe["env"] |= {"runs_in": "ray", "workers": 1}
-    other = recipe | {"run": recipe["run"] | {"dir": str(tmp_path / "other")}}
-    with running(recipe) as first, running(other) as second:
-        assert (first.process.wait(300), second.process.wait(300)) == (0, 0)
+    endless = recipe | {"run": {"dir": str(tmp_path / "endless"), "steps": 1000}}
+    with running(recipe) as whole, running(endless) as killed:
+        killed.wait_for_step(1)
+        assert killed.named("raylet") and killed.named("worker_main")
+        killed.process.kill()
+        assert killed.survivors() == [] and whole.process.wait(300) == 0
     recipe["run"]["dir"] = str(tmp_path / "stopped")
     for number in (signal.SIGINT, signal.SIGKILL):
         with running(recipe) as run:

@@ -1,5 +1,7 @@
+import pytest
 from support import episode_of, load_decoder, load_oracle
 from torch._dynamo.utils import counters
+from torch._inductor import config
 
 from agentrl.config.loss import LossConfig
 from agentrl.config.training import TrainerConfig
@@ -7,6 +9,13 @@ from agentrl.engines.embedded import EmbeddedEngine
 from agentrl.model.devices.compute import ComputeThread
 from tests.engines.test_engine import assert_true_logprobs, generate, request, two_letters
 from tests.trainer.test_gradients import assert_same_gradients, gradients_of, oracle_gradients
+
+
+@pytest.fixture(autouse=True)
+def scalar_kernels():
+    """Trying the CPU's vector instructions, and parsing their headers, took most of the time."""
+    with config.patch({"cpp.simdlen": 1, "cpp.vec_isa_ok": False}):
+        yield
 
 
 def test_compiled_layers_give_transformers_gradients_at_any_length(tiny_model):

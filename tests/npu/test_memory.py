@@ -17,7 +17,7 @@ LARGE = [name for name in shipped_recipes() if "qwen" in name]
 CAPACITY = 64 * 2**30
 
 
-def estimate_over_trace(name, kind, layers, **changes):
+def estimate_over_trace(name, kind, layers, kinds=None, **changes):
     """With the micro-batch that the whole model gets on a device of 64 GiB."""
     changes["trainer.mini_batch_tasks"] = None
     recipe = load_recipe(name, changes)
@@ -26,7 +26,7 @@ def estimate_over_trace(name, kind, layers, **changes):
     tokens = TrainerEstimate.of(recipe, whole, kind, context, False, CAPACITY).micro_batch_tokens
 
     recipe = load_recipe(name, changes | {"trainer.micro_batch_tokens": tokens})
-    family = family_of(config_of(recipe.model.path, num_hidden_layers=layers))
+    family = family_of(config_of(recipe.model.path, num_hidden_layers=layers, layer_types=kinds))
     estimate = TrainerEstimate.of(recipe, family, kind, context, False, CAPACITY)
     groups = full_micro_batches(2 * recipe.trainer.parallel.fsdp, tokens, context, 1000)
     sampling = Sampling.of(recipe.rollout)
@@ -42,8 +42,9 @@ def test_each_large_recipe(name, kind):
 
 @pytest.mark.parametrize("name", [name for name in LARGE if "3.5" in name])
 def test_each_recipe_with_recurrent_layers(name):
-    """It takes four layers to have both kinds. The devices differ only in their attention."""
-    assert 1 <= estimate_over_trace(name, "npu", layers=4) <= 1.2
+    """With a layer of each kind. The devices differ only in their attention."""
+    kinds = ["linear_attention", "full_attention"]
+    assert 1 <= estimate_over_trace(name, "npu", layers=2, kinds=kinds) <= 1.2
 
 
 @pytest.mark.parametrize(

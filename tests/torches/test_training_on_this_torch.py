@@ -14,12 +14,11 @@ def test_it_is_the_torch_that_was_asked_for():
     assert torch.__version__.startswith(os.environ["TESTED_TORCH"] + ".")
 
 
-@pytest.mark.parametrize("parallel", [{}, {"context": 2}], ids=str)
-def test_two_steps_with_a_resume_between_them(recipe, tmp_path, parallel):
-    for steps in (1, 2):
-        agentrl.train(recipe, trainer={"parallel": parallel}, run={"steps": steps})
+def test_one_process_and_two_ranks_resume_each_others_run(recipe, tmp_path):
+    for steps, ranks in enumerate([1, 1, 2, 1], 1):
+        agentrl.train(recipe, trainer={"parallel": {"context": ranks}}, run={"steps": steps})
     lines = read_metrics(tmp_path / "run")
-    assert [line["step"] for line in lines] == [1, 2]
+    assert [line["step"] for line in lines] == [1, 2, 3, 4]
     assert all(line["grad_norm"] > 0 and line["logprob_gap"] < 1e-4 for line in lines)
 
 
