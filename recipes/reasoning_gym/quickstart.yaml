@@ -5,23 +5,23 @@ env:
   id: reasoning-gym
   options:
     dataset: decimal_chain_sum
-    options: {max_terms: 2, max_digits: 1, max_decimal_places: 1}
+    options: {max_terms: 2, max_digits: 1, min_decimal_places: 0, max_decimal_places: 0}
     prompt: '{{ question }}'
 agent:
   options:
     # So small a model writes the tags only after it has seen them used.
     system_prompt: |-
-      Always reply in this form: <answer>1.2</answer>
+      Always reply in this form: <answer>12</answer>
 
       user
-      State the final answer to the following arithmetic problem: 2.1 + 3.4 =
+      State the final answer to the following arithmetic problem: 2 + 3 =
       assistant
-      <answer>5.5</answer>
+      <answer>5</answer>
 
       user
-      State the final answer to the following arithmetic problem: 8.5 - 2.2 =
+      State the final answer to the following arithmetic problem: 8 - 2 =
       assistant
-      <answer>6.3</answer>
+      <answer>6</answer>
 rollout: {tasks_per_step: 4, group_size: 8, max_turn_tokens: 12}
 trainer: {micro_batch_tokens: 768}
 eval: {tasks: 32}

@@ -7,7 +7,8 @@ env:
     dataset: spiral_matrix
     options: {min_n: 2, max_n: 2}
     answer_tag: null
+    prompt: '{{ question.splitlines()[-2:] | join(" / ") }}'  # it could not read the rules
 rollout: {tasks_per_step: 8, group_size: 8, max_turn_tokens: 12}
-trainer: {lr: 5.0e-4, warmup: 0.05, final_lr_ratio: 0.1, micro_batch_tokens: 4096}
-eval: {tasks: 256}
-run: {dir: runs/reasoning-gym-tiny/rl, steps: 40, save_every: 40}
+trainer: {lr: 4.0e-4, warmup: 0.05, final_lr_ratio: 0.1, micro_batch_tokens: 3096}
+eval: {tasks: 200}
+run: {dir: runs/reasoning-gym-tiny/rl, steps: 60, save_every: 60}

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -10,11 +11,16 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from support import read_metrics
+import yaml
+from openenv_servers import BIN, serving
+from support import SMOLLM, read_metrics, write_model
+
+from agentrl.config.loading import load_recipe
 
 ROOT = Path(__file__).parents[2]
 PIP = [sys.executable, "-m", "pip"]
 ABOUT_THE_INSTALL = ("RECORD", "direct_url.json")
+OTHERS = (ROOT / "docs/other-environments.md").read_text()
 
 
 def run(*command, cwd):
@@ -79,3 +85,41 @@ def test_the_quickstart_and_the_readmes_environment_train(installed, tmp_path):
     summary = json.loads((tmp_path / "runs/guess/summary.json").read_text())
     assert (summary["after"]["episodes"], summary["after"]["failed"]) == (2, 0)
     shutil.rmtree(tmp_path / "runs")
+
+
+def documented(start):
+    """The arguments of the page's first command that starts so."""
+    line = re.search(rf"^{re.escape(start)}.*", OTHERS, re.M)[0]
+    return shlex.split(line, comments=True)[1:]
+
+
+@pytest.fixture(scope="module")
+def echo_server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("openenv")
+    # Without a PATH it finds no uv, which would ask PyPI for a lock file.
+    run("env", "PATH=", BIN / "openenv", *documented(".venv-openenv/bin/openenv"), cwd=folder)
+    with serving(documented(".venv-openenv/bin/uvicorn")[0], folder) as url:
+        yield url
+
+
+@pytest.mark.parametrize("kind", ["reasoning_gym", "textarena", "openenv", "verifiers"])
+def test_another_packages_environment_trains(installed, tiny_model, tmp_path, request, kind):
+    model = write_model(tmp_path / "model", tiny_model, max_position_embeddings=4096)
+    own = [f"model.path={model}", "rollout.max_context=4096"]  # its tokens are mostly letters
+    if kind == "openenv":
+        own.append(f"env.options.url={request.getfixturevalue('echo_server')}")
+    if kind == "verifiers":
+        own.append(f"env.python={ROOT}/.venv-verifiers/bin/python")
+    brief = ["run.steps=3", "eval.tasks=2", "rollout.tasks_per_step=2", "rollout.group_size=4"]
+    arguments = documented(f"agentrl train {kind}/quickstart")
+    run(installed / "agentrl", *arguments, *own, *brief, cwd=tmp_path)
+    (folder,) = (tmp_path / "runs").iterdir()
+    steps = [line for line in read_metrics(folder) if "failed" in line]
+    assert [(line["episodes"], line["failed"]) for line in steps] == [(8, 0)] * 3
+    summary = json.loads((folder / "summary.json").read_text())
+    assert (summary["after"]["episodes"], summary["after"]["failed"]) == (2, 0)
+
+
+def test_the_recipes_on_their_page_load():
+    for block in re.findall(r"```yaml\n(.*?)```", OTHERS, re.S):
+        load_recipe({"model": {"path": SMOLLM}} | yaml.safe_load(block))

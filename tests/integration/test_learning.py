@@ -1,6 +1,11 @@
-"""A quick form of `run.sh tiny`: six words and two guesses, so blind play wins a third."""
+"""Tiny models that learn. Wordle has six words and two guesses here, so blind play wins a third."""
+
+import json
+import re
+from pathlib import Path
 
 import pytest
+from support import command
 
 import agentrl
 from agentrl.advantages import credit, estimators
@@ -62,3 +67,16 @@ def test_a_student_gets_most_of_the_way_to_its_teacher_with_no_reward(imitator, 
     )
     start, end, goal = student["before"], student["after"], expert["after"]
     assert end["success"] - start["success"] >= 0.75 * (goal["success"] - start["success"])
+
+
+def test_a_tiny_model_learns_a_reasoning_gym_dataset_by_the_documented_commands(
+    tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    page = (Path(__file__).parents[2] / "docs/other-environments.md").read_text()
+    lines = re.findall(r"^agentrl (\S+ reasoning_gym/tiny.*)", page, re.M)
+    assert len(lines) == 3
+    for line in lines:
+        command(*line.split())
+    summary = json.loads(Path("runs/reasoning-gym-tiny/rl/summary.json").read_text())
+    assert summary["after"]["success"] - summary["before"]["success"] >= 0.1  # 3 standard errors
