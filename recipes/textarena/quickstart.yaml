@@ -3,10 +3,10 @@ model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
 env:
   id: textarena
-  options: {game: GuessTheNumber-v0, options: {max_number: 8, max_turns: 3}}
+  options: {game: GuessTheNumber-v0}
 agent:
   options: {system_prompt: 'Reply with your move alone, in square brackets.'}
-rollout: {tasks_per_step: 4, group_size: 8, max_turns: 8, max_turn_tokens: 8}
+rollout: {tasks_per_step: 4, group_size: 8, max_turns: 24, max_turn_tokens: 8}
 trainer: {micro_batch_tokens: 768}
 eval: {tasks: 32}
 run: {steps: 5}
