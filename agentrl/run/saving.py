@@ -26,6 +26,8 @@ class Saver:
         self._thread = ThreadPoolExecutor(1, "agentrl-saver")
         self._under_way: Future[None] | None = None
         self._lock = threading.Lock()
+        self._is_final = threading.Event()
+        """Whether the newest checkpoint has all that the user's loop adds to its step."""
 
     def save(self, progress: Progress, write: WriteTensors) -> None:
         stack = ExitStack()
@@ -33,8 +35,11 @@ class Saver:
         self._finish(stack, folder, lambda: write(folder))
 
     def start(self, progress: Progress, start: StartWriting) -> None:
+        """A loop with a state may yet change it, so its checkpoint counts only after `amend`."""
         with ExitStack() as stack:
             hashes = start(folder := self._begin(progress, stack))
+            if progress.state:
+                self._is_final.clear()
             self._under_way = self._thread.submit(
                 self._finish, stack.pop_all(), folder, hashes.result
             )
@@ -47,9 +52,11 @@ class Saver:
                     self._checkpoints.amend(progress)
                     self.on_disk = progress
                 self.newest = progress
+        self._is_final.set()
 
     def wait(self) -> None:
         """For the one under way. Its failure is raised once, and its step can be saved again."""
+        self._is_final.set()
         under_way, self._under_way = self._under_way, None
         if under_way is not None:
             under_way.result()
@@ -60,16 +67,20 @@ class Saver:
             self.wait()
 
     def close(self) -> None:
+        self._is_final.set()
         self._thread.shutdown()
 
     def _begin(self, progress: Progress, stack: ExitStack) -> Path:
         assert self._under_way is None
         self.newest = progress
+        self._is_final.set()
         return stack.enter_context(self._checkpoints.replacing(progress.step))
 
     def _finish(self, stack: ExitStack, folder: Path, hashes: Callable[[], dict[str, str]]) -> None:
         with stack:
             known = hashes()
+            while not self._is_final.wait(1) and threading.main_thread().is_alive():
+                pass  # Python's exit waits for this thread, even if nobody closes the session
             with self._lock:
                 write_manifest(folder, self.newest, known)
                 stack.close()

@@ -4,6 +4,7 @@ import errno
 import json
 import shutil
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -68,6 +69,18 @@ def test_training_goes_on_and_a_checkpoint_counts_once_it_is_whole(recipe, slow_
     (tmp_path / "killed").rename(run)
     agentrl.train(recipe)
     assert_same_as_unbroken(recipe, tmp_path)
+
+
+def test_no_checkpoint_lacks_what_a_loop_adds_to_its_state_after_the_update(recipe, tmp_path):
+    recipe["run"] |= {"steps": 2, "save_every": 1}
+    checkpoints = RunFolder(tmp_path / "run").checkpoints
+    with Session(recipe, eval={"tasks": 0}) as session:
+        session.state["seen"] = 0
+        one_step(session)
+        time.sleep(2)  # in which the write can end, and the run be killed
+        assert checkpoints.latest() is None
+        session.state["seen"] = 1
+    assert checkpoints.latest().state == {"seen": 1}
 
 
 def test_a_write_that_fails_stops_the_run_with_its_cause(recipe, tmp_path, monkeypatch):
