@@ -22,12 +22,13 @@ from support import (
     write_lines,
     write_model,
 )
+from test_call_formats import model
 
 import agentrl
 from agentrl import Action, InputError, ToolCall
 from agentrl.config.training import ModelConfig, SftConfig
 from agentrl.rollout.sft.chat_files import read_chats
-from agentrl.rollout.sft.written_chats import written_turns
+from agentrl.rollout.sft.written_chats import WrittenChats, written_turns
 
 TOOLS = Adder().toolbox.schemas
 CALL = {
@@ -244,3 +245,22 @@ def test_unusable_chats_are_counted_and_may_be_left_out(recipe, tmp_path, caplog
     agentrl.sft(recipe, sft={"skip_unusable": True})
     assert caplog.text.count("1 chats are left out") == 2
     assert {ep.task["line"] for ep in agentrl.read_episodes(tmp_path / "run") if ep.turns} == {1, 3}
+
+
+@pytest.mark.parametrize(
+    ("template", "agent", "is_lost"),
+    [
+        ("llama3_1", ToolCallingAgent, True),
+        ("llama3_1", ReactAgent, False),
+        ("qwen3_instruct_2507", ToolCallingAgent, False),
+    ],
+)
+def test_text_that_a_template_drops_beside_a_call_is_reported(
+    template, agent, is_lost, tmp_path, caplog
+):
+    talking = [WITH_A_CALL[0], reply("Let me add them.", tool_calls=[CALL]), *WITH_A_CALL[2:]]
+    rows = [{"messages": messages, "tools": TOOLS} for messages in (WITH_A_CALL, talking)]
+    config = SftConfig(chats=str(write_lines(tmp_path / "c.jsonl", rows)))
+    chats = read_chats(config, ModelConfig(path="m"), is_new=True)
+    WrittenChats(chats, model(template)[1], agent, 4096, may_skip=False)
+    assert ("1 chats, such as" in caplog.text and "line 2" in caplog.text) == is_lost

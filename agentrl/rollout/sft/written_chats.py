@@ -1,6 +1,7 @@
 """Chats from a file, as episodes: the agent shows and spells them just as it would in play."""
 
 import json
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, cast
@@ -29,6 +30,8 @@ from agentrl.rollout.sft.chat_files import Chats, report_unusable
 from agentrl.rollout.sft.chat_rows import Chat
 from agentrl.rollout.transcript import Transcript
 
+_log = logging.getLogger(__name__)
+
 
 class WrittenChats:
     """Plays a task by writing out the chat on its line."""
@@ -44,14 +47,23 @@ class WrittenChats:
         self._chats, self._files, self._limit = chats.by_place, chats.files, max_context
         self._format, self._make_agent = format, make_agent
         self._unusable: dict[tuple[str, int], str] = {}
-        for place in self._chats:  # so that a bad chat stops the run now, not hours in
+        shortened = []
+        for place, chat in self._chats.items():  # so that a bad one stops the run now, not hours in
             try:
-                self._turns(*place)
+                if _loses_text(chat, self._turns(*place)):
+                    shortened.append(place)
             except InputError as error:
                 self._unusable[place] = str(error)
         report_unusable(
             list(self._unusable.values()), may_skip and len(self._unusable) < len(chats)
         )
+        if shortened:
+            _log.warning(
+                "%d chats, such as %s, line %d, have text beside a tool call. This chat template "
+                "has no place for it, so only the call is trained. agent.id=react trains both.",
+                len(shortened),
+                *shortened[0],
+            )
 
     async def play(self, task: Task, index: int, step: int) -> Episode:
         assert task.row is not None
@@ -122,6 +134,14 @@ def written_turns(chat: Chat, format: ChatFormat, make_agent: AgentFactory) -> l
             turn.columns["weight"] = [weight] * len(ids)
         seen = []
     return turns
+
+
+def _loses_text(chat: Chat, turns: Sequence[Turn]) -> bool:
+    replies = (message for message in chat.messages if message.role == "assistant")
+    return any(
+        given.tool_calls and THINK_TAGS.parse(given.content).answer.strip() not in turn.reply
+        for given, turn in zip(replies, turns, strict=True)
+    )
 
 
 def _observation(seen: list[Message]) -> Observation:
