@@ -1,8 +1,13 @@
 """mini-swe-agent as its makers publish it, trained by the shipped recipe."""
 
 import json
+import os
+import shutil
+import stat
+import tempfile
 from pathlib import Path
 
+import pytest
 from support import (
     NEEDS_A_SANDBOX,
     load_oracle,
@@ -29,7 +34,23 @@ TASK = {
 EDITS = {"sed -i 's/+/*/' solution.py": 1, "sed -i 's/+/-/' solution.py": 0}
 
 
-def test_its_edits_decide_the_reward_and_its_replies_are_trained(tiny_model, tmp_path, monkeypatch):
+@pytest.fixture
+def installed():
+    """Under root the sandbox runs as `nobody`, who may not be let into the checkout."""
+    own = Path(__file__).parents[2] / ".venv-mini"
+    if os.geteuid() or all(folder.stat().st_mode & stat.S_IXOTH for folder in own.parents):
+        yield own
+        return
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        shutil.copytree(own, folder, symlinks=True, dirs_exist_ok=True)
+        script = Path(folder, "bin/mini")
+        script.write_text(script.read_text().replace(str(own), folder))
+        yield folder
+
+
+def test_its_edits_decide_the_reward_and_its_replies_are_trained(
+    installed, tiny_model, tmp_path, monkeypatch
+):
     model = write_model(tmp_path / "model", tiny_model, max_position_embeddings=8192)
     tokenizer, oracle = AutoTokenizer.from_pretrained(model), load_oracle(model)
     edits, sampled = list(EDITS), {}
@@ -53,7 +74,7 @@ def test_its_edits_decide_the_reward_and_its_replies_are_trained(tiny_model, tmp
         return Completion(ids, logprobs, "stop", [VersionSpan(len(ids), 0)])
 
     monkeypatch.setattr(EmbeddedEngine, "generate", scripted)
-    monkeypatch.setenv("MINI_SWE_AGENT", str(Path(__file__).parents[2] / ".venv-mini"))
+    monkeypatch.setenv("MINI_SWE_AGENT", str(installed))
     run = tmp_path / "run"
     agentrl.train(
         "command/mini-swe-agent",
