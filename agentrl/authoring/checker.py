@@ -163,6 +163,9 @@ class Checker:
         if env.runs_in in ("process", "ray") and env.workers == 1:
             self._skip("one worker plays one episode at a time", Check.ISOLATION)
             return
+        if self._setup.recipe.rollout.concurrency == 1:
+            self._skip("the recipe plays one episode at a time", Check.ISOLATION)
+            return
         self._settle(Check.ISOLATION, None)
         one_for_each_task = {play.task.number: play for play in plays}.values()
         for pair in [*pairwise(one_for_each_task), *pairwise(plays[:3])]:

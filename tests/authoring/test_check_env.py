@@ -360,3 +360,8 @@ def test_the_command_exits_with_1_on_a_failure_and_loads_no_torch():
 def test_a_context_past_the_models_window_fails(tiny_model):
     (budget,) = checked(Sound, tiny_model, rollout={"max_context": 768}).findings
     assert (budget.check, budget.fails) == ("budget", True) and "512 or less" in budget.fix
+
+
+def test_instances_need_not_be_isolated_where_one_plays_at_a_time():
+    shown = command("check-env", "test_check_env:SharesItsSecret", "rollout.concurrency=1")
+    assert "skipped isolation" in shown and "passes" in shown
