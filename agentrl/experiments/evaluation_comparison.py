@@ -38,6 +38,7 @@ class Difference:
 @dataclass(frozen=True)
 class PairedTask:
     member: str | None
+    role: str | None
     task: object
     """Its row, or else its seed."""
     scores: dict[str, tuple[float, float]]
@@ -72,7 +73,7 @@ def compare_evaluations(first: str, second: str) -> EvaluationComparison:
         shown, pairs = old[0], {"reward": (reward(old), reward(new))}
         if all(shown.member in members for members in judged):
             pairs["success"] = success(old), success(new)
-        tasks.append(PairedTask(shown.member, shown.task or shown.seed, pairs))
+        tasks.append(PairedTask(shown.member, shown.role, shown.task or shown.seed, pairs))
     if not tasks:
         raise InputError(f"{one_name} and {other_name} have no task in common.")
     names = [name for name in ("success", "reward") if any(name in task.scores for task in tasks)]
@@ -122,11 +123,11 @@ def _read(place: str) -> tuple[str, list[Episode]]:
 
 
 def _by_task(episodes: Sequence[Episode]) -> Mapping[object, list[Episode]]:
-    """A row is the same task wherever it stands in its file."""
+    """A row is the same task wherever it stands in its file. In each role it is another task."""
     tasks = defaultdict[object, list[Episode]](list)
     for ep in episodes:
         own = (ep.env_id, ep.seed) if ep.task is None else identity(ep.task)
-        tasks[ep.member, own].append(ep)
+        tasks[ep.member, ep.role, own].append(ep)
     return tasks
 
 
@@ -152,5 +153,6 @@ def _shown(task: PairedTask) -> str:
         text = json.dumps(row.get("prompt", row), ensure_ascii=False, default=str)
     else:
         text = f"seed {row}"
-    text = "".join(c if c.isprintable() else " " for c in f"{task.member or ''} {text}".strip())
+    text = " ".join(filter(None, [task.member, task.role, text]))
+    text = "".join(c if c.isprintable() else " " for c in text)
     return text if len(text) <= _TASK_WIDTH else f"{text[: _TASK_WIDTH - 3]}..."

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from agentrl.episode import Episode, EpisodeError, Group, played
+from agentrl.episode import Episode, EpisodeError, Group, by_role, played
 from agentrl.errors import InputError, RunError
 from agentrl.metrics.statistics import failure_causes
 from agentrl.redaction import blanked_keys
@@ -80,5 +80,6 @@ async def _judge(judge: Judge, group: Group, room: asyncio.Semaphore) -> None:
             fail(episode, error.ending, str(error))
 
     await all_of(asyncio.create_task(alone(episode)) for episode in group)
-    async with room:
-        await judge.rank(group)
+    for peers in by_role(group):
+        async with room:
+            await judge.rank(peers)

@@ -59,7 +59,7 @@ def describe_run(
         passed = f"{family.source.model_type}: packed and shared rows give what plain ones do"
         yield from _section("Model", [passed])
     yield from _section("Placement", _placement(recipe, placement, device, context, family))
-    yield from _section("Tokens", _budget(recipe, steps, context))
+    yield from _section("Tokens", _budget(recipe, steps, context, members))
     if absent:
         yield from _section("Not checked", absent)
     if family is not None:
@@ -130,13 +130,17 @@ def _transport(engine: EngineConfig, placed: Placement, device: DeviceKind) -> s
     return ", or else ".join(dict.fromkeys(ways))
 
 
-def _budget(recipe: Recipe, steps: int | None, context: int) -> Iterator[str]:
+def _budget(
+    recipe: Recipe, steps: int | None, context: int, members: list[MixedEnv]
+) -> Iterator[str]:
     rollout = recipe.rollout
-    episodes = rollout.tasks_per_step * rollout.group_size
+    roles = {len(own.cast.policy_roles) if own.cast else 1 for own in members} or {1}
+    episodes = rollout.tasks_per_step * rollout.group_size * max(roles)
     limits = (member.rollout for member in recipe.members().values())
     longest = max(limits, key=lambda own: own.max_turns * own.max_turn_tokens)
     replies = longest.max_turns * longest.max_turn_tokens
-    yield f"{episodes:,} episodes a step" + (f", for {steps:,} steps" if steps else "")
+    count = "up to " * (len(roles) > 1) + f"{episodes:,}"
+    yield f"{count} episodes a step" + (f", for {steps:,} steps" if steps else "")
     yield f"an episode samples up to {replies:,}, in {longest.max_turns} turn(s)"
     if replies < context:
         yield f"that leaves {context - replies:,} of {context:,} for the prompt and observations"

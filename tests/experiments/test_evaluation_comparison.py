@@ -46,3 +46,14 @@ def test_tasks_are_paired_by_their_rows(tmp_path):
     for other, said in {f"{run}@0": "no task in common", f"{run}@3": "steps 0, 7, 8"}.items():
         with pytest.raises(InputError, match=said):
             command("compare", run, other)
+
+
+def test_a_task_counts_once_for_each_role(tmp_path):
+    run = start_run(tmp_path / "run")
+    for step, earned in enumerate([{"a": 1, "b": -1}, {"a": -1, "b": 1, "c": 9}]):
+        fields = {"split": "eval", "step": step}
+        add_step(run, [written_episode([earned[role]], role=role, **fields) for role in earned])
+    found = json.loads(command("compare", f"{run}@0", run, "--json"))
+    scores = {task["role"]: task["scores"]["reward"] for task in found["tasks"]}
+    assert (scores, found["only_in_second"]) == ({"a": [1, -1], "b": [-1, 1]}, 1)
+    assert "b seed 0" in command("compare", f"{run}@0", run)
