@@ -33,7 +33,7 @@ class Env(gymnasium.Env[Any, Any]):
     """The same for actions."""
     task_files: ClassVar[Literal["any", "both", "none"]] = "any"
     """`none` refuses task files. `both` refuses a file for evaluation without one for training."""
-    roles: Sequence[str] = ()
+    turn_roles: Sequence[str] = ()
     """The names of the roles that take turns, if there are several.
 
     `info["role"]` then names the role that sees the observation and replies to it. The reward,

@@ -21,8 +21,8 @@ def checked_roles(env_id: str, roles: Any) -> tuple[str, ...]:
     are_names = all(isinstance(name, str) and re.fullmatch(ROLE_NAME, name) for name in names)
     if not are_names or len(set(names)) < len(names) or len(names) == 1:
         raise InputError(
-            f"env.id: the `roles` of {env_id} must be a list of two or more different names, made "
-            f"of letters, digits, _ and -. It is {roles!r:.100}."
+            f"env.id: the `turn_roles` of {env_id} must be a list of two or more different names, "
+            f"made of letters, digits, _ and -. It is {roles!r:.100}."
         )
     return tuple(names)
 

@@ -32,7 +32,7 @@ def invoke(env: Any, method: str, argument: Any) -> Any:
     if method == "step":
         return env.step(argument)
     if method == "roles":
-        return getattr(env, "roles", ())
+        return getattr(env, "turn_roles", ())
     if method == "on_cut":
         return env.on_cut(argument) if hasattr(env, "on_cut") else None
     if method == "snapshot":

@@ -26,6 +26,8 @@ from agentrl.rollout.loop import (
 from agentrl.rollout.players import Player, Respond
 from agentrl.seeds import derive_seed
 
+_ATTEMPTS = 8
+
 Seating = Mapping[str, Player]
 """The fixed players of one game, by role. The policy plays the other roles."""
 
@@ -70,6 +72,19 @@ async def play_game(
     loop: AgentLoop, cast: Cast, seating: Seating, task: Task, index: int, step: int
 ) -> Group:
     """Never raises for a failure, which fails all of its episodes."""
+    # A game that fixed players end among themselves says nothing about the policy.
+    restarts = 0
+    while not (episodes := await _attempt(loop, cast, seating, task, index, step, restarts)):
+        restarts += 1
+    for episode in episodes if restarts else ():
+        episode.info["restarts"] = restarts
+    return episodes
+
+
+async def _attempt(
+    loop: AgentLoop, cast: Cast, seating: Seating, task: Task, index: int, step: int, restarts: int
+) -> Group:
+    """Empty if the policy had no turn, and the game should start again."""
     places = enumerate(cast.policy_roles, start=index * len(cast.policy_roles))
     episodes = {
         role: replace(new_episode(loop.env_config, task, place, step), role=role)
@@ -80,11 +95,14 @@ async def play_game(
     async with loop.pool.acquire() as handle:
         env = RunningGame(cast.roles, loop.env_config, handle)
         async with failing_and_closing(env, kept):
-            game = _Game(loop, env, episodes, seating)
+            game = _Game(loop, env, episodes, seating, restarts)
             ending = await game.play(await env.reset(task))
             # A role that never had a turn has done nothing that its reward could judge.
             if not (moved := [episode for episode in kept if episode.acted_turns]):
-                raise EpisodeError(Ending.PLAYER_ERROR, "The game ended before the policy's turn.")
+                if restarts + 1 < _ATTEMPTS:
+                    return []
+                problem = f"The game ended before the policy's turn {_ATTEMPTS} times in a row."
+                raise EpisodeError(Ending.PLAYER_ERROR, problem)
             kept[:] = moved
             await game.finish(ending)
             if loop.judge is not None:
@@ -95,9 +113,15 @@ async def play_game(
 
 class _Game:
     def __init__(
-        self, loop: AgentLoop, env: RunningGame, episodes: dict[str, Episode], seating: Seating
+        self,
+        loop: AgentLoop,
+        env: RunningGame,
+        episodes: dict[str, Episode],
+        seating: Seating,
+        restarts: int,
     ) -> None:
         self._loop, self._env, self._episodes, self._seating = loop, env, episodes, seating
+        self._restarts = restarts
         self._responders: dict[str, Respond] = {}
         self._sides = {
             role: Side(episode, loop.make_agent(), loop.open_conversation, env)
@@ -151,7 +175,7 @@ class _Game:
         try:
             if role not in self._responders:
                 beside = next(iter(self._episodes.values()))
-                seed = derive_seed(beside.seed, role)
+                seed = derive_seed(beside.seed + self._restarts, role)
                 own = replace(beside, role=role, seed=seed, turns=[], metrics={})
                 self._responders[role] = self._seating[role](own, self._env)
             return await self._responders[role](seen)

@@ -67,7 +67,7 @@ def make_cast(recipe: Recipe, roles: tuple[str, ...]) -> tuple[Cast | None, list
 def _refuse_misfits(env: EnvConfig, roles: tuple[str, ...]) -> None:
     for key in env.fixed_players:
         if not roles:
-            raise InputError(f"env.{key}: {env.id} has no `roles`, so the policy plays alone.")
+            raise InputError(f"env.{key}: {env.id} has no `turn_roles`, so the policy is alone.")
         if "." not in key and len(set(roles) - set(env.players)) == 1:
             raise InputError(f"env.{key} has no role to play: env.players has all but one.")
     for role in (role for role in env.players if role not in roles):

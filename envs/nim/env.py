@@ -22,7 +22,7 @@ class Nim(Env):
     """Two players take 1 to 3 stones in turns, and whoever takes the last one wins."""
 
     task_files = "none"
-    roles = ("first", "second")
+    turn_roles = ("first", "second")
 
     @validate_call
     def __init__(
@@ -47,9 +47,9 @@ class Nim(Env):
             self._moves += 1
             observation, info = self._next_turn()
             return observation, {}, False, False, info
-        winner = self.roles[(self._moves + (not is_legal)) % 2]
-        rewards = {role: 1.0 if role == winner else -1.0 for role in self.roles}
-        success = {role: role == winner for role in self.roles}
+        winner = self.turn_roles[(self._moves + (not is_legal)) % 2]
+        rewards = {role: 1.0 if role == winner else -1.0 for role in self.turn_roles}
+        success = {role: role == winner for role in self.turn_roles}
         info = {"success": success, "metrics": {"forfeit": not is_legal}}
         return f"The {winner} player wins.", rewards, True, False, info
 
@@ -62,5 +62,8 @@ class Nim(Env):
         return range(1, min(_MOST, self._pile) + 1)
 
     def _next_turn(self) -> tuple[str, dict[str, Any]]:
-        rules = self._rules if self._moves < len(self.roles) else ""
-        return f"{rules}{self._pile}", {"role": self.roles[self._moves % 2], "state": self._pile}
+        rules = self._rules if self._moves < len(self.turn_roles) else ""
+        return f"{rules}{self._pile}", {
+            "role": self.turn_roles[self._moves % 2],
+            "state": self._pile,
+        }

@@ -22,7 +22,7 @@ class TextArena(Env):
         self, *, game: str, players: Literal[1, 2] = 1, options: dict[str, JsonValue] | None = None
     ) -> None:
         self._name, self._players, self._options = game, players, options or {}
-        self.roles = ("player0", "player1") if players == 2 else ()
+        self.turn_roles = ("player0", "player1") if players == 2 else ()
         _check(game, players, json.dumps(self._options))
 
     def reset(
@@ -52,15 +52,17 @@ class TextArena(Env):
             return self._game.news(), self._by_role(earned), False, False, info
         info["metrics"]["invalid_move"] = float(any(of["invalid_move"] for of in accounts.values()))
         # Both roles get the last observation, and the news is one player's.
-        news = None if self.roles else self._game.news()
+        news = None if self.turn_roles else self._game.news()
         ending = "\n".join(filter(None, [news, accounts[0].get("reason")]))
         return ending, self._by_role(earned), True, False, info
 
     def _whose_turn(self) -> dict[str, Any]:
-        return {"role": self.roles[self._game.state.current_player_id]} if self.roles else {}
+        return (
+            {"role": self.turn_roles[self._game.state.current_player_id]} if self.turn_roles else {}
+        )
 
     def _by_role(self, values: list[Any]) -> Any:
-        return dict(zip(self.roles, values, strict=True)) if self.roles else values[0]
+        return dict(zip(self.turn_roles, values, strict=True)) if self.turn_roles else values[0]
 
 
 @cache

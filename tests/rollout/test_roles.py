@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import assert_same_as_unbroken, read_metrics, write_lines
+from saved_runs import add_step, start_run, written_episode
+from support import assert_same_as_unbroken, command, read_metrics, write_lines
 
 import agentrl
 from agentrl import InputError, RunError
@@ -20,7 +21,7 @@ HERE = Path(__file__)
 class Duel(agentrl.Env):
     """a, b, a, b. Each move pays the other role its length, and b is paid 100 before it moves."""
 
-    roles = ("a", "b")
+    turn_roles = ("a", "b")
 
     def __init__(self, moves=4, fault=None, settles=False):
         self.limit, self.fault, self.settles = moves, fault or {}, settles
@@ -31,7 +32,7 @@ class Duel(agentrl.Env):
 
     def step(self, action):
         self.moves += 1
-        role, over = self.roles[self.moves % 2], self.moves == self.limit
+        role, over = self.turn_roles[self.moves % 2], self.moves == self.limit
         reward = {role: len(action) + 100 * (self.moves == 1)}
         info = {"role": role, "hand": f"{role}'s", "rewards": {role: {"length": len(action)}}}
         info |= {"success": {"a": True, "b": False}} if over else {}
@@ -149,10 +150,51 @@ def test_a_judge_ranks_each_roles_episodes_apart(duel, endpoint):
     assert scores == [("a", 0), ("a", 1), ("b", 0), ("b", 1)]
 
 
+def test_saved_episodes_are_ranked_again_by_role(endpoint, tmp_path):
+    endpoint.answer, run = lambda body: "Ranking: 1 > 2", start_run(tmp_path / "run")
+    roles = enumerate("abab")
+    add_step(run, [written_episode([0], reply=str(n), index=n, role=role) for n, role in roles])
+    judge = f"judge.url={endpoint.url}", "judge.model=m", "judge.scope=group"
+    command("judge", run, *judge, "--to", tmp_path / "again")
+    scores = sorted((ep.role, ep.reward) for ep in agentrl.read_episodes(tmp_path / "again"))
+    assert scores == [("a", 0), ("a", 1), ("b", 0), ("b", 1)]
+
+
+@pytest.mark.parametrize(("players", "count"), [([], 30), (["env.players.first.skill=1"], 15)])
+def test_a_dry_run_counts_the_episodes_of_each_of_the_policys_roles(players, count):
+    sizes = "rollout.tasks_per_step=3", "rollout.group_size=5", "env.eval_opponent=null"
+    said = command("train", "nim/tiny", *sizes, *players, "--dry-run")
+    assert f" {count} episodes a step" in said
+
+
 def test_a_role_that_never_has_a_turn_has_no_episode_to_judge(served):
     assert [episode.role for episode in served(env={"options": {"moves": 1}})[1]] == ["a"]
     _, (_, b) = served(env={"options": {"moves": 1}, "opponent": {"function": counting}})
-    assert (b.ending, b.error) == ("player_error", "The game ended before the policy's turn.")
+    assert b.ending == "player_error" and "ended before the policy's turn 8 times" in b.error
+
+
+def test_an_opponent_that_forfeits_at_once_costs_the_policy_nothing(served, endpoint):
+    moves = iter(["pass", "pass", "1", "pass"])
+    endpoint.answer = lambda body: "1" if body["model"] == "policy" else next(moves)
+    first = {"model": "m", "url": endpoint.url}
+    result, (episode,) = served(env={"id": "nim", "players": {"first": first}})
+    assert (result["failed"], result["success"], rewards(episode)) == (0, 1, [1])
+    assert len({body["seed"] for *_, body in endpoint.requests[:3]}) == 3
+
+
+class Office(agentrl.Env):
+    roles = ("clerk", "manager")
+
+    def reset(self, *, seed=None, options=None):
+        return "Who signs?", {}
+
+    def step(self, action):
+        return "Done.", 1.0, True, False, {}
+
+
+def test_an_attribute_named_roles_declares_nothing(served):
+    _, (episode,) = served(env={"id": f"{HERE}:Office"})
+    assert (episode.role, episode.reward) == (None, 1)
 
 
 def test_a_limit_cuts_every_role_and_the_environment_settles(served):
@@ -178,7 +220,7 @@ def test_what_names_no_role_is_refused(served, fault, problem):
 
 
 class Alone(Duel):
-    roles = ("a",)
+    turn_roles = ("a",)
 
 
 @pytest.mark.parametrize(
@@ -187,7 +229,7 @@ class Alone(Duel):
         ({"env.players.c.function": counting}, "env.players.c: .* has no such role"),
         ({"env.players": {role: {"function": counting} for role in "ab"}}, "no role for the"),
         ({"env.players.b.model": "m", "env.opponent.model": "m"}, "has no role to play"),
-        ({"env.id": "errand", "env.opponent.skill": 1}, "errand has no `roles`"),
+        ({"env.id": "errand", "env.opponent.skill": 1}, "errand has no `turn_roles`"),
         ({"env.id": Alone}, "two or more different names"),
         ({"env.opponent.skill": 1}, "has no `demonstrate`"),
         ({"env.opponent.function": rewards}, r"called as \(messages, info, rng\)"),
