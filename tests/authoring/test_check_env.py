@@ -363,5 +363,5 @@ def test_a_context_past_the_models_window_fails(tiny_model):
 
 
 def test_instances_need_not_be_isolated_where_one_plays_at_a_time():
-    shown = command("check-env", "test_check_env:SharesItsSecret", "rollout.concurrency=1")
-    assert "skipped isolation" in shown and "passes" in shown
+    (report,) = run_checks(SharesItsSecret, {"rollout.concurrency": 1}, None, ())
+    assert "skipped isolation" in str(report) and not report.failed
