@@ -24,7 +24,7 @@ async def bridge(
     handle: Callable[[web.BaseRequest], Awaitable[web.Response]],
 ) -> AsyncIterator[Path]:
     """The socket, alone in a folder that no other user can open."""
-    server = web.Server(handle, handler_cancellation=True, access_log=None, auto_decompress=False)
+    server = web.Server(handle, handler_cancellation=True, access_log=None)
     with tempfile.TemporaryDirectory(prefix="agentrl-") as folder:
         path = Path(folder, "socket").resolve()
         listener = await asyncio.get_running_loop().create_unix_server(

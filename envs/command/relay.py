@@ -1,14 +1,18 @@
 """Passing an agent's calls on to its own episode's URL, and telling when it has to stop."""
 
 import asyncio
+import json
 import re
 from contextlib import suppress
 
 from aiohttp import ClientConnectorError, ClientError, ClientSession, web
 
-_ROUTE = re.compile(r"/v1((/[\w-]+)+)", re.ASCII)  # no dots or escapes, which could leave the URL
+# No dots or escapes, which could leave the URL. Some clients add a /v1 of their own.
+_ROUTE = re.compile(r"(?:/v1)+((/[\w-]+)+)", re.ASCII)
+_SENT_ON = {"authorization", "content-type", "anthropic-version"}
 _NOT_PASSED_ON = {"host", "connection", "transfer-encoding"}
 _OUT_OF_TURNS = b"rollout.max_turns"
+_MAX_BODY_BYTES = 2**26  # as at the gateway
 
 
 class Relay:
@@ -24,16 +28,24 @@ class Relay:
     async def handle(self, request: web.BaseRequest) -> web.Response:
         if not (route := _ROUTE.fullmatch(request.rel_url.raw_path)):
             return _error(404, "The gateway is at /v1.")
+        try:  # before it counts as a call, or one that is never finished would stop the clock
+            sent = await request.clone(client_max_size=_MAX_BODY_BYTES).read()
+            fields = json.loads(sent or "{}")
+        except web.HTTPRequestEntityTooLarge:
+            return _error(413, f"A request has at most {_MAX_BODY_BYTES:,} bytes.")
+        except (web.RequestPayloadError, ValueError, RecursionError) as error:
+            return _error(400, f"The body is not JSON: {error}")
+        if isinstance(fields, dict) and fields.get("model") == "untrained":
+            # The model's own commands could send it, and so keep its replies out of the loss.
+            return _error(400, "Every call from a sandbox is trained. Name another model.")
         self._calls.add(ended := asyncio.Event())
         try:
             async with self._client.request(
                 request.method,
                 self._base_url + route[1],
                 params=request.query,
-                headers={
-                    k: v for k, v in request.headers.items() if k.lower() not in _NOT_PASSED_ON
-                },
-                data=request.content if request.body_exists else None,
+                headers={k: v for k, v in request.headers.items() if k.lower() in _SENT_ON},
+                data=sent or None,
                 allow_redirects=False,
             ) as answer:
                 body = await answer.read()

@@ -139,6 +139,38 @@ print([*(status(own, path) for path in paths), status(other, "/")], file=open("o
     assert endpoint.requests == [("/own/v1/messages?beta=true", "unused", {})]
 
 
+CALLS = r"""
+import gzip, http.client, json, os
+def send(path="/v1/chat/completions", model="policy", pack=bytes, missing=0, **headers):
+    fields = {"model": model, "messages": [{"role": "user", "content": "Hi."}]}
+    body = pack(json.dumps(fields).encode())
+    connection = http.client.HTTPConnection(os.environ["OPENAI_BASE_URL"].split("/")[2])
+    headers = {name.replace("_", "-"): value for name, value in headers.items()}
+    connection.request("POST", path, body, headers | {"Content-Length": len(body) + missing})
+    return connection.getresponse().status
+"""
+
+
+@pytest.mark.parametrize(
+    ("calls", "ending"),
+    [
+        (
+            "gz = {'pack': gzip.compress, 'Content_Encoding': 'gzip'}\n"
+            "assert send(model='untrained') == send(model='untrained', **gz) == 400\n"
+            "assert send(**gz) == 200",
+            "exited",
+        ),
+        ("assert send('/v1/v1/chat/completions') == 200", "exited"),
+        ("assert send(Expect='100-continue') == 200", "exited"),  # as curl sends a long body
+        ("send(); send(missing=1)", "timed_out"),
+    ],
+)
+def test_no_way_of_calling_escapes_the_score_or_the_loss(run, calls, ending):
+    episode = run(command=["python3", "-Sc", CALLS + calls], timeout=6)
+    assert happened(episode) == {f"agent_{ending}", "no_program"}
+    assert [turn.trained for turn in episode.turns] == [True]
+
+
 def test_a_gateway_that_is_down_is_a_failure():
     with socket.socket() as bound:  # and not listening
         bound.bind(("127.0.0.1", 0))
