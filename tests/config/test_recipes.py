@@ -1,4 +1,5 @@
 import doctest
+import os
 import re
 import subprocess
 import sys
@@ -140,6 +141,18 @@ def test_help_and_refusals_load_no_torch_and_show_no_traceback(arguments, status
     assert said in result.stdout + result.stderr and "Traceback" not in result.stderr
     assert not re.search(r"\| +(torch|transformers|ray|vllm)$", result.stderr, re.M)
     assert not list(tmp_path.iterdir())
+
+
+def test_the_checkouts_agents_folder_hides_no_package_of_that_name(tmp_path):
+    (tmp_path / "agents.py").write_text("raise SystemExit('the installed one')")
+    result = subprocess.run(
+        [sys.executable, "-m", "agentrl", "check-env", "agents:solve"],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{os.environ['PYTHONPATH']}"},
+        capture_output=True,
+        text=True,
+    )
+    assert "the installed one" in result.stderr
 
 
 def test_a_recipes_own_file_comes_first_and_no_key_is_lost(tmp_path, monkeypatch):
