@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import fmean
 
 from agentrl.advantages.shaping import failure_rewards
+from agentrl.config.schema import Recipe
 from agentrl.env.task_files import identity
 from agentrl.episode import Episode
 from agentrl.errors import InputError
@@ -16,9 +17,11 @@ from agentrl.experiments.intervals import bounds_of, paired_difference
 from agentrl.experiments.tables import markdown_table
 from agentrl.store.best import kept_best
 from agentrl.store.episode_files import read_step
+from agentrl.store.recipe_changes import changes_between, is_housekeeping
 from agentrl.store.saved_run import SavedRun
 
 _TASK_WIDTH = 60
+_SCORING = ("env.", "agent.", "judge.", "mix.", "eval.", "rollout.max_", "model.template_options")
 
 
 @dataclass(frozen=True)
@@ -53,11 +56,13 @@ class EvaluationComparison:
     only_in_second: int
     metrics: dict[str, Difference]
     tasks: list[PairedTask]
+    differing_keys: list[str]
+    """Those of the two recipes that can change a score, whatever the model."""
 
 
 def compare_evaluations(first: str, second: str) -> EvaluationComparison:
     """Each is a run's or an evaluation's folder, for its last evaluation, or FOLDER@STEP."""
-    (one_name, one), (other_name, other) = _read(first), _read(second)
+    (one_name, one, ours), (other_name, other, theirs) = _read(first), _read(second)
     # The same for both, so that a failure is no better in one of them.
     floors = failure_rewards((ep.member, ep.reward) for ep in (*one, *other) if not ep.failed)
     judged = [{ep.member for ep in own if ep.success is not None} for own in (one, other)]
@@ -79,16 +84,21 @@ def compare_evaluations(first: str, second: str) -> EvaluationComparison:
     names = [name for name in ("success", "reward") if any(name in task.scores for task in tasks)]
     metrics = {name: _difference(name, tasks) for name in names}
     left_out = len(before) - len(tasks), len(after) - len(tasks)
-    return EvaluationComparison(one_name, other_name, *left_out, metrics, tasks)
+    changed = (change.key for change in changes_between(ours, theirs))
+    keys = [key for key in changed if key.startswith(_SCORING) and not is_housekeeping(key)]
+    return EvaluationComparison(one_name, other_name, *left_out, metrics, tasks, keys)
 
 
 def evaluations_report(found: EvaluationComparison, top: int) -> str:
-    parts = [f"From {found.first} to {found.second}, on {len(found.tasks):,} tasks."]
+    parts = [f"From {found.first} to {found.second}, on {_counted(len(found.tasks))}."]
     if found.only_in_first or found.only_in_second:
         parts[0] += (
             f" Left out: {found.only_in_first:,} that only the first has, and "
             f"{found.only_in_second:,} that only the second has."
         )
+    if found.differing_keys:
+        keys = ", ".join(found.differing_keys)
+        parts.append(f"The difference may not be the model's. The recipes differ in {keys}.")
     header = ["", "first", "second", "difference", "95% interval", "better", "worse", "same"]
     rows = [
         [
@@ -109,7 +119,7 @@ def evaluations_report(found: EvaluationComparison, top: int) -> str:
     return "\n\n".join(parts)
 
 
-def _read(place: str) -> tuple[str, list[Episode]]:
+def _read(place: str) -> tuple[str, list[Episode], Recipe]:
     named = None if Path(place).exists() else re.fullmatch(r"(.+)@([0-9]{1,18}|best)", place)
     run = SavedRun.at(named[1] if named else place)
     files = run.files("eval")
@@ -119,7 +129,7 @@ def _read(place: str) -> tuple[str, list[Episode]]:
     if step not in files or not (episodes := read_step(files[step])):
         has = f"those of steps {', '.join(map(str, files))}" if files else "none"
         raise InputError(f"{place} names no evaluation. {run.folder} has {has}.")
-    return f"{run.folder}@{step}", episodes
+    return f"{run.folder}@{step}", episodes, run.folder.stored_recipe()
 
 
 def _by_task(episodes: Sequence[Episode]) -> Mapping[object, list[Episode]]:
@@ -146,6 +156,10 @@ def _difference(metric: str, tasks: Sequence[PairedTask]) -> Difference:
         worse=sum(change < 0 for change in changes),
         same=changes.count(0),
     )
+
+
+def _counted(tasks: int) -> str:
+    return f"{tasks:,} task{'s' * (tasks != 1)}"
 
 
 def _shown(task: PairedTask) -> str:

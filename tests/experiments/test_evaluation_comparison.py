@@ -57,3 +57,13 @@ def test_a_task_counts_once_for_each_role(tmp_path):
     scores = {task["role"]: task["scores"]["reward"] for task in found["tasks"]}
     assert (scores, found["only_in_second"]) == ({"a": [1, -1], "b": [-1, 1]}, 1)
     assert "b seed 0" in command("compare", f"{run}@0", run)
+
+
+def test_it_names_the_keys_that_could_explain_a_difference(tmp_path):
+    first = start_run(tmp_path / "first")
+    changes = {"env.options.penalty": 2, "env.timeout": 5, "trainer.lr": 1, "model.path": "/other"}
+    second = start_run(tmp_path / "second", **changes)
+    for run in (first, second):
+        evaluation(run, 0, {"a": [True]})
+    assert "The recipes differ in env.options.penalty." in command("compare", first, second)
+    assert "recipes differ" not in command("compare", first, first)
