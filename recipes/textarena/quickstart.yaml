@@ -6,7 +6,7 @@ env:
   options: {game: GuessTheNumber-v0}
 agent:
   options: {system_prompt: 'Reply with your move alone, in square brackets.'}
-rollout: {tasks_per_step: 4, group_size: 8, max_turns: 24, max_turn_tokens: 8}
+rollout: {tasks_per_step: 2, group_size: 4, max_turns: 24, max_turn_tokens: 8}
 trainer: {micro_batch_tokens: 768}
-eval: {tasks: 32}
-run: {steps: 5}
+eval: {tasks: 8}
+run: {steps: 3}
