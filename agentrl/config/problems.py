@@ -50,7 +50,7 @@ def _explain_one(problem: ErrorDetails, prefix: str) -> str:
         known = [each.replace(f"{named[1]}.NAME", named[0]) for each in known]
     if problem["type"] == "extra_forbidden":
         return f"{key}: unknown key. {_suggest_key(key, known)}".rstrip()
-    if problem["type"] == "missing":
+    if problem["type"].startswith("missing"):  # a field, or an argument
         return f"{'model.path' if key == 'model' else key}: required, but not set."
     if problem["type"] == "model_type":
         keys = ", ".join(_keys_inside(key, known))

@@ -188,7 +188,10 @@ def _observation(value: object) -> Observation:
 
 def _number(name: str, value: object) -> float:
     if (number := _as_float(value)) is None or not math.isfinite(number):
-        raise NumberError(f"{name} must be a finite number", value)
+        by_role = " (or a dict, if it sets turn_roles)" * (
+            name == "the reward" and isinstance(value, Mapping)
+        )
+        raise NumberError(f"{name} must be a finite number{by_role}", value)
     return number
 
 

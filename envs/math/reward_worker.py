@@ -28,6 +28,7 @@ class Score(TypedDict):
 
 
 _TRL = {"prompts", "completions", "completion_ids"}
+_FORMS = "verl's solution_str, TRL's completions, or a sample"
 _NOT_TRL_COLUMNS = ("prompt", "completion", "completion_ids")
 
 
@@ -44,7 +45,10 @@ def score(target: str, options: dict[str, Any], sample: Sample) -> Score:
     if takes_any and _TRL & parameters.keys():
         return _trl(name, call, sample)
     if all(each.kind in (each.KEYWORD_ONLY, each.VAR_KEYWORD) for each in parameters.values()):
-        raise ValueError(f"{name} must take verl's solution_str, TRL's completions, or a sample")
+        raise ValueError(f"{name} must take {_FORMS}")
+    usual = (each for each in parameters.values() if each.kind is each.POSITIONAL_OR_KEYWORD)
+    if sum(each.default is each.empty and each.name not in options for each in usual) > 1:
+        raise ValueError(f"{name} must take {_FORMS}; it takes {', '.join(parameters)}")
     return _easyr1(name, call, sample, _names_in(source).get("REWARD_TYPE", "batch"))
 
 
@@ -64,6 +68,10 @@ def _easyr1(name: str, call: Callable[..., Any], sample: Sample, kind: str) -> S
 
 def _verl(name: str, call: Callable[..., Any], sample: Sample, is_batch: bool) -> Score:
     row = sample["row"]
+    # Or each reply would be graded against None.
+    if "answer" not in row and "ground_truth" not in (row.get("reward_model") or {}):
+        problem = "needs a column `answer` or `reward_model.ground_truth`"
+        raise ValueError(f"{name} {problem}, but the task has {', '.join(row)}")
     arguments: dict[str, Any] = {
         "data_source": row.get("data_source"),
         "solution_str": sample["response"],

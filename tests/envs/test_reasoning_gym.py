@@ -179,6 +179,11 @@ def test_a_wrong_recipe_is_refused(options, said):
         ReasoningGym(**options)
 
 
+def test_a_missing_option_is_named():
+    with pytest.raises(agentrl.InputError, match=r"^env.options.dataset: required, but not set.$"):
+        agentrl.check_env("reasoning-gym")
+
+
 def test_without_the_package_it_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "reasoning_gym", None)
     with pytest.raises(agentrl.InputError, match="pip install 'reasoning-gym"):

@@ -62,6 +62,9 @@ def no_score(solution_str, **kwargs):
 def nameless(**kwargs):
     return 1
 
+def misnamed(data_source, solution, ground_truth):
+    return 1
+
 def easyr1(samples):
     return [{"overall": 1}]
 
@@ -141,6 +144,8 @@ def test_a_run_gives_a_function_the_sampled_ids(own, recipe, tmp_path):
         ("infinite", {}, "a finite number"),
         ("no_score", {}, "a finite `score`"),
         ("nameless", {}, "must take verl's solution_str"),
+        ("misnamed", {}, "must take verl's solution_str.*; it takes data_source, solution, "),
+        ("compute_score", {"row": {"prompt": "Q?", "truth": "4"}}, "needs a column `answer`"),
         ("easyr1", {}, "needs an `answer`"),
         ("constant", {}, "no function 'constant'"),
         ("absent", {}, "has no 'absent'"),

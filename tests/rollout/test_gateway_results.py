@@ -1,15 +1,18 @@
 """Named parts of a function's reward, and calls that are not trained."""
 
+import openai
 import pytest
 from support import read_metrics
-from test_gateway import client_at
+from test_gateway import HELLO, client_at
 
 import agentrl
 
 
 async def with_a_helper(task, base_url):
     async with client_at(base_url) as client:
-        for model in ("untrained", "policy", "untrained"):
+        with pytest.raises(openai.BadRequestError, match="did you mean 'untrained'"):
+            await client.chat.completions.create(model="Untrainned", messages=HELLO)
+        for model in ("untrained", "trained", "untrained"):
             chat = [{"role": "user", "content": f"Hello, {model}."}]
             answer = await client.chat.completions.create(model=model, messages=chat)
     letters = len(set(answer.choices[0].message.content))

@@ -4,6 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
+from difflib import get_close_matches
 from typing import Any
 
 from agentrl.config.playing import RolloutConfig
@@ -48,6 +49,7 @@ class Calls(ABC):
             message = f"This episode has had its rollout.max_turns ({self._limits.max_turns})."
             self.refusals[message] = Ending.MAX_TURNS
             raise RefusalError(message, code="max_turns")
+        _refuse_a_misspelling(request.model)
         self.overlapped |= bool(self._sampling)
         number = len(self._ids)
         self._ids.append(f"{request.id_prefix}{turn_seed(self._episode, number):x}")
@@ -103,3 +105,11 @@ class Calls(ABC):
     @abstractmethod
     async def _answer(self, request: ChatRequest, number: int) -> Answer:
         """It waits in `_replied`, and puts what is to be a turn in `_answered`."""
+
+
+def _refuse_a_misspelling(model: str) -> None:
+    """Any other name is the policy's, so the call would be trained."""
+    name = model.lower()
+    is_close = name.startswith("u") and get_close_matches(name, [_UNTRAINED], cutoff=0.8)
+    if is_close and model != _UNTRAINED:
+        raise RefusalError(f"model: did you mean '{_UNTRAINED}'?", param="model")
