@@ -5,12 +5,12 @@ modules are private.
 """
 
 from agentrl import advantages, scorers
-from agentrl.authoring.api import check_env
+from agentrl.authoring.check_env.api import check_env
 from agentrl.engines.endpoint import Endpoint, EndpointError
 from agentrl.env.contract import Env
 from agentrl.env.mcp_tools import McpServer
 from agentrl.env.registry import register
-from agentrl.env.task_tables import read_table
+from agentrl.env.tasks.tables import read_table
 from agentrl.env.tools import Toolbox, ToolError, tool
 from agentrl.env.worker_pool import WorkerPool
 from agentrl.env.workers import WorkerError

@@ -15,11 +15,11 @@ from statistics import fmean
 
 import agentrl
 from agentrl.config.loading import parse_overrides
-from agentrl.experiments.arms import arms_in
-from agentrl.experiments.learning_curves import Cost
-from agentrl.experiments.sweep_measures import Metric, Question, measure
-from agentrl.experiments.sweep_results import write_results
-from agentrl.experiments.sweeps import sweep
+from agentrl.experiments.sweep.api import sweep
+from agentrl.experiments.sweep.arms import arms_in
+from agentrl.experiments.sweep.learning_curves import Cost
+from agentrl.experiments.sweep.measures import Metric, Question, measure
+from agentrl.experiments.sweep.results import write_results
 from agentrl.experiments.tables import markdown_table
 
 METHODS = {

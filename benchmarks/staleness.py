@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from agentrl.env.tasks import Task, TaskStream
+from agentrl.env.tasks.source import Task, TaskStream
 from agentrl.episode import Episode
 from agentrl.rollout.groups import independently
 from agentrl.rollout.scheduler import Scheduler, steps_ahead

@@ -24,7 +24,7 @@ from agentrl.config.playing import EnvConfig, RolloutConfig
 from agentrl.config.training import KernelsConfig, ModelConfig
 from agentrl.engines.protocol import Completion, Sampling
 from agentrl.env.pools import make_pool
-from agentrl.env.tasks import Task
+from agentrl.env.tasks.source import Task
 from agentrl.episode import Action, Episode, Turn, VersionSpan
 from agentrl.model.building import Build
 from agentrl.model.decoder import Decoder

@@ -12,7 +12,7 @@ from agentrl.config.schema import Recipe
 from agentrl.env.outcomes import Outcome
 from agentrl.env.pools import EnvPool
 from agentrl.env.running import RunningEnv
-from agentrl.env.tasks import TaskStream
+from agentrl.env.tasks.source import TaskStream
 from agentrl.episode import EpisodeError
 from agentrl.plugins import forget_edited_plugins
 from agentrl.rollout.agent import AgentFactory, agent_factory

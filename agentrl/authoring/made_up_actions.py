@@ -6,7 +6,7 @@ from random import Random
 from typing import Any
 
 from agentrl.env.outcomes import Outcome
-from agentrl.env.tasks import Task
+from agentrl.env.tasks.source import Task
 from agentrl.episode import Action, ToolCall
 
 _HUGE = 100_000

@@ -11,7 +11,7 @@ from agentrl.advantages.shaping import charge_cuts
 from agentrl.authoring.env_setup import EnvSetup, make_env_setups
 from agentrl.authoring.seats import seats
 from agentrl.authoring.text_conversation import TextConversation
-from agentrl.env.tasks import Task
+from agentrl.env.tasks.source import Task
 from agentrl.episode import Ending, Episode, EpisodeError, Group, Message
 from agentrl.errors import InputError, RunError
 from agentrl.metrics.terminal import Display

@@ -12,7 +12,7 @@ from agentrl.authoring.stalls import StallWatch
 from agentrl.authoring.text_conversation import written_move
 from agentrl.env.outcomes import Outcome
 from agentrl.env.running import RunningEnv
-from agentrl.env.tasks import Task
+from agentrl.env.tasks.source import Task
 from agentrl.episode import Action, Ending, EpisodeError
 from agentrl.rollout.loop import add_turn, new_episode
 from agentrl.seeds import derive_seed

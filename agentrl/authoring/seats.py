@@ -13,7 +13,7 @@ from agentrl.env.outcomes import Outcome
 from agentrl.env.pools import EnvHandle
 from agentrl.env.roles import RunningGame
 from agentrl.env.running import RunningEnv
-from agentrl.env.tasks import Task
+from agentrl.env.tasks.source import Task
 from agentrl.episode import Action, Ending, Episode, EpisodeError
 from agentrl.rollout.loop import new_episode, turn_seed
 from agentrl.rollout.players import Player, Respond, teacher_player

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from agentrl.authoring.api import run_checks
+from agentrl.authoring.check_env.api import run_checks
 from agentrl.authoring.listing import describe_environments
 from agentrl.authoring.play import play_by_hand
 from agentrl.authoring.scaffold import write_package

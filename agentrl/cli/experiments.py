@@ -9,15 +9,15 @@ import typer
 
 from agentrl.cli.arguments import Overrides, RecipeName
 from agentrl.config.loading import parse_overrides
-from agentrl.experiments import sweeps
 from agentrl.experiments.argument_lists import parse_steps
 from agentrl.experiments.best_chats import write_best_chats
-from agentrl.experiments.credit_comparison import compare, named_estimators
-from agentrl.experiments.credit_report import comparison_report, ranking_report
-from agentrl.experiments.ground_truth import measure_ground_truth
+from agentrl.experiments.credit.comparison import compare, named_estimators
+from agentrl.experiments.credit.ground_truth import measure_ground_truth
+from agentrl.experiments.credit.report import comparison_report, ranking_report
 from agentrl.experiments.judging_again import judge_again
-from agentrl.experiments.learning_curves import Cost
-from agentrl.experiments.sweep_measures import Metric, Question
+from agentrl.experiments.sweep import api as sweeps
+from agentrl.experiments.sweep.learning_curves import Cost
+from agentrl.experiments.sweep.measures import Metric, Question
 from agentrl.store.saved_run import SavedRun
 
 app = typer.Typer()

@@ -18,7 +18,7 @@ from agentrl.env.outcomes import (
 )
 from agentrl.env.pools import EnvHandle
 from agentrl.env.registry import env_spec
-from agentrl.env.tasks import Task
+from agentrl.env.tasks.source import Task
 from agentrl.env.worker_main import users_place
 from agentrl.env.workers import WorkerError
 from agentrl.episode import Action, Ending, EpisodeError

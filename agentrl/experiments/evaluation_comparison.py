@@ -10,7 +10,7 @@ from statistics import fmean
 
 from agentrl.advantages.shaping import failure_rewards
 from agentrl.config.schema import Recipe
-from agentrl.env.task_files import identity
+from agentrl.env.tasks.files import identity
 from agentrl.episode import Episode
 from agentrl.errors import InputError
 from agentrl.experiments.intervals import bounds_of, paired_difference

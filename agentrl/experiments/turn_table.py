@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from agentrl.episode import Episode, Observation, Split, Turn
 from agentrl.errors import InputError
-from agentrl.experiments.arms import arm_names
+from agentrl.experiments.sweep.arms import arm_names
 from agentrl.store.episode_files import episode_files, read_step
 from agentrl.store.saved_run import SavedRun, runs_under
 from agentrl.textfiles import valid_unicode

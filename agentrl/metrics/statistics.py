@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import NotRequired, TypedDict, cast
 
 from agentrl.advantages.shaping import failure_rewards
-from agentrl.env.task_files import identity
+from agentrl.env.tasks.files import identity
 from agentrl.episode import Episode
 from agentrl.store.saved_run import Metrics
 

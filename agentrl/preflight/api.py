@@ -9,7 +9,7 @@ from typing import Any
 from agentrl.config.cluster import ClusterConfig
 from agentrl.config.loading import RecipeSource, load_recipe
 from agentrl.config.schema import Recipe
-from agentrl.env.task_files import TaskTable, read_tasks, was_written_as_tasks, write_tasks
+from agentrl.env.tasks.files import TaskTable, read_tasks, was_written_as_tasks, write_tasks
 from agentrl.errors import AbsentError, InputError, RunError
 from agentrl.metrics.terminal import Display
 from agentrl.preflight.child_checks import Verdict

@@ -9,7 +9,7 @@ from random import Random
 from statistics import fmean
 
 from agentrl.config.playing import BranchingConfig
-from agentrl.env.tasks import Task
+from agentrl.env.tasks.source import Task
 from agentrl.episode import Episode, Group, Parent
 from agentrl.errors import InputError
 from agentrl.rollout.groups import PlayEpisode, PlayGroup, all_of

@@ -9,7 +9,7 @@ from functools import partial
 from agentrl.env.infos import kept_info
 from agentrl.env.outcomes import Outcome
 from agentrl.env.roles import RunningGame
-from agentrl.env.tasks import Task
+from agentrl.env.tasks.source import Task
 from agentrl.episode import Action, Ending, Episode, EpisodeError, Group, Split
 from agentrl.errors import InputError
 from agentrl.rollout.formats.encoder import ContextFullError

@@ -13,7 +13,7 @@ from agentrl.env.infos import kept_info
 from agentrl.env.outcomes import ImagesError, Outcome, as_message
 from agentrl.env.pools import EnvHandle, EnvPool
 from agentrl.env.running import RunningEnv
-from agentrl.env.tasks import Task
+from agentrl.env.tasks.source import Task
 from agentrl.env.worker_main import raised
 from agentrl.episode import Ending, Episode, EpisodeError, Message, Observation, Turn
 from agentrl.errors import InputError

@@ -10,7 +10,7 @@ from agentrl.engines.protocol import Completion
 from agentrl.env.outcomes import Outcome
 from agentrl.env.pools import EnvPool
 from agentrl.env.running import RunningEnv
-from agentrl.env.tasks import Task
+from agentrl.env.tasks.source import Task
 from agentrl.episode import Action, Ending, Episode, EpisodeError, Message
 from agentrl.errors import InputError
 from agentrl.rollout.agent import Agent

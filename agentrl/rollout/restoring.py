@@ -8,7 +8,7 @@ from agentrl.config.playing import EnvConfig
 from agentrl.env.outcomes import Outcome
 from agentrl.env.pools import EnvHandle
 from agentrl.env.running import RunningEnv, Snapshot
-from agentrl.env.tasks import Task
+from agentrl.env.tasks.source import Task
 from agentrl.episode import Action, Ending, EpisodeError
 from agentrl.rollout.replay import differs, progress
 

@@ -11,7 +11,7 @@ from agentrl.config.schema import Recipe
 from agentrl.env.function_host import own_tasks, plays_through_the_gateway
 from agentrl.env.function_process import FunctionProcess
 from agentrl.env.registry import AgentFunction, env_creator
-from agentrl.env.task_files import TaskTable
+from agentrl.env.tasks.files import TaskTable
 from agentrl.env.workers import WorkerError
 from agentrl.errors import InputError
 from agentrl.plugins import check_option_names

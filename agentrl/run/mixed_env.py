@@ -10,7 +10,7 @@ from agentrl.advantages.credit import Estimator, recipe_estimator
 from agentrl.config.playing import EnvConfig
 from agentrl.config.schema import Recipe
 from agentrl.env.pools import EnvPool
-from agentrl.env.task_files import TaskTable, read_tasks
+from agentrl.env.tasks.files import TaskTable, read_tasks
 from agentrl.episode import Split
 from agentrl.errors import InputError
 from agentrl.redaction import note_secrets

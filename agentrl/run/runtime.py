@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from agentrl.config.playing import DEFAULT_CONTEXT, RolloutConfig
 from agentrl.config.schema import Recipe
 from agentrl.engines.protocol import Engine, Sampling
-from agentrl.env.held_out import QUESTION_COLUMNS
+from agentrl.env.tasks.held_out import QUESTION_COLUMNS
 from agentrl.episode import Episode
 from agentrl.errors import InputError
 from agentrl.metrics.terminal import Display

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from agentrl.config.plain_data import json_rows
-from agentrl.env.held_out import question_key
-from agentrl.env.task_files import checked_row
-from agentrl.env.tasks import Task, task_seed
+from agentrl.env.tasks.files import checked_row
+from agentrl.env.tasks.held_out import question_key
+from agentrl.env.tasks.source import Task, task_seed
 from agentrl.episode import Episode, Group, Turn
 from agentrl.errors import InputError, suggest
 from agentrl.run.setup import RunSetup

@@ -12,10 +12,10 @@ from agentrl.advantages.shaping import charge_cuts
 from agentrl.config.playing import EnvConfig
 from agentrl.config.schema import Recipe
 from agentrl.digests import digest_of
-from agentrl.env.curriculum import Curriculum
-from agentrl.env.held_out import held_apart, question_key
-from agentrl.env.task_files import TaskTable
-from agentrl.env.tasks import (
+from agentrl.env.tasks.curriculum import Curriculum
+from agentrl.env.tasks.files import TaskTable
+from agentrl.env.tasks.held_out import held_apart, question_key
+from agentrl.env.tasks.source import (
     MixedStream,
     Task,
     TaskSource,

@@ -9,7 +9,7 @@ from agentrl.config.placement import place
 from agentrl.config.schema import Recipe
 from agentrl.config.section import MAX_EPISODES
 from agentrl.env.registry import env_creator, env_spec
-from agentrl.env.tasks import Task, TaskSource
+from agentrl.env.tasks.source import Task, TaskSource
 from agentrl.errors import InputError
 from agentrl.metrics.trackers import check_trackers
 from agentrl.run.mixed_env import MixedEnv

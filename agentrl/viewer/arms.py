@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from agentrl.errors import InputError
-from agentrl.experiments.arms import folder_name, listed_settings, name_of
+from agentrl.experiments.sweep.arms import folder_name, listed_settings, name_of
 from agentrl.store.saved_run import Curve
 from agentrl.viewer.watched_runs import WatchedRun
 

@@ -13,7 +13,11 @@ from agentrl.advantages.results import Credit
 from agentrl.advantages.trajectory import Floats
 from agentrl.episode import ADVANTAGE_PART, Episode, Split, Turn
 from agentrl.errors import InputError, suggest
-from agentrl.experiments.ground_truth_file import MeasuredTurn, fingerprint, read_ground_truth
+from agentrl.experiments.credit.ground_truth_file import (
+    MeasuredTurn,
+    fingerprint,
+    read_ground_truth,
+)
 from agentrl.store.episode_files import episode_file, read_step
 from agentrl.store.saved_run import SavedRun, played_groups
 from agentrl.viewer.episode_index import Stamp, stamp

@@ -13,7 +13,7 @@ from agentrl.advantages.credit import has_signal
 from agentrl.config.schema import Recipe
 from agentrl.episode import Ending, Episode, Group
 from agentrl.errors import InputError
-from agentrl.experiments.credit_comparison import named_estimators
+from agentrl.experiments.credit.comparison import named_estimators
 from agentrl.plugins import forget_edited_plugins
 from agentrl.seeds import derive_seed
 from agentrl.viewer.arms import arms_of

@@ -9,8 +9,8 @@ import pytest
 from support import PLUGINS, write_lines
 
 import agentrl
-from agentrl.authoring.api import run_checks
-from agentrl.authoring.findings import Check
+from agentrl.authoring.check_env.api import run_checks
+from agentrl.authoring.check_env.findings import Check
 
 # Raised as an error, so that a test that expects none fails on one.
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

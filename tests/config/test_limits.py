@@ -19,7 +19,7 @@ from agentrl import InputError, Reply
 from agentrl.config.loading import load_recipe, parse_overrides
 from agentrl.config.placement import place
 from agentrl.config.playing import TasksConfig
-from agentrl.env.task_files import read_tasks
+from agentrl.env.tasks.files import read_tasks
 from agentrl.parquet import row_batches
 from agentrl.rollout.formats.encoder import ChatEncoder
 

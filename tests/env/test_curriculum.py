@@ -13,9 +13,9 @@ import agentrl
 from agentrl import Action, Ending, Episode, InputError, Turn
 from agentrl.config.loading import load_recipe
 from agentrl.config.playing import CurriculumConfig
-from agentrl.env.curriculum import Curriculum
-from agentrl.env.task_files import TaskTable
-from agentrl.env.tasks import MixedStream, TaskStream
+from agentrl.env.tasks.curriculum import Curriculum
+from agentrl.env.tasks.files import TaskTable
+from agentrl.env.tasks.source import MixedStream, TaskStream
 from benchmarks import curriculum as benchmark
 from benchmarks.scale.sampling import rollout_stage, simulated
 

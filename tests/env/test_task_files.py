@@ -13,7 +13,7 @@ from support import PLUGINS, write_lines, write_model
 import agentrl
 from agentrl import InputError
 from agentrl.config.playing import TasksConfig
-from agentrl.env.task_files import read_tasks
+from agentrl.env.tasks.files import read_tasks
 
 ROWS = [{"prompt": 'Say "7", then\n七;', "answer": "007"}, {"prompt": "b", "answer": "1e3"}]
 CSV = 'prompt,answer\n"Say ""7"", then\n七;",007\nb,1e3\n'

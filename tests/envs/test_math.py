@@ -15,7 +15,7 @@ from support import write_lines
 import agentrl
 from agentrl import Action, ToolError
 from agentrl.config.playing import TasksConfig
-from agentrl.env.task_files import read_tasks
+from agentrl.env.tasks.files import read_tasks
 
 
 def step(env, action):

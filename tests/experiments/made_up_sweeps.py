@@ -7,7 +7,7 @@ from support import write_lines
 from agentrl import Episode
 from agentrl.config.loading import load_recipe
 from agentrl.config.stored import recipe_text
-from agentrl.experiments.arms import folder_name, record_arms
+from agentrl.experiments.sweep.arms import folder_name, record_arms
 from agentrl.store.episode_files import episode_file, write_episodes
 
 

@@ -12,7 +12,7 @@ from support import command
 
 import agentrl
 from agentrl import Ending, InputError
-from agentrl.experiments.ranking import rank
+from agentrl.experiments.credit.ranking import rank
 
 PLAIN = "grpo(normalize=false),per_step(normalize=false)"
 WHOLE, BY_TURN = PLAIN.split(",")

@@ -9,12 +9,12 @@ import pytest
 from made_up_sweeps import write_run
 
 from agentrl import InputError
-from agentrl.experiments.arms import arms_in
 from agentrl.experiments.intervals import band, bounds_of, mean_of
-from agentrl.experiments.learning_curves import Cost, LearningCurve
-from agentrl.experiments.sweep_measures import Metric, Question, measure
-from agentrl.experiments.sweep_results import write_results
-from agentrl.experiments.sweep_tables import sweep_markdown
+from agentrl.experiments.sweep.arms import arms_in
+from agentrl.experiments.sweep.learning_curves import Cost, LearningCurve
+from agentrl.experiments.sweep.markdown import sweep_markdown
+from agentrl.experiments.sweep.measures import Metric, Question, measure
+from agentrl.experiments.sweep.results import write_results
 
 BUDGET = {"run.sampled_tokens": 200}
 ODD = "=_a|*b*$x^$<i>"

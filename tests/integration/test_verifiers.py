@@ -15,7 +15,7 @@ import agentrl
 from agentrl.config.loading import load_recipe
 from agentrl.config.playing import RolloutConfig
 from agentrl.engines.protocol import Sampling
-from agentrl.env.tasks import Task
+from agentrl.env.tasks.source import Task
 from agentrl.rollout.conversations import TokenConversation, TokenSetup
 from agentrl.rollout.gateway.loop import GatewayLoop
 from agentrl.rollout.policies import ModelPolicy

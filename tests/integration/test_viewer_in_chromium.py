@@ -19,7 +19,7 @@ from transformers import AutoTokenizer
 import agentrl
 from agentrl import Ending, Message
 from agentrl.episode import Parent
-from agentrl.experiments.arms import folder_name, record_arms
+from agentrl.experiments.sweep.arms import folder_name, record_arms
 
 expect.set_options(timeout=60_000)
 

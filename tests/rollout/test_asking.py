@@ -24,7 +24,7 @@ import agentrl
 from agentrl import Action, Agent, Ending, InputError, Message
 from agentrl.advantages.shaping import charge_cuts
 from agentrl.config.playing import JudgeConfig
-from agentrl.env.tasks import Task
+from agentrl.env.tasks.source import Task
 from agentrl.rollout.agent import watched
 from agentrl.rollout.groups import cancel_all
 from agentrl.rollout.judging.judge import Judge

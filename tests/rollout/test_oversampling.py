@@ -19,7 +19,7 @@ from agentrl.config.loading import load_recipe
 from agentrl.config.playing import EnvConfig
 from agentrl.env.pools import make_pool
 from agentrl.env.running import RunningEnv
-from agentrl.env.tasks import Task
+from agentrl.env.tasks.source import Task
 from agentrl.rollout.groups import independently
 from agentrl.rollout.oversampling import UsableRate
 from agentrl.rollout.scheduler import Scheduler

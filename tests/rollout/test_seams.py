@@ -12,7 +12,7 @@ from support import ScriptedEngine, agent_loop, chat_format, play, qwen_tokenize
 from transformers import AutoTokenizer
 
 import agentrl
-from agentrl.env.tasks import Task
+from agentrl.env.tasks.source import Task
 from agentrl.episode import Parent
 from agentrl.rollout.scheduler import Scheduler
 from agentrl.store.episode_files import write_episodes

@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 import agentrl
 from agentrl.advantages import estimate
 from agentrl.config.loading import load_recipe
-from agentrl.env.tasks import MixedStream, TaskStream
+from agentrl.env.tasks.source import MixedStream, TaskStream
 from agentrl.metrics.statistics import step_metrics
 
 VOWELS = f"{PLUGINS}:Vowels"

@@ -23,8 +23,8 @@ from transformers import AutoTokenizer
 import agentrl
 from agentrl import InputError, RunError
 from agentrl.config.playing import TasksConfig
-from agentrl.env.task_files import read_tasks
-from agentrl.env.tasks import TaskStream
+from agentrl.env.tasks.files import read_tasks
+from agentrl.env.tasks.source import TaskStream
 
 
 def assert_true_logprobs(model, episodes):

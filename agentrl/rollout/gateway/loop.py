@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from agentrl.config.playing import EnvConfig, EvalConfig, RolloutConfig
 from agentrl.env.registry import AgentFunction
-from agentrl.env.tasks import Task
+from agentrl.env.tasks.source import Task
 from agentrl.episode import Ending, Episode, EpisodeError
 from agentrl.errors import describe
 from agentrl.rollout.agent import AgentFactory

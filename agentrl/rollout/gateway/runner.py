@@ -15,7 +15,7 @@ from agentrl.env.function_process import HostedError
 from agentrl.env.loop_thread import LoopThread
 from agentrl.env.outcomes import ContractError
 from agentrl.env.registry import AgentFunction
-from agentrl.env.tasks import Task
+from agentrl.env.tasks.source import Task
 from agentrl.env.worker_main import raised, users_place
 from agentrl.episode import Ending, Episode, EpisodeError
 from agentrl.errors import describe

@@ -10,8 +10,8 @@ from typing import Any
 from agentrl.config.training import ModelConfig, SftConfig
 from agentrl.digests import digest_of
 from agentrl.env.outcomes import ContractError
-from agentrl.env.task_files import TaskTable, column_of
-from agentrl.env.task_formats import Rows, given_rows, open_tasks, unnamed_test_files
+from agentrl.env.tasks.files import TaskTable, column_of
+from agentrl.env.tasks.formats import Rows, given_rows, open_tasks, unnamed_test_files
 from agentrl.errors import InputError
 from agentrl.objects import is_object_name
 from agentrl.rollout.sft.chat_rows import Chat, chat_of

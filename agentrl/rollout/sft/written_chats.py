@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from agentrl.engines.protocol import Completion
 from agentrl.env.outcomes import ContractError, as_message
-from agentrl.env.tasks import Task
+from agentrl.env.tasks.source import Task
 from agentrl.episode import (
     Action,
     Ending,

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
 
-from agentrl.env.tasks import Task
+from agentrl.env.tasks.source import Task
 from agentrl.episode import Group, by_role, played
 from agentrl.errors import InputError, RunError
 from agentrl.metrics.failures import FailureWatch

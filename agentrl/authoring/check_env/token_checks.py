@@ -7,8 +7,8 @@ from functools import partial
 
 from transformers import AutoConfig
 
+from agentrl.authoring.check_env.findings import Check, Finding
 from agentrl.authoring.env_setup import EnvSetup
-from agentrl.authoring.findings import Check, Finding
 from agentrl.authoring.plays import Play
 from agentrl.config.playing import DEFAULT_CONTEXT
 from agentrl.config.schema import Recipe

@@ -3,8 +3,8 @@
 import logging
 from typing import NamedTuple
 
-from agentrl.env.task_files import TaskRow, TaskTable, identity
-from agentrl.env.task_tables import plain_name
+from agentrl.env.tasks.files import TaskRow, TaskTable, identity
+from agentrl.env.tasks.tables import plain_name
 from agentrl.seeds import derive_seed
 
 QUESTION_COLUMNS = (

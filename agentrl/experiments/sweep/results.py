@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from agentrl.experiments.learning_curves import Cost
-from agentrl.experiments.sweep_measures import Results
-from agentrl.experiments.sweep_plots import MeanCurve, mean_curves, plot
-from agentrl.experiments.sweep_tables import sweep_markdown
+from agentrl.experiments.sweep.learning_curves import Cost
+from agentrl.experiments.sweep.markdown import sweep_markdown
+from agentrl.experiments.sweep.measures import Results
+from agentrl.experiments.sweep.plots import MeanCurve, mean_curves, plot
 from agentrl.experiments.tables import csv_table
 from agentrl.store import atomic
 

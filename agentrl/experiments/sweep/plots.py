@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from agentrl.advantages.trajectory import Floats
-from agentrl.experiments.arms import labels_of
 from agentrl.experiments.intervals import band, bounds_of
-from agentrl.experiments.learning_curves import Cost
-from agentrl.experiments.sweep_measures import Metric, Results
+from agentrl.experiments.sweep.arms import labels_of
+from agentrl.experiments.sweep.learning_curves import Cost
+from agentrl.experiments.sweep.measures import Metric, Results
 from agentrl.store import atomic
 
 _TITLES = {

@@ -8,9 +8,9 @@ from functools import partial
 from statistics import fmean, median
 
 from agentrl.errors import InputError
-from agentrl.experiments.arms import Arm, Settings
 from agentrl.experiments.intervals import Bounds, Mean, bounds_of, mean_of, paired_difference
-from agentrl.experiments.learning_curves import Cost, RunCurves
+from agentrl.experiments.sweep.arms import Arm, Settings
+from agentrl.experiments.sweep.learning_curves import Cost, RunCurves
 
 Runs = dict[str, dict[int, RunCurves]]
 """By arm and seed."""

@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 
+from agentrl.authoring.check_env.findings import Check, Finding
 from agentrl.authoring.env_setup import EnvSetup
-from agentrl.authoring.findings import Check, Finding
 from agentrl.authoring.plays import Play
 from agentrl.authoring.text_conversation import TextConversation
 from agentrl.env.outcomes import ContractError, NumberError

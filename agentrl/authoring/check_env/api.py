@@ -6,9 +6,9 @@ from collections.abc import Collection, Mapping
 from contextlib import closing
 from typing import Any
 
-from agentrl.authoring.checker import Checker
+from agentrl.authoring.check_env.checker import Checker
+from agentrl.authoring.check_env.findings import Check, Report
 from agentrl.authoring.env_setup import EnvSetup, make_env_setups
-from agentrl.authoring.findings import Check, Report
 from agentrl.authoring.seats import seats, why_out_of_reach
 from agentrl.errors import InputError, suggest
 from agentrl.run.interrupts import run_interruptibly

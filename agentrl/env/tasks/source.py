@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from agentrl.env.task_files import TaskRow, TaskTable
+from agentrl.env.tasks.files import TaskRow, TaskTable
 from agentrl.episode import Group, Split
 from agentrl.seeds import derive_seed
 

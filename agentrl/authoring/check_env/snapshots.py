@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from agentrl.authoring.checks import difference
+from agentrl.authoring.check_env.checks import difference
+from agentrl.authoring.check_env.findings import Check, Finding
 from agentrl.authoring.env_setup import EnvSetup
-from agentrl.authoring.findings import Check, Finding
 from agentrl.authoring.plays import Play
 from agentrl.episode import EpisodeError
 

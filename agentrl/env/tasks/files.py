@@ -19,8 +19,8 @@ from pydantic_core import to_jsonable_python
 
 from agentrl.config.playing import TasksConfig
 from agentrl.digests import digest_of
-from agentrl.env.task_formats import open_tasks, unnamed_test_files
-from agentrl.env.task_tables import PROMPT_COLUMNS, plain_name
+from agentrl.env.tasks.formats import open_tasks, unnamed_test_files
+from agentrl.env.tasks.tables import PROMPT_COLUMNS, plain_name
 from agentrl.episode import Split
 from agentrl.errors import InputError, suggest
 from agentrl.parquet import BATCH_BYTES

@@ -4,8 +4,8 @@ import math
 import textwrap
 from collections.abc import Iterator, Mapping
 
-from agentrl.experiments.credit_comparison import Comparison
-from agentrl.experiments.ranking import Estimate, Ranking
+from agentrl.experiments.credit.comparison import Comparison
+from agentrl.experiments.credit.ranking import Estimate, Ranking
 from agentrl.experiments.tables import markdown_table
 
 _ENOUGH_GROUPS = 16

@@ -10,7 +10,7 @@ from typing import Any, cast
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from agentrl.env.task_tables import read_table
+from agentrl.env.tasks.tables import read_table
 from agentrl.errors import AbsentError, InputError, describe
 from agentrl.objects import is_object_name, object_named
 from agentrl.parquet import row_batches

@@ -3,13 +3,13 @@
 from collections.abc import Collection
 from itertools import groupby, pairwise
 
-from agentrl.authoring import checks
+from agentrl.authoring.check_env import checks
+from agentrl.authoring.check_env.exploits import find_exploit
+from agentrl.authoring.check_env.findings import Check, Finding, Report
+from agentrl.authoring.check_env.snapshots import bad_snapshot
 from agentrl.authoring.env_setup import EnvSetup
-from agentrl.authoring.exploits import find_exploit
-from agentrl.authoring.findings import Check, Finding, Report
 from agentrl.authoring.made_up_actions import odd_actions
 from agentrl.authoring.plays import Play, Player
-from agentrl.authoring.snapshots import bad_snapshot
 from agentrl.authoring.stalls import StallWatch
 from agentrl.episode import Ending
 
@@ -54,7 +54,9 @@ class Checker:
         elif tokenizer is None:
             self._skip("it needs --tokenizer", Check.BUDGET, Check.ROWS)
         else:
-            from agentrl.authoring.token_checks import TokenChecks  # transformers is slow to import
+            from agentrl.authoring.check_env.token_checks import (
+                TokenChecks,  # transformers is slow to import
+            )
 
             self._tokens = TokenChecks(tokenizer, setup.recipe)
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 
 from agentrl.experiments.intervals import Mean
-from agentrl.experiments.learning_curves import Cost
-from agentrl.experiments.sweep_measures import Level, Measure, Results
+from agentrl.experiments.sweep.learning_curves import Cost
+from agentrl.experiments.sweep.measures import Level, Measure, Results
 from agentrl.experiments.tables import as_text, markdown_table
 from agentrl.store.recipe_changes import changes_between
 

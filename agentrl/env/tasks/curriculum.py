@@ -5,8 +5,8 @@ from itertools import count
 from typing import Any
 
 from agentrl.config.playing import CurriculumConfig
-from agentrl.env.task_files import TaskRow, TaskTable, identity
-from agentrl.env.tasks import TaskStream
+from agentrl.env.tasks.files import TaskRow, TaskTable, identity
+from agentrl.env.tasks.source import TaskStream
 from agentrl.episode import Episode, Group, by_role, played
 from agentrl.seeds import derive_seed
 

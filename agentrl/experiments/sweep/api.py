@@ -10,11 +10,11 @@ from filelock import FileLock
 
 from agentrl.config.loading import load_recipe
 from agentrl.errors import InputError, RunError, suggest
-from agentrl.experiments.arms import ARMS_FILE, arms_in, name_of, record_arms, runs_by_seed
-from agentrl.experiments.sweep_grid import SEED, Cell, in_arm, plan
-from agentrl.experiments.sweep_jobs import train_all
-from agentrl.experiments.sweep_measures import Question, measure
-from agentrl.experiments.sweep_results import FILES, write_results
+from agentrl.experiments.sweep.arms import ARMS_FILE, arms_in, name_of, record_arms, runs_by_seed
+from agentrl.experiments.sweep.grid import SEED, Cell, in_arm, plan
+from agentrl.experiments.sweep.jobs import train_all
+from agentrl.experiments.sweep.measures import Question, measure
+from agentrl.experiments.sweep.results import FILES, write_results
 from agentrl.metrics.terminal import Display
 from agentrl.model.hf.hub import local_folder
 from agentrl.run.interrupts import run_interruptibly

@@ -15,8 +15,12 @@ from agentrl.config.loading import parse_overrides
 from agentrl.episode import by_role
 from agentrl.errors import InputError
 from agentrl.experiments.argument_lists import split_call, split_list
-from agentrl.experiments.ground_truth_file import MeasuredTurn, fingerprint, read_ground_truth
-from agentrl.experiments.ranking import Ranking, rank, signs
+from agentrl.experiments.credit.ground_truth_file import (
+    MeasuredTurn,
+    fingerprint,
+    read_ground_truth,
+)
+from agentrl.experiments.credit.ranking import Ranking, rank, signs
 from agentrl.store.episode_files import read_step, read_table
 from agentrl.store.saved_run import SavedRun, played_groups
 

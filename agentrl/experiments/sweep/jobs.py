@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from agentrl.errors import InputError, RunError
-from agentrl.experiments.sweep_grid import Cell
+from agentrl.experiments.sweep.grid import Cell
 from agentrl.metrics.terminal import Display
 from agentrl.redaction import redacted
 from agentrl.run import api

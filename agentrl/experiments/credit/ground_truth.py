@@ -16,7 +16,7 @@ from agentrl.advantages.shaping import failure_rewards
 from agentrl.config.schema import Recipe
 from agentrl.episode import Episode
 from agentrl.errors import InputError, RunError
-from agentrl.experiments.ground_truth_file import (
+from agentrl.experiments.credit.ground_truth_file import (
     FORMAT,
     GroundTruth,
     MeasuredTurn,

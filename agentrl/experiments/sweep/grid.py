@@ -13,7 +13,7 @@ from agentrl.config.credit import SHARED_OPTIONS
 from agentrl.config.loading import load_recipe, parse_overrides, recipe_name
 from agentrl.errors import InputError
 from agentrl.experiments.argument_lists import split_call, split_list
-from agentrl.experiments.arms import ARM, ESTIMATOR, Settings, folder_name
+from agentrl.experiments.sweep.arms import ARM, ESTIMATOR, Settings, folder_name
 from agentrl.redaction import blanked_keys, without_secrets
 
 SEED, _DIR = "run.seed", "run.dir"

@@ -1,0 +1,1 @@
+"""`agentrl check-env`: playing an environment without a model, to find its faults."""

@@ -1,0 +1,1 @@
+"""Comparing estimators on saved episodes, with each other and with Monte Carlo advantages."""

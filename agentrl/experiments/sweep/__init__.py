@@ -1,0 +1,1 @@
+"""Training several settings over several seeds, and comparing them."""
