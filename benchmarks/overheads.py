@@ -19,7 +19,7 @@ from agentrl.rollout.formats.chat_format import ChatFormat
 from agentrl.rollout.groups import independently
 from agentrl.rollout.policies import TurnRequest
 from agentrl.rollout.scheduler import Scheduler
-from agentrl.run.setup import make_setup
+from agentrl.run.setup.run_setup import make_setup
 from agentrl.trainer.balancing import in_rounds
 from agentrl.trainer.packing import expand, plan_trees
 from agentrl.trainer.rows import mini_batch

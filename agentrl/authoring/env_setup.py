@@ -19,8 +19,8 @@ from agentrl.rollout.agent import AgentFactory, agent_factory
 from agentrl.rollout.games import Cast
 from agentrl.rollout.judging.judge import Judge
 from agentrl.rollout.prompts import PROMPT_FILES
-from agentrl.run.casting import LocalModel
-from agentrl.run.mixed_env import MixedEnv, errors_naming, make_mixed_env
+from agentrl.run.setup.fixed_players import LocalModel
+from agentrl.run.setup.mixed_env import MixedEnv, errors_naming, make_mixed_env
 
 _NO_MODEL = {"path": "none"}
 

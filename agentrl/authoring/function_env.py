@@ -24,7 +24,7 @@ from agentrl.rollout.gateway.server import Server
 from agentrl.rollout.gateway.wire import Answer, ChatRequest
 from agentrl.rollout.loop import new_episode
 from agentrl.rollout.transcript import Context, shared_length
-from agentrl.run.gateway_agents import GatewayAgent
+from agentrl.run.setup.gateway_agents import GatewayAgent
 
 
 class FunctionPool:

@@ -18,7 +18,7 @@ from agentrl.metrics.terminal import Display
 from agentrl.rollout.formats.family_calls import format_written_in
 from agentrl.rollout.games import play_game
 from agentrl.rollout.loop import AgentLoop
-from agentrl.run.casting import loaded
+from agentrl.run.setup.fixed_players import loaded
 
 _STOPPED = "stopped"
 

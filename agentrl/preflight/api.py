@@ -18,9 +18,9 @@ from agentrl.preflight.versions import check_engine, check_trainer
 from agentrl.redaction import redacted
 from agentrl.run.checkpoint_models import with_base_of_checkpoint
 from agentrl.run.interrupts import run_interruptibly
-from agentrl.run.mixed_env import make_mixed_env
-from agentrl.run.setup import make_setup
-from agentrl.run.setup_checks import to_training
+from agentrl.run.setup.checks import to_training
+from agentrl.run.setup.mixed_env import make_mixed_env
+from agentrl.run.setup.run_setup import make_setup
 from agentrl.store import atomic
 
 

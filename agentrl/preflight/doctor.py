@@ -22,7 +22,7 @@ from agentrl.model.hf.files import open_family
 from agentrl.model.kernels.check import needs_of
 from agentrl.preflight.child_checks import Answer, Verdict, ask_this_python
 from agentrl.run.runtime import open_runtime
-from agentrl.run.setup import make_setup
+from agentrl.run.setup.run_setup import make_setup
 from agentrl.run.stages.rollout import Rollouts
 from agentrl.trainer.rank import Rank
 

@@ -26,9 +26,9 @@ from agentrl.preflight.memory_estimate import (
 )
 from agentrl.rollout.conversations import check_agent
 from agentrl.rollout.formats.chat_format import ChatFormat
-from agentrl.run.mixed_env import MixedEnv
 from agentrl.run.runtime import max_context
-from agentrl.run.setup_checks import needs_critic, refuse_idle_keys
+from agentrl.run.setup.checks import needs_critic, refuse_idle_keys
+from agentrl.run.setup.mixed_env import MixedEnv
 from agentrl.trainer.losses import PolicyLoss
 from agentrl.trainer.memory import RESERVE
 

@@ -10,12 +10,12 @@ from typing import Any
 from agentrl.config.loading import RecipeSource, load_recipe, recipe_name
 from agentrl.metrics.statistics import Evaluation, evaluation_of
 from agentrl.metrics.terminal import Display
-from agentrl.run.casting import loaded
 from agentrl.run.evaluation import endpoint_model, play_evaluation, show_by_k
 from agentrl.run.interrupts import run_interruptibly
 from agentrl.run.record import Summary
 from agentrl.run.session import Session
-from agentrl.run.setup import make_setup
+from agentrl.run.setup.fixed_players import loaded
+from agentrl.run.setup.run_setup import make_setup
 from agentrl.store import atomic
 from agentrl.store.episode_files import episode_file, write_episodes
 from agentrl.store.folder import RunFolder

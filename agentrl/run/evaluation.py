@@ -11,7 +11,7 @@ from agentrl.metrics.terminal import Display
 from agentrl.rollout.conversations import Model, OpenConversation
 from agentrl.rollout.scheduler import Scheduler
 from agentrl.rollout.served import EndpointConversation
-from agentrl.run.setup import RunSetup
+from agentrl.run.setup.run_setup import RunSetup
 
 _AGAINST_ITSELF = (
     "The policy was evaluated against itself. Where one role's win is another's loss, that shows "

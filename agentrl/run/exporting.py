@@ -18,8 +18,8 @@ from agentrl.model.hf.lora import write_adapter
 from agentrl.model.hf.weights import stored_dtype, weights_checksum
 from agentrl.rollout.formats.chat_format import ChatFormat
 from agentrl.run.checkpoint_models import named_checkpoint, refuse_unkept
-from agentrl.run.inputs import model_digest
 from agentrl.run.runtime import Runtime
+from agentrl.run.setup.inputs import model_digest
 from agentrl.store.best import kept_best
 from agentrl.store.checkpoints import Progress
 from agentrl.store.folder import RunFolder

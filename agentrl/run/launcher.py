@@ -36,7 +36,7 @@ from agentrl.model.kernels.selection import kernels_for
 from agentrl.objects import objects_among
 from agentrl.processes import LOOPBACK
 from agentrl.rollout.formats.chat_format import ChatFormat
-from agentrl.run.setup import RunSetup
+from agentrl.run.setup.run_setup import RunSetup
 from agentrl.scorers.models import PROBE_ROOM
 from agentrl.seeds import derive_seed
 from agentrl.trainer.engine_copy import EngineCopy

@@ -16,7 +16,7 @@ from agentrl.metrics.terminal import Display
 from agentrl.metrics.timing import TimeSpent
 from agentrl.run.resuming import Start, find_start
 from agentrl.run.saving import Saver, StartWriting, WriteTensors
-from agentrl.run.setup import RunSetup
+from agentrl.run.setup.run_setup import RunSetup
 from agentrl.store import atomic
 from agentrl.store.best import best_step
 from agentrl.store.checkpoints import Progress

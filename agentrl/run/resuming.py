@@ -10,8 +10,8 @@ from agentrl.config.plain_data import CODE_KEYS, outside_mix
 from agentrl.config.schema import Recipe
 from agentrl.errors import InputError
 from agentrl.objects import is_object_name
-from agentrl.run.inputs import Inputs, find_inputs
-from agentrl.run.setup import DEFAULT_STEPS, RunSetup, fork_source
+from agentrl.run.setup.inputs import Inputs, find_inputs
+from agentrl.run.setup.run_setup import DEFAULT_STEPS, RunSetup, fork_source
 from agentrl.store.checkpoints import Progress
 from agentrl.store.folder import RunFolder
 from agentrl.store.lineage import Leg, Lineage, Parent

@@ -28,10 +28,10 @@ from agentrl.rollout.conversations import (
 )
 from agentrl.rollout.formats.chat_format import ChatFormat
 from agentrl.rollout.policies import ModelPolicy, Policy
-from agentrl.run.casting import loaded
 from agentrl.run.evaluation import play_evaluation
 from agentrl.run.launcher import Launcher
-from agentrl.run.setup import RunSetup
+from agentrl.run.setup.fixed_players import loaded
+from agentrl.run.setup.run_setup import RunSetup
 from agentrl.textfiles import valid_unicode
 from agentrl.trainer.rank import LocalTrainerGroup, TrainerGroup
 

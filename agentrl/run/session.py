@@ -13,13 +13,13 @@ from agentrl.metrics.statistics import Evaluation
 from agentrl.metrics.terminal import Display
 from agentrl.run.interrupts import InterruptibleLoop
 from agentrl.run.record import RunRecord, Summary
-from agentrl.run.session_inputs import GivenTasks, checked_groups
-from agentrl.run.setup import make_setup
+from agentrl.run.setup.run_setup import make_setup
 from agentrl.run.stages import credit
+from agentrl.run.stages.arguments import GivenTasks, checked_groups
 from agentrl.store.saved_run import Metrics
 
 if TYPE_CHECKING:  # it imports torch
-    from agentrl.run.stage_runner import StageRunner
+    from agentrl.run.stages.runner import StageRunner
 
 T = TypeVar("T")
 
@@ -175,7 +175,7 @@ class Session:
             self._record = self._opened.enter_context(RunRecord.opened(setup, self._display))
             self._setup = self._record.setup
             if not self._record.start.is_complete:
-                from agentrl.run.stage_runner import open_stages
+                from agentrl.run.stages.runner import open_stages
 
                 self._stages = await self._opened.enter_async_context(open_stages(self._record))
         self._opened.callback(self._note_between_steps)

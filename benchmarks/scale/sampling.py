@@ -29,7 +29,7 @@ from agentrl.metrics.terminal import Display
 from agentrl.model.devices.compute import ComputeThread
 from agentrl.rollout.formats.encoder import ChatEncoder
 from agentrl.run.runtime import Runtime
-from agentrl.run.setup import make_setup
+from agentrl.run.setup.run_setup import make_setup
 from agentrl.run.stages.rollout import Rollouts
 from benchmarks.staleness import SimulatedLoop
 

@@ -8,7 +8,7 @@ from support import PLUGINS, command, write_lines
 
 import agentrl
 from agentrl.config.loading import load_recipe
-from agentrl.run.setup import make_setup
+from agentrl.run.setup.run_setup import make_setup
 
 
 def questions(numbers, **more):

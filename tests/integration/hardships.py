@@ -15,7 +15,7 @@ from pathlib import Path
 import pandas  # noqa: F401  pyarrow imports it at its first table
 import transformers.models.qwen3.configuration_qwen3  # noqa: F401
 
-import agentrl.run.stage_runner  # noqa: F401
+import agentrl.run.stages.runner  # noqa: F401
 from agentrl.cli import run_command
 from agentrl.config.loading import load_recipe
 

@@ -19,7 +19,7 @@ from agentrl.env.tasks.source import Task
 from agentrl.rollout.conversations import TokenConversation, TokenSetup
 from agentrl.rollout.gateway.loop import GatewayLoop
 from agentrl.rollout.policies import ModelPolicy
-from agentrl.run.gateway_agents import gateway_agent
+from agentrl.run.setup.gateway_agents import gateway_agent
 
 PYTHON = str(Path(__file__).parents[2] / ".venv-verifiers/bin/python")
 ENVS = str(Path(__file__).with_name("verifiers_envs.py"))

@@ -32,7 +32,7 @@ from agentrl.rollout.groups import independently
 from agentrl.rollout.replay import Replay, check_replay, task_of
 from agentrl.rollout.scheduler import Scheduler
 from agentrl.run.interrupts import run_interruptibly
-from agentrl.run.setup import RunSetup, make_setup
+from agentrl.run.setup.run_setup import RunSetup, make_setup
 from agentrl.store.episode_files import read_step
 from agentrl.store.saved_run import SavedRun
 

@@ -19,7 +19,7 @@ from agentrl.metrics.terminal import Display
 from agentrl.model.hf.hub import local_folder
 from agentrl.run.interrupts import run_interruptibly
 from agentrl.run.resuming import find_start
-from agentrl.run.setup import make_setup
+from agentrl.run.setup.run_setup import make_setup
 from agentrl.store.folder import RunFolder
 from agentrl.store.saved_run import runs_under
 

@@ -1,1 +1,1 @@
-"""The four stages of a step, a file and a method of `Session` each."""
+"""The four stages of a step, a file and a method of `Session` each, and what runs them."""

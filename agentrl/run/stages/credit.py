@@ -3,7 +3,7 @@
 from agentrl.advantages.credit import assign_advantages
 from agentrl.episode import Group, played, played_turns
 from agentrl.errors import InputError
-from agentrl.run.setup import RunSetup
+from agentrl.run.setup.run_setup import RunSetup
 
 
 def assign(setup: RunSetup, groups: list[Group], all_played: list[Group]) -> None:

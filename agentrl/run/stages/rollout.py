@@ -21,7 +21,7 @@ from agentrl.rollout.policies import Policy, TeacherPolicy
 from agentrl.rollout.scheduler import Scheduler, steps_ahead
 from agentrl.rollout.sft.written_chats import WrittenChats
 from agentrl.run.runtime import Runtime
-from agentrl.run.session_inputs import GivenTasks, numbered_tasks
+from agentrl.run.stages.arguments import GivenTasks, numbered_tasks
 from agentrl.store.saved_run import Metrics
 
 Keep = Callable[[Group], bool]

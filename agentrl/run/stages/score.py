@@ -8,9 +8,9 @@ from agentrl.engines.endpoint import Endpoint, EndpointError
 from agentrl.episode import Group, played
 from agentrl.errors import InputError
 from agentrl.rollout.agent import Agent
-from agentrl.run.mixed_env import MixedEnv
 from agentrl.run.runtime import Runtime
-from agentrl.run.setup import RunSetup
+from agentrl.run.setup.mixed_env import MixedEnv
+from agentrl.run.setup.run_setup import RunSetup
 from agentrl.scorers.models import RunModels, Scorer
 from agentrl.scorers.reference_kl import score_kl
 from agentrl.scorers.values import score_values

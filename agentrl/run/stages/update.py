@@ -19,7 +19,7 @@ from agentrl.metrics.log import MetricsLog
 from agentrl.metrics.statistics import step_metrics
 from agentrl.run.record import RunRecord
 from agentrl.run.runtime import Runtime
-from agentrl.run.session_inputs import place_of
+from agentrl.run.stages.arguments import place_of
 from agentrl.run.stages.rollout import Rollouts
 from agentrl.store.episode_files import episode_file, write_episodes
 from agentrl.store.saved_run import Metrics

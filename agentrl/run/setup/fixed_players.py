@@ -27,7 +27,7 @@ from agentrl.rollout.games import Cast
 from agentrl.rollout.players import Player, function_player, model_player, teacher_player
 from agentrl.rollout.policies import ModelPolicy
 from agentrl.rollout.served import EndpointConversation
-from agentrl.run.plugin_checks import construct
+from agentrl.run.setup.plugin_checks import construct
 
 if TYPE_CHECKING:
     from agentrl.model.devices.compute import ComputeThread
@@ -121,7 +121,7 @@ async def loaded(
     async with AsyncExitStack() as stack:
         for model in models:
             from agentrl.model.devices.compute import ComputeThread
-            from agentrl.run.fixed_engine import fixed_engine
+            from agentrl.run.setup.fixed_engine import fixed_engine
 
             compute = compute or stack.enter_context(ComputeThread())
             try:

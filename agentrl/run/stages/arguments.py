@@ -15,7 +15,7 @@ from agentrl.env.tasks.held_out import question_key
 from agentrl.env.tasks.source import Task, task_seed
 from agentrl.episode import Episode, Group, Turn
 from agentrl.errors import InputError, suggest
-from agentrl.run.setup import RunSetup
+from agentrl.run.setup.run_setup import RunSetup
 
 GivenTask = Mapping[str, Any] | int | Episode
 """A row, a seed, or an episode whose task is to be played again."""

@@ -21,9 +21,9 @@ from agentrl.rollout.groups import PlayGroup, independently
 from agentrl.rollout.judging.judge import Judge
 from agentrl.rollout.loop import AgentLoop, Loop
 from agentrl.rollout.prompts import Prompt
-from agentrl.run.casting import LocalModel, make_cast
-from agentrl.run.gateway_agents import GatewayAgent, gateway_agent, is_gateway_agent
-from agentrl.run.plugin_checks import checked_pool, construct
+from agentrl.run.setup.fixed_players import LocalModel, make_cast
+from agentrl.run.setup.gateway_agents import GatewayAgent, gateway_agent, is_gateway_agent
+from agentrl.run.setup.plugin_checks import checked_pool, construct
 from agentrl.scorers.distill import HINT_VARIABLES, distill
 from agentrl.scorers.users import PublicScorer, guarded, load_scorer
 

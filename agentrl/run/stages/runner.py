@@ -14,7 +14,7 @@ from agentrl.rollout.groups import cancel_all
 from agentrl.run.exporting import export_trained, refuse_another_base
 from agentrl.run.record import RunRecord
 from agentrl.run.runtime import Runtime, open_runtime
-from agentrl.run.session_inputs import GivenTasks
+from agentrl.run.stages.arguments import GivenTasks
 from agentrl.run.stages.rollout import Keep, Rollouts
 from agentrl.run.stages.score import check_served_models, score
 from agentrl.run.stages.update import Updater

@@ -12,7 +12,7 @@ from agentrl.env.registry import env_creator, env_spec
 from agentrl.env.tasks.source import Task, TaskSource
 from agentrl.errors import InputError
 from agentrl.metrics.trackers import check_trackers
-from agentrl.run.mixed_env import MixedEnv
+from agentrl.run.setup.mixed_env import MixedEnv
 
 
 def refuse_contradictions(

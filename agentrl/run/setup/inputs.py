@@ -23,7 +23,7 @@ from agentrl.objects import is_object_name
 from agentrl.plugins import is_shipped, load_plugin
 from agentrl.redaction import without_secrets
 from agentrl.rollout.prompts import PROMPT_FILES
-from agentrl.run.setup import RunSetup
+from agentrl.run.setup.run_setup import RunSetup
 from agentrl.sources import code_of, local_sources
 from agentrl.store.recipe_changes import is_housekeeping
 from agentrl.textfiles import read_text

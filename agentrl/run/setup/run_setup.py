@@ -33,11 +33,11 @@ from agentrl.rollout.groups import Play, PlayGroup
 from agentrl.rollout.loop import Loop
 from agentrl.rollout.prompts import PROMPT_FILES
 from agentrl.rollout.sft.chat_files import Chats, read_chats
-from agentrl.run.casting import LocalModel
 from agentrl.run.checkpoint_models import with_checkpoint_exported
-from agentrl.run.mixed_env import MixedEnv, errors_naming, make_mixed_env
-from agentrl.run.plugin_checks import construct
-from agentrl.run.setup_checks import objections_to, refuse_contradictions, refuse_unusable_credit
+from agentrl.run.setup.checks import objections_to, refuse_contradictions, refuse_unusable_credit
+from agentrl.run.setup.fixed_players import LocalModel
+from agentrl.run.setup.mixed_env import MixedEnv, errors_naming, make_mixed_env
+from agentrl.run.setup.plugin_checks import construct
 from agentrl.store.checkpoints import Progress
 from agentrl.store.folder import RunFolder
 from agentrl.store.lineage import Lineage

@@ -15,7 +15,7 @@ from agentrl.env.tasks.files import TaskTable
 from agentrl.env.workers import WorkerError
 from agentrl.errors import InputError
 from agentrl.plugins import check_option_names
-from agentrl.run.plugin_checks import construct
+from agentrl.run.setup.plugin_checks import construct
 
 
 @dataclass(frozen=True)
