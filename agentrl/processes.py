@@ -17,6 +17,8 @@ import psutil
 
 LOOPBACK = "127.0.0.1"
 LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "HCCL_SOCKET_IFNAME")
+"""Where these are unset, collectives listen on a network card, without any authentication."""
 _GRACE_SECONDS = 2
 _PR_SET_CHILD_SUBREAPER = 36
 

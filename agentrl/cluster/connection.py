@@ -18,7 +18,7 @@ from typing import Any
 from agentrl.config.placement import place
 from agentrl.config.schema import Recipe
 from agentrl.errors import InputError, RunError, describe
-from agentrl.processes import LOOPBACK, LOOPBACK_INTERFACE, Guarded, free_port
+from agentrl.processes import INTERFACE_VARIABLES, LOOPBACK, LOOPBACK_INTERFACE, Guarded, free_port
 
 _START_SECONDS = 120
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0"}
@@ -26,7 +26,6 @@ _QUIET = {"RAY_USAGE_STATS_ENABLED": "0"}
 _OUR_SIGNALS = {"RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}
 # Otherwise Ray replaces 127.0.0.1 with the machine's address. It is read when Ray is imported.
 _ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-_INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 
 
 def start_node(
@@ -46,7 +45,7 @@ def start_node(
         "AGENTRL_HOME": str(Path.home()),  # for our actors, whose model cache is there
         "RAY_USAGE_STATS_REPORT_URL": f"http://{LOOPBACK}:9/",
         "RAY_TMPDIR": str(folder),
-        **{name: os.environ.get(name, LOOPBACK_INTERFACE) for name in _INTERFACES},
+        **{name: os.environ.get(name, LOOPBACK_INTERFACE) for name in INTERFACE_VARIABLES},
     }
     fixed = {
         "node-ip-address": LOOPBACK,
@@ -144,11 +143,15 @@ class _Connection:
 
 
 def _require_interface_for_broadcasts(recipe: Recipe) -> None:
-    broadcasts = recipe.engine.has_remote_urls and not recipe.engine.syncs_by_files
-    if broadcasts and os.environ.keys().isdisjoint(_INTERFACES):
+    if not recipe.engine.broadcasts_to_other_hosts:
+        return
+    from agentrl.model.devices.backend import BACKENDS, find_device
+
+    variable = f"{BACKENDS[find_device(recipe.cluster.device)].upper()}_SOCKET_IFNAME"
+    if variable not in os.environ:
         raise InputError(
             "The ranks stay on loopback, where the servers of engine.urls cannot reach them. For a "
-            f"broadcast, name a network card in {' and '.join(_INTERFACES)}."
+            f"broadcast, name a network card in {variable}."
         )
 
 

@@ -65,6 +65,10 @@ class EngineConfig(Section):
         return self.sync == "files" or (self.sync == "auto" and is_implied)
 
     @property
+    def broadcasts_to_other_hosts(self) -> bool:
+        return self.has_remote_urls and not self.syncs_by_files
+
+    @property
     def default_correction(self) -> Literal["none", "cap"]:
         return "cap" if self.kind == "vllm" else "none"
 

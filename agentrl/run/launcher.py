@@ -34,7 +34,7 @@ from agentrl.model.hf.files import (
 from agentrl.model.hf.hub import refuse_adapters
 from agentrl.model.kernels.selection import kernels_for
 from agentrl.objects import objects_among
-from agentrl.processes import LOOPBACK
+from agentrl.processes import INTERFACE_VARIABLES, LOOPBACK, LOOPBACK_INTERFACE
 from agentrl.rollout.formats.chat_format import ChatFormat
 from agentrl.run.setup.run_setup import RunSetup
 from agentrl.scorers.models import PROBE_ROOM
@@ -118,6 +118,10 @@ class Launcher:
             self._reservation = Reservation(self._device, self._placement.devices)
             self._held.callback(self._reservation.close)
             return
+        if not recipe.engine.broadcasts_to_other_hosts:
+            for name in set(INTERFACE_VARIABLES) - os.environ.keys():
+                os.environ[name] = LOOPBACK_INTERFACE
+                self._held.callback(os.environ.pop, name, None)
         self._device = find_device(wanted)
         self._placement = place(recipe, self._device, self._trains)
         needed, found = self._placement.devices, device_count(self._device)

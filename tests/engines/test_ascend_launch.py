@@ -17,6 +17,7 @@ from agentrl.engines.vllm.launch import plan_launch
 from agentrl.engines.vllm.server import LocalServer
 from agentrl.model.devices import backend
 from agentrl.preflight.api import dry_run
+from agentrl.processes import LOOPBACK_INTERFACE
 from agentrl.run import launcher
 
 TRAINERS = {
@@ -86,6 +87,23 @@ def test_the_trainers_defaults_are_set_in_time_and_do_not_reach_vllm(claim, plan
     assert claim() == TRAINERS | BOTH
     _, variables = started(LocalServer(plan(), ["0"], tmp_path / "log"), tmp_path / "log")
     assert variables.keys().isdisjoint(TRAINERS) and BOTH.items() <= variables.items()
+
+
+def test_a_servers_collectives_stay_on_loopback_unless_it_is_on_a_cluster(plan, tmp_path):
+    log, names = tmp_path / "log", [f"{each}_SOCKET_IFNAME" for each in ("GLOO", "NCCL", "HCCL")]
+    _, alone = started(LocalServer(plan(), ["0"], log), log)
+    assert [alone[name] for name in names] == [LOOPBACK_INTERFACE] * 3
+    _, on_a_node = started(LocalServer(plan(), ["0"], log, host="127.0.0.2"), log)
+    assert [on_a_node.get(name) for name in names] == [os.environ.get(name) for name in names]
+
+
+def test_a_trainer_in_this_process_stays_on_loopback_while_it_runs(recipe, monkeypatch):
+    monkeypatch.delenv("HCCL_SOCKET_IFNAME", raising=False)
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "mine")
+    with agentrl.Session(recipe):
+        assert os.environ["HCCL_SOCKET_IFNAME"] == LOOPBACK_INTERFACE
+        assert os.environ["NCCL_SOCKET_IFNAME"] == "mine"
+    assert "HCCL_SOCKET_IFNAME" not in os.environ
 
 
 def test_a_users_values_win(claim, plan, tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ from agentrl.config.cluster import VISIBILITY
 from agentrl.engines.vllm.launch import EXTENSION_FOLDER, Launch
 from agentrl.engines.vllm.standalone.agentrl_guard import KEY_VARIABLE
 from agentrl.errors import InputError
-from agentrl.processes import LOOPBACK, LOOPBACK_INTERFACE, Guarded, free_port
+from agentrl.processes import INTERFACE_VARIABLES, LOOPBACK, LOOPBACK_INTERFACE, Guarded, free_port
 
 
 class Server(Protocol):
@@ -56,8 +56,8 @@ class LocalServer:
         if launch.device != "cpu":
             self._variables[VISIBILITY[launch.device]] = ",".join(devices)
         if host == LOOPBACK:
-            for library in ("GLOO", "NCCL"):
-                self._variables.setdefault(f"{library}_SOCKET_IFNAME", LOOPBACK_INTERFACE)
+            for name in INTERFACE_VARIABLES:
+                self._variables.setdefault(name, LOOPBACK_INTERFACE)
         python = shutil.which(launch.command[0])
         if python is None:
             raise InputError(
