@@ -12,8 +12,8 @@ from agentrl.env.mcp_tools import McpServer
 from agentrl.env.registry import register
 from agentrl.env.tasks.tables import read_table
 from agentrl.env.tools import Toolbox, ToolError, tool
-from agentrl.env.worker_pool import WorkerPool
-from agentrl.env.workers import WorkerError
+from agentrl.env.workers.worker import WorkerError
+from agentrl.env.workers.worker_pool import WorkerPool
 from agentrl.episode import Action, Ending, Episode, Message, Observation, ToolCall, Turn
 from agentrl.errors import InputError, RunError
 from agentrl.experiments.turn_table import read_turns

@@ -37,10 +37,10 @@ from agentrl.advantages.tree import tree
 from agentrl.config.credit import SHARED_OPTIONS, AdvantageConfig
 from agentrl.config.problems import explain
 from agentrl.config.schema import Recipe
-from agentrl.env.worker_main import raised
 from agentrl.episode import Episode, Group, by_role, played, played_turns
 from agentrl.errors import InputError
 from agentrl.plugins import check_option_names, load_plugin
+from agentrl.tracebacks import raised
 
 _BUILT_IN = grpo, rloo, reinforce_pp, per_step, gigpo, graph, turn_gae, tree, igpo, none
 ESTIMATORS: dict[str, Callable[..., Any]] = {each.__name__: each for each in _BUILT_IN}

@@ -12,7 +12,7 @@ from agentrl.config.playing import EnvConfig, RolloutConfig
 from agentrl.engines.protocol import Completion
 from agentrl.env.pools import EnvHandle
 from agentrl.env.tasks.source import Task
-from agentrl.env.workers import WorkerError
+from agentrl.env.workers.worker import WorkerError
 from agentrl.episode import Action, Ending, Episode, EpisodeError, Message
 from agentrl.rollout.conversations import Move
 from agentrl.rollout.formats.encoder import ContextFullError

@@ -9,7 +9,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from agentrl.env.workers import WorkerError
+from agentrl.env.workers.worker import WorkerError
 from agentrl.errors import InputError, RunError
 
 _MEANT_FOR_THE_CALLER = (InputError, RunError, WorkerError, OSError)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from agentrl.cluster.connection import connected
 from agentrl.config.schema import Recipe
 from agentrl.env.pools import ProcessPool
-from agentrl.env.workers import Worker, WorkerError
+from agentrl.env.workers.worker import Worker, WorkerError
 from agentrl.errors import RunError
 
 if TYPE_CHECKING:

@@ -9,10 +9,11 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcon
 from typing import Any, Protocol
 
 from agentrl.config.playing import EnvConfig
+from agentrl.env.dispatch import invoke
 from agentrl.env.registry import EnvFactory, env_target
-from agentrl.env.worker_main import invoke, raised
-from agentrl.env.workers import Worker, WorkerError
+from agentrl.env.workers.worker import Worker, WorkerError
 from agentrl.episode import Action, ToolCall
+from agentrl.tracebacks import raised
 from agentrl.watchdog.alarm import Overdue
 from agentrl.watchdog.calls import DeadlineError, run_within
 from agentrl.watchdog.clocks import WorkingFolder

@@ -19,9 +19,9 @@ from agentrl.env.outcomes import (
 from agentrl.env.pools import EnvHandle
 from agentrl.env.registry import env_spec
 from agentrl.env.tasks.source import Task
-from agentrl.env.worker_main import users_place
-from agentrl.env.workers import WorkerError
+from agentrl.env.workers.worker import WorkerError
 from agentrl.episode import Action, Ending, EpisodeError
+from agentrl.tracebacks import users_place
 
 T = TypeVar("T")
 

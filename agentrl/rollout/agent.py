@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any, TypeVar, cast
 
 from agentrl.config.playing import AgentConfig
-from agentrl.env.worker_main import raised, users_place
 from agentrl.episode import Action, Ending, EpisodeError, Message, Observation
 from agentrl.errors import InputError
 from agentrl.plugins import check_option_names, load_plugin
@@ -19,6 +18,7 @@ from agentrl.rollout.formats.call_format import CallFormat
 from agentrl.rollout.formats.encoder import ContextFullError
 from agentrl.rollout.formats.family_calls import HERMES
 from agentrl.rollout.formats.reply_format import Reply
+from agentrl.tracebacks import raised, users_place
 from agentrl.watchdog.alarm import Overdue
 from agentrl.watchdog.calls import DeadlineError, call_within, run_within
 

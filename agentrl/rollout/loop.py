@@ -14,7 +14,6 @@ from agentrl.env.outcomes import ImagesError, Outcome, as_message
 from agentrl.env.pools import EnvHandle, EnvPool
 from agentrl.env.running import RunningEnv
 from agentrl.env.tasks.source import Task
-from agentrl.env.worker_main import raised
 from agentrl.episode import Ending, Episode, EpisodeError, Message, Observation, Turn
 from agentrl.errors import InputError
 from agentrl.rollout.agent import Agent, AgentFactory, result_of
@@ -23,6 +22,7 @@ from agentrl.rollout.conversations import Conversation, Move, OpenConversation
 from agentrl.rollout.formats.encoder import ContextFullError
 from agentrl.rollout.judging.judge import Judge
 from agentrl.seeds import derive_seed
+from agentrl.tracebacks import raised
 
 _log = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ import numpy as np
 
 from agentrl.env.outcomes import ContractError, Outcome, teachers_action
 from agentrl.env.running import RunningEnv
-from agentrl.env.worker_main import raised
 from agentrl.episode import Action, Ending, Episode, EpisodeError, Message
 from agentrl.rollout.agent import AgentFactory
 from agentrl.rollout.conversations import OpenConversation
 from agentrl.rollout.loop import Side, turn_seed
+from agentrl.tracebacks import raised
 from agentrl.watchdog.alarm import Overdue
 from agentrl.watchdog.calls import DeadlineError, run_within
 

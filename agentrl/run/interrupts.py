@@ -10,8 +10,8 @@ from contextlib import chdir, closing, suppress
 from typing import Any, TypeVar
 
 from agentrl.env.loop_thread import new_loop
-from agentrl.env.worker_main import raised
 from agentrl.errors import RunError
+from agentrl.tracebacks import raised
 from agentrl.watchdog.alarm import hurry
 from agentrl.watchdog.calls import GRACE_SECONDS, STOPPING
 

@@ -5,11 +5,11 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from agentrl.config.scoring import ScorerConfig
-from agentrl.env.worker_main import raised
 from agentrl.episode import Group, played_turns
 from agentrl.errors import InputError, RunError
 from agentrl.plugins import check_option_names, load_plugin
 from agentrl.scorers.probes import Models
+from agentrl.tracebacks import raised
 
 PublicScorer = Callable[[list[Group], Models], Awaitable[None]]
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from agentrl.config.loss import BUILT_IN_CLIPS, LossConfig
-from agentrl.env.worker_main import raised
 from agentrl.errors import InputError
 from agentrl.plugins import check_option_names, load_plugin
+from agentrl.tracebacks import raised
 from agentrl.trainer.tokens import Tokens, bounded_exp
 
 

@@ -96,7 +96,7 @@ def test_an_episode_is_the_same_wherever_its_environment_runs(env, agent, recipe
 @pytest.mark.parametrize("fault", ["spin", "child"])
 def test_a_busy_worker_and_its_children_die_with_a_killed_parent(tmp_path, fault):
     code = f"""
-from agentrl.env.workers import Worker
+from agentrl.env.workers.worker import Worker
 worker = Worker("{STANDALONE}:Unruly", None)
 worker.start()
 worker.request("__init__", {{"notes": "{tmp_path}"}}, 60)

@@ -11,17 +11,17 @@ from functools import cache
 from typing import Any
 
 from agentrl.config.playing import EnvConfig
-from agentrl.env.function_process import HostedError
 from agentrl.env.loop_thread import LoopThread
 from agentrl.env.outcomes import ContractError
 from agentrl.env.registry import AgentFunction
 from agentrl.env.tasks.source import Task
-from agentrl.env.worker_main import raised, users_place
+from agentrl.env.workers.function_process import HostedError
 from agentrl.episode import Ending, Episode, EpisodeError
 from agentrl.errors import describe
 from agentrl.rollout.gateway.calls import Calls
 from agentrl.rollout.gateway.results import pay
 from agentrl.rollout.gateway.server import Server
+from agentrl.tracebacks import raised, users_place
 from agentrl.watchdog.calls import run_within
 
 # Clients of the Responses API raise these where a limit on tokens has ended a reply.

@@ -8,11 +8,11 @@ from typing import Any
 
 from agentrl.config.playing import EnvConfig
 from agentrl.config.schema import Recipe
-from agentrl.env.function_host import own_tasks, plays_through_the_gateway
-from agentrl.env.function_process import FunctionProcess
 from agentrl.env.registry import AgentFunction, env_creator
 from agentrl.env.tasks.files import TaskTable
-from agentrl.env.workers import WorkerError
+from agentrl.env.workers.function_host import own_tasks, plays_through_the_gateway
+from agentrl.env.workers.function_process import FunctionProcess
+from agentrl.env.workers.worker import WorkerError
 from agentrl.errors import InputError
 from agentrl.plugins import check_option_names
 from agentrl.run.setup.plugin_checks import construct

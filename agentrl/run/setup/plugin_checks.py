@@ -15,13 +15,14 @@ from agentrl.config.playing import EnvConfig
 from agentrl.config.problems import explain
 from agentrl.config.schema import Recipe
 from agentrl.env.contract import has_teacher
+from agentrl.env.dispatch import invoke
 from agentrl.env.pools import EnvPool, make_pool
 from agentrl.env.registry import EnvFactory, env_factory
 from agentrl.env.roles import checked_roles
-from agentrl.env.worker_main import invoke, raised, users_place
-from agentrl.env.workers import WorkerError
+from agentrl.env.workers.worker import WorkerError
 from agentrl.errors import AbsentError, InputError
 from agentrl.plugins import check_names
+from agentrl.tracebacks import raised, users_place
 from agentrl.watchdog.alarm import Overdue
 from agentrl.watchdog.calls import call_within, run_within
 

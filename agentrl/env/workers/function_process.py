@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from agentrl.config.playing import EnvConfig
-from agentrl.env.function_host import LONGEST_LINE
 from agentrl.env.registry import env_target
-from agentrl.env.workers import Worker, WorkerError
+from agentrl.env.workers.function_host import LONGEST_LINE
+from agentrl.env.workers.worker import Worker, WorkerError
 
 
 class HostedError(WorkerError):

@@ -16,61 +16,16 @@ import runpy
 import signal
 import sys
 import time
-import traceback
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 _PR_SET_PDEATHSIG = 1
-_STDLIB = str(Path(os.__file__).parent)
+_HERE = Path(__file__).parent
 
-
-def invoke(env: Any, method: str, argument: Any) -> Any:
-    """Call a method of the Env contract. The result may still have to be awaited."""
-    if method == "reset":
-        return env.reset(**argument)
-    if method == "step":
-        return env.step(argument)
-    if method == "roles":
-        return getattr(env, "turn_roles", ())
-    if method == "on_cut":
-        return env.on_cut(argument) if hasattr(env, "on_cut") else None
-    if method == "snapshot":
-        return env.snapshot() if hasattr(env, "snapshot") and hasattr(env, "restore") else None
-    if method == "restore":
-        return env.restore(argument)
-    if method == "np_random":  # Gymnasium's: its state, which an argument replaces
-        if argument is not None:
-            env.np_random.bit_generator.state = argument
-        generator = getattr(env, "_np_random", None)
-        return None if generator is None else generator.bit_generator.state
-    if method == "demonstrate":
-        from numpy.random import default_rng
-
-        return env.demonstrate(argument["skill"], default_rng(argument["seed"]))
-    return env.close() if hasattr(env, "close") else None
-
-
-def raised(error: BaseException) -> str:
-    frames = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
-    while getattr(error, "exceptions", None):  # a task group's
-        error = error.exceptions[0]  # type: ignore[attr-defined]
-        frames += [(f.f_code.co_filename, n) for f, n in traceback.walk_tb(error.__traceback__)]
-    return f"raised {type(error).__name__}: {error}{users_place(frames)}"
-
-
-def users_place(frames: list[tuple[str, int]]) -> str:
-    """The innermost frame that is neither a library's nor ours, or else the plugin's own."""
-    ours = str(Path(__file__).parents[1]) + os.sep
-    watch = f"{ours}watchdog"
-    called = frames[max((n for n, f in enumerate(frames) if f[0].startswith(watch)), default=0) :]
-    foreign = [frame for frame in called if not frame[0].startswith((ours, "<frozen"))]
-    written = [f for f in foreign if not f[0].startswith(_STDLIB) and "-packages" not in f[0]]
-    foreign = [f for f in foreign if "-packages" in f[0]]
-    installed = [f for f in foreign if Path(f[0]).parent == Path(foreign[0][0]).parent]
-    if not (chosen := written or installed):
-        return ""
-    return f" ({Path(chosen[-1][0]).name}, line {chosen[-1][1]})"
+# By path, since this Python may not have the package.
+raised = runpy.run_path(str(_HERE.parents[1] / "tracebacks.py"))["raised"]
+invoke = runpy.run_path(str(_HERE.parent / "dispatch.py"))["invoke"]
 
 
 class _Action(str):
@@ -101,7 +56,7 @@ class _Server:
             )
         if method == "host":  # of a gateway function
             if self._host is None:
-                names = runpy.run_path(str(Path(__file__).with_name("function_host.py")))
+                names = runpy.run_path(str(_HERE / "function_host.py"))
                 self._host = names["Host"](self._target, raised, _plain)
             return getattr(self._host, argument[0])(*argument[1:])
         if method == "__init__":

@@ -6,7 +6,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from agentrl.env.workers import Worker, WorkerError
+from agentrl.env.workers.worker import Worker, WorkerError
 from agentrl.watchdog.clocks import clock_stopped
 
 

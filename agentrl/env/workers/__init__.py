@@ -1,0 +1,1 @@
+"""Worker processes, for environments, gateway functions and single functions such as graders."""
