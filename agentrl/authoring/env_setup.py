@@ -16,7 +16,7 @@ from agentrl.env.tasks.source import TaskStream
 from agentrl.episode import EpisodeError
 from agentrl.plugins import forget_edited_plugins
 from agentrl.rollout.agent import AgentFactory, agent_factory
-from agentrl.rollout.games import Cast
+from agentrl.rollout.games import Players
 from agentrl.rollout.judging.judge import Judge
 from agentrl.rollout.prompts import PROMPT_FILES
 from agentrl.run.setup.fixed_players import LocalModel
@@ -37,7 +37,7 @@ class EnvSetup:
     may_choose_agent: bool
     is_function: bool
     """Whether it plays through the gateway."""
-    cast: Cast | None
+    players: Players | None
     local_models: list[LocalModel]
 
     @asynccontextmanager
@@ -88,7 +88,7 @@ async def make_env_setups(env: Any, overrides: Mapping[str, Any]) -> list[EnvSet
                 tasks,
                 agent_is_open,
                 is_function=own.gateway_agent is not None,
-                cast=own.cast,
+                players=own.players,
                 local_models=own.local_models,
             )
         )

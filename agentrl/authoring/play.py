@@ -9,7 +9,7 @@ from typing import Any
 
 from agentrl.advantages.shaping import charge_cuts
 from agentrl.authoring.env_setup import EnvSetup, make_env_setups
-from agentrl.authoring.seats import seats
+from agentrl.authoring.single_role import role_setups
 from agentrl.authoring.text_conversation import TextConversation
 from agentrl.env.tasks.source import Task
 from agentrl.episode import Ending, Episode, EpisodeError, Group, Message
@@ -30,7 +30,7 @@ async def play_by_hand(name: str, overrides: Mapping[str, Any]) -> None:
     (task,), recipe, display = setup.tasks.peek(1), setup.recipe, Display()
     with closing(setup):
         try:
-            async with (await seats(setup))[0].instance() as env:
+            async with (await role_setups(setup))[0].instance() as env:
                 make_agent = setup.suited_to(await env.reset(task)).make_agent
         except EpisodeError as error:
             raise RunError(str(error)) from error
@@ -52,12 +52,12 @@ async def play_by_hand(name: str, overrides: Mapping[str, Any]) -> None:
 
 async def _played(setup: EnvSetup, loop: AgentLoop, task: Task) -> Group:
     """The person takes the policy's place. Against an opponent, `run.seed` picks the role."""
-    if setup.cast is None:
+    if setup.players is None:
         return [await loop.play(task, index=0, step=0)]
-    seatings = setup.cast.seatings(task.split)
-    seating = seatings[setup.recipe.run.seed % len(seatings)]
+    matchups = setup.players.matchups(task.split)
+    fixed = matchups[setup.recipe.run.seed % len(matchups)]
     async with loaded(setup.local_models):
-        return await play_game(loop, setup.cast, seating, task, index=0, step=0)
+        return await play_game(loop, setup.players, fixed, task, index=0, step=0)
 
 
 def _typed_reply(chat: TextConversation) -> str:

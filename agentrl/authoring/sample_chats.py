@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from agentrl.authoring.env_setup import EnvSetup
-from agentrl.authoring.plays import Play, Player
 from agentrl.authoring.stalls import StallWatch
+from agentrl.authoring.traces import Trace, Tracer
 from agentrl.env.outcomes import as_message
 from agentrl.episode import EpisodeError, Message
 from agentrl.errors import InputError
@@ -30,13 +30,13 @@ class Chat:
 
 async def sample_chats(setup: EnvSetup) -> list[Chat]:
     """The teacher plays at its best and its worst, or else actions are made up."""
-    player, tasks = Player(replace(setup, judge=None), StallWatch()), setup.tasks.peek(_TASKS)
-    has_teacher = (await player.follow_teacher(tasks[0])).error is None
+    tracer, tasks = Tracer(replace(setup, judge=None), StallWatch()), setup.tasks.peek(_TASKS)
+    has_teacher = (await tracer.follow_teacher(tasks[0])).error is None
     chats, characters = list[Chat](), 0
     for task, n in product(tasks, (0, 1)):
-        play = await (player.follow_teacher(task, n) if has_teacher else player.guess(task, n))
+        trace = await (tracer.follow_teacher(task, n) if has_teacher else tracer.guess(task, n))
         try:
-            chats.append(await _chat(setup, play))
+            chats.append(await _chat(setup, trace))
         except EpisodeError as error:
             raise InputError(f"{error}\n`agentrl check-env` says how to mend it.") from error
         characters += sum(len(message.content) for message in chats[-1].messages)
@@ -45,10 +45,10 @@ async def sample_chats(setup: EnvSetup) -> list[Chat]:
     return chats
 
 
-async def _chat(setup: EnvSetup, play: Play) -> Chat:
-    if play.error is not None:
-        raise play.error
-    opening = play.seen[0]
+async def _chat(setup: EnvSetup, trace: Trace) -> Chat:
+    if trace.error is not None:
+        raise trace.error
+    opening = trace.seen[0]
     agent = setup.suited_to(opening).make_agent()
     shown = {name: value for name, value in opening.info.items() if name != "gold_reply"}
     messages = list[Message]()
@@ -60,9 +60,9 @@ async def _chat(setup: EnvSetup, play: Play) -> Chat:
 
     token = ASK.set(ask)
     try:
-        said = await result_of(agent.start(opening.observation, shown, play.task.row))
+        said = await result_of(agent.start(opening.observation, shown, trace.task.row))
         messages += map(as_message, said)
-        for action, seen in zip(play.actions, play.seen[1:], strict=False):
+        for action, seen in zip(trace.actions, trace.seen[1:], strict=False):
             messages.append(Message("assistant", agent.spell(action)))
             said = await result_of(agent.observe(seen.observation, seen.info))
             messages += map(as_message, said)

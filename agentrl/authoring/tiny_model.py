@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, Qwen2Tokenizer, set_s
 
 from agentrl.authoring.env_setup import make_env_setups
 from agentrl.authoring.sample_chats import Chat, sample_chats
-from agentrl.authoring.seats import seats
+from agentrl.authoring.single_role import role_setups
 from agentrl.config.playing import DEFAULT_CONTEXT
 from agentrl.errors import InputError
 from agentrl.run.interrupts import run_interruptibly
@@ -98,6 +98,6 @@ async def _sample(env: object, overrides: Mapping[str, Any]) -> tuple[Sequence[C
         # A recipe may not name a model yet.
         made = await make_env_setups(env, {**overrides, "model.path": "none"})
         setups = [stack.enter_context(closing(setup)) for setup in made]
-        seated = [seat for setup in setups for seat in await seats(setup)]
-        chats = [chat for seat in seated for chat in await sample_chats(seat)]
+        roles = [role for setup in setups for role in await role_setups(setup)]
+        chats = [chat for role in roles for chat in await sample_chats(role)]
     return chats, max(setup.recipe.rollout.max_context or DEFAULT_CONTEXT for setup in setups)

@@ -134,7 +134,7 @@ def _budget(
     recipe: Recipe, steps: int | None, context: int, members: list[MixedEnv]
 ) -> Iterator[str]:
     rollout = recipe.rollout
-    roles = {len(own.cast.policy_roles) if own.cast else 1 for own in members} or {1}
+    roles = {len(own.players.policy_roles) if own.players else 1 for own in members} or {1}
     episodes = rollout.tasks_per_step * rollout.group_size * max(roles)
     limits = (member.rollout for member in recipe.members().values())
     longest = max(limits, key=lambda own: own.max_turns * own.max_turn_tokens)

@@ -28,36 +28,38 @@ from agentrl.seeds import derive_seed
 
 _ATTEMPTS = 8
 
-Seating = Mapping[str, Player]
+FixedPlayers = Mapping[str, Player]
 """The fixed players of one game, by role. The policy plays the other roles."""
 
 
 @dataclass(frozen=True)
-class Cast:
+class Players:
     """Who plays an environment's roles."""
 
     roles: Sequence[str]
-    players: Seating
+    fixed: FixedPlayers
     opponents: Mapping[Split, Player | None]
 
     @property
     def policy_roles(self) -> list[str]:
-        return [role for role in self.roles if role not in self.players]
+        return [role for role in self.roles if role not in self.fixed]
 
-    def seatings(self, split: Split) -> list[Seating]:
+    def matchups(self, split: Split) -> list[FixedPlayers]:
         """The games in which the policy has each of its roles once."""
         if (opponent := self.opponents[split]) is None:
-            return [self.players]
+            return [self.fixed]
         own = self.policy_roles
-        return [{**self.players, **{r: opponent for r in own if r != seat}} for seat in own]
+        return [{**self.fixed, **{r: opponent for r in own if r != role}} for role in own]
 
 
-def in_games(size: int, loop: AgentLoop, cast: Cast) -> PlayGroup:
+def in_games(size: int, loop: AgentLoop, players: Players) -> PlayGroup:
     """Groups with `size` episodes for each of the policy's roles."""
 
     async def play_group(task: Task, play: PlayEpisode) -> Group:
         async def play_round(index: int) -> Group:
-            games = (partial(play_game, loop, cast, each) for each in cast.seatings(task.split))
+            games = (
+                partial(play_game, loop, players, each) for each in players.matchups(task.split)
+            )
             played = await all_of(asyncio.create_task(play(index, game)) for game in games)
             loop.on_episode()
             return [episode for game in played for episode in game]
@@ -69,12 +71,12 @@ def in_games(size: int, loop: AgentLoop, cast: Cast) -> PlayGroup:
 
 
 async def play_game(
-    loop: AgentLoop, cast: Cast, seating: Seating, task: Task, index: int, step: int
+    loop: AgentLoop, players: Players, fixed: FixedPlayers, task: Task, index: int, step: int
 ) -> Group:
     """Never raises for a failure, which fails all of its episodes."""
     # A game that fixed players end among themselves says nothing about the policy.
     restarts = 0
-    while not (episodes := await _attempt(loop, cast, seating, task, index, step, restarts)):
+    while not (episodes := await _attempt(loop, players, fixed, task, index, step, restarts)):
         restarts += 1
     for episode in episodes if restarts else ():
         episode.info["restarts"] = restarts
@@ -82,20 +84,26 @@ async def play_game(
 
 
 async def _attempt(
-    loop: AgentLoop, cast: Cast, seating: Seating, task: Task, index: int, step: int, restarts: int
+    loop: AgentLoop,
+    players: Players,
+    fixed: FixedPlayers,
+    task: Task,
+    index: int,
+    step: int,
+    restarts: int,
 ) -> Group:
     """Empty if the policy had no turn, and the game should start again."""
-    places = enumerate(cast.policy_roles, start=index * len(cast.policy_roles))
+    places = enumerate(players.policy_roles, start=index * len(players.policy_roles))
     episodes = {
         role: replace(new_episode(loop.env_config, task, place, step), role=role)
         for place, role in places
-        if role not in seating
+        if role not in fixed
     }
     kept = list(episodes.values())
     async with loop.pool.acquire() as handle:
-        env = RunningGame(cast.roles, loop.env_config, handle)
+        env = RunningGame(players.roles, loop.env_config, handle)
         async with failing_and_closing(env, kept):
-            game = _Game(loop, env, episodes, seating, restarts)
+            game = _Game(loop, env, episodes, fixed, restarts)
             ending = await game.play(await env.reset(task))
             # A role that never had a turn has done nothing that its reward could judge.
             if not (moved := [episode for episode in kept if episode.acted_turns]):
@@ -117,10 +125,10 @@ class _Game:
         loop: AgentLoop,
         env: RunningGame,
         episodes: dict[str, Episode],
-        seating: Seating,
+        fixed: FixedPlayers,
         restarts: int,
     ) -> None:
-        self._loop, self._env, self._episodes, self._seating = loop, env, episodes, seating
+        self._loop, self._env, self._episodes, self._fixed = loop, env, episodes, fixed
         self._restarts = restarts
         self._responders: dict[str, Respond] = {}
         self._sides = {
@@ -138,7 +146,7 @@ class _Game:
             if replies[role := seen.role] == self._loop.limits.max_turns:
                 return Ending.MAX_TURNS
             replies[role] += 1
-            if role in self._seating:
+            if role in self._fixed:
                 action = await self._fixed_move(role, seen.by_role[role])
             else:
                 try:
@@ -177,7 +185,7 @@ class _Game:
                 beside = next(iter(self._episodes.values()))
                 seed = derive_seed(beside.seed + self._restarts, role)
                 own = replace(beside, role=role, seed=seed, turns=[], metrics={})
-                self._responders[role] = self._seating[role](own, self._env)
+                self._responders[role] = self._fixed[role](own, self._env)
             return await self._responders[role](seen)
         except (EpisodeError, ContextFullError, InputError) as error:
             raise EpisodeError(Ending.PLAYER_ERROR, f"The player of {role}: {error}") from error

@@ -41,8 +41,8 @@ async def play_evaluation(
             of = "" if member is None else f" of mix.{member}"
             raise RunError(f"Every evaluation episode{of} failed:\n{failure_causes(own)}")
         setup.charge_cuts(own)  # a task may have one episode, so all are its peers
-        cast = setup.members[member].cast
-        if cast is not None and cast.policy_roles[1:] and cast.opponents["eval"] is None:
+        players = setup.members[member].players
+        if players is not None and players.policy_roles[1:] and players.opponents["eval"] is None:
             display.say(_AGAINST_ITSELF, "yellow")
     if causes := failure_causes(episodes):
         display.say(f"Some evaluation episodes failed:\n{causes}", "yellow")

@@ -9,7 +9,7 @@ from typing import Any
 from agentrl.authoring.check_env.checker import Checker
 from agentrl.authoring.check_env.findings import Check, Report
 from agentrl.authoring.env_setup import EnvSetup, make_env_setups
-from agentrl.authoring.seats import seats, why_out_of_reach
+from agentrl.authoring.single_role import role_setups, why_out_of_reach
 from agentrl.errors import InputError, suggest
 from agentrl.run.interrupts import run_interruptibly
 
@@ -54,7 +54,7 @@ def run_checks(
         reports = []
         for setup in await make_env_setups(env, overrides):
             with closing(setup):
-                reports += [await examine(seat) for seat in await seats(setup)]
+                reports += [await examine(role) for role in await role_setups(setup)]
         return reports
 
     return run_interruptibly(examine_all())

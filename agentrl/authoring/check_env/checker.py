@@ -9,8 +9,8 @@ from agentrl.authoring.check_env.findings import Check, Finding, Report
 from agentrl.authoring.check_env.snapshots import bad_snapshot
 from agentrl.authoring.env_setup import EnvSetup
 from agentrl.authoring.made_up_actions import odd_actions
-from agentrl.authoring.plays import Play, Player
 from agentrl.authoring.stalls import StallWatch
+from agentrl.authoring.traces import Trace, Tracer
 from agentrl.episode import Ending
 
 _TASKS, _GUESSERS = 4, 4
@@ -45,7 +45,7 @@ class Checker:
     def __init__(self, setup: EnvSetup, tokenizer: str | None, ignored: Collection[str]) -> None:
         self._report = Report(setup.name, ignored=ignored)
         self._watch = StallWatch()
-        self._setup, self._player = setup, Player(setup, self._watch)
+        self._setup, self._tracer = setup, Tracer(setup, self._watch)
         self._unchecked = set(Check)
         self._tokens = None
         if setup.is_function:
@@ -63,18 +63,18 @@ class Checker:
     async def run(self) -> Report:
         try:
             with self._watch:
-                plays = await self._play()
-                silent, *_ = await self._try_odd_actions(plays[0])
+                traces = await self._first_traces()
+                silent, *_ = await self._try_odd_actions(traces[0])
                 if self._report.failed:  # the episodes that survived are no fair sample
                     self._skip(_MEND_FIRST, Check.ENDINGS, Check.SIGNAL, Check.EXPLOITS)
                 else:
-                    whole = [play for play in (*plays, silent) if play.error is None]
+                    whole = [trace for trace in (*traces, silent) if trace.error is None]
                     self._settle(Check.ENDINGS, checks.no_ending(whole, self._max_turns))
                     self._settle(Check.SIGNAL, checks.no_signal(whole))
-                    for _, of_task in groupby(plays, lambda play: play.task.number):
-                        self._settle(Check.EXPLOITS, await find_exploit(self._player, [*of_task]))
-                await self._replay(plays)
-            await self._check_messages(plays)
+                    for _, of_task in groupby(traces, lambda trace: trace.task.number):
+                        self._settle(Check.EXPLOITS, await find_exploit(self._tracer, [*of_task]))
+                await self._replay(traces)
+            await self._check_messages(traces)
         except _GivenUpError:
             self._skip(_MEND_FIRST, *self._unchecked)
             if not self._report.failed:  # what keeps the others from running cannot be ignored
@@ -85,22 +85,22 @@ class Checker:
     def _max_turns(self) -> int:
         return self._setup.recipe.rollout.max_turns
 
-    async def _play(self) -> list[Play]:
-        """The plays that did not fail."""
-        plays, may_have_teacher = [], True
+    async def _first_traces(self) -> list[Trace]:
+        """The traces that did not fail."""
+        traces, may_have_teacher = [], True
         for task in self._setup.tasks.peek(_TASKS):
             for attempt in range(_GUESSERS):
-                plays.append(self._noted(await self._player.guess(task, attempt)))
+                traces.append(self._noted(await self._tracer.guess(task, attempt)))
             if may_have_teacher:
-                taught = await self._player.follow_teacher(task)
+                taught = await self._tracer.follow_teacher(task)
                 if may_have_teacher := self._teacher_answered(taught):
-                    plays.append(self._noted(taught))
-        if not (plays := [play for play in plays if play.error is None]):
+                    traces.append(self._noted(taught))
+        if not (traces := [trace for trace in traces if trace.error is None]):
             raise _GivenUpError
-        return plays
+        return traces
 
-    def _teacher_answered(self, play: Play) -> bool:
-        error = str(play.error)
+    def _teacher_answered(self, trace: Trace) -> bool:
+        error = str(trace.error)
         if not error.startswith(f"{self._setup.env.id}.demonstrate"):
             return True
         if not any(sign in error for sign in _NO_TEACHER):
@@ -108,32 +108,32 @@ class Checker:
             self._report.add(Finding(Check.CONTRACT, error, fix, fails=False))
         return False
 
-    async def _try_odd_actions(self, usual: Play) -> list[Play]:
-        plays = []
+    async def _try_odd_actions(self, usual: Trace) -> list[Trace]:
+        traces = []
         for number, action in enumerate(odd_actions(usual.seen[0])):
             # The first, which is empty, is kept up to the end: it is the worst play there is.
             actions = [action, usual.actions[0], action] if number else [action] * self._max_turns
-            plays.append(
-                self._noted(await self._player.follow(usual.task, actions, judged=not number))
+            traces.append(
+                self._noted(await self._tracer.follow(usual.task, actions, judged=not number))
             )
         self._unchecked -= {Check.CONTRACT, Check.FINITE, Check.ACTIONS}
-        return plays
+        return traces
 
-    async def _replay(self, plays: list[Play]) -> None:
-        if any(seen.info.get("overlapped") for play in plays for seen in play.seen):
+    async def _replay(self, traces: list[Trace]) -> None:
+        if any(seen.info.get("overlapped") for trace in traces for seen in trace.seen):
             self._skip("its calls overlap, and so have no order", Check.SEEDING, Check.ISOLATION)
             return
         shared, changed = checks.shared_values(self._setup), None
-        for play in plays:
-            (again,) = await self._player.replay_together(play)
-            changed = changed or checks.difference(play, again)
-            await self._check_stalls(play, again)
+        for trace in traces:
+            (again,) = await self._tracer.replay_together(trace)
+            changed = changed or checks.difference(trace, again)
+            await self._check_stalls(trace, again)
         self._unchecked.discard(Check.BLOCKING)
         if changed is None:
             self._settle(Check.SEEDING, None)
-            await self._check_isolation(plays)
-            for play in [] if self._setup.is_function else plays:
-                self._settle(Check.SNAPSHOTS, await bad_snapshot(self._setup, play))
+            await self._check_isolation(traces)
+            for trace in [] if self._setup.is_function else traces:
+                self._settle(Check.SNAPSHOTS, await bad_snapshot(self._setup, trace))
             return
         self._skip("it needs episodes that repeat", Check.SNAPSHOTS)
         problem = f"With the same seed and actions, {changed}."
@@ -147,20 +147,20 @@ class Checker:
             self._settle(Check.SEEDING, Finding(Check.SEEDING, problem, fix))
             self._skip("it needs episodes that repeat", Check.ISOLATION)
 
-    async def _check_stalls(self, play: Play, again: Play) -> None:
+    async def _check_stalls(self, trace: Trace, again: Trace) -> None:
         """A call counts as slow only three times out of three: a busy machine stalls at random."""
-        stalls = list(map(min, play.stalls, again.stalls))
+        stalls = list(map(min, trace.stalls, again.stalls))
         known = any(finding.check is Check.BLOCKING for finding in self._report.findings)
         if known or self._setup.env.runs_in != "loop" or max(stalls, default=0) < _STALL_SECONDS:
             return
-        (third,) = await self._player.replay_together(play)
+        (third,) = await self._tracer.replay_together(trace)
         stalls = list(map(min, stalls, third.stalls))
         if (longest := max(stalls, default=0)) >= _STALL_SECONDS:
             call = "step" if stalls.index(longest) else "__init__ or reset"
             problem = f"{call} holds up the event loop for {longest:.2f} s, and so every episode."
             self._report.add(Finding(Check.BLOCKING, problem, _LET_GO))
 
-    async def _check_isolation(self, plays: list[Play]) -> None:
+    async def _check_isolation(self, traces: list[Trace]) -> None:
         env = self._setup.env
         if env.runs_in in ("process", "ray") and env.workers == 1:
             self._skip("one worker plays one episode at a time", Check.ISOLATION)
@@ -169,31 +169,31 @@ class Checker:
             self._skip("the recipe plays one episode at a time", Check.ISOLATION)
             return
         self._settle(Check.ISOLATION, None)
-        one_for_each_task = {play.task.number: play for play in plays}.values()
-        for pair in [*pairwise(one_for_each_task), *pairwise(plays[:3])]:
-            for play, again in zip(pair, await self._player.replay_together(*pair), strict=True):
-                if changed := checks.difference(play, again):
+        one_for_each_task = {trace.task.number: trace for trace in traces}.values()
+        for pair in [*pairwise(one_for_each_task), *pairwise(traces[:3])]:
+            for trace, again in zip(pair, await self._tracer.replay_together(*pair), strict=True):
+                if changed := checks.difference(trace, again):
                     problem = f"Played alone and then beside another instance, {changed}."
                     self._report.add(Finding(Check.ISOLATION, problem, _KEEP_STATE_ON_SELF))
 
-    async def _check_messages(self, plays: list[Play]) -> None:
-        setup = self._setup.suited_to(plays[0].seen[0])
-        for play in plays:
-            if finding := await checks.agent_failure(setup, play):
+    async def _check_messages(self, traces: list[Trace]) -> None:
+        setup = self._setup.suited_to(traces[0].seen[0])
+        for trace in traces:
+            if finding := await checks.agent_failure(setup, trace):
                 self._settle(Check.AGENT, finding)
                 raise _GivenUpError
         if self._tokens is not None:
             # The teacher's first, since what they show is certain.
-            for play in sorted(plays, key=lambda play: not play.by_teacher):
-                for finding in await self._tokens.findings(setup, play):
+            for trace in sorted(traces, key=lambda trace: not trace.by_teacher):
+                for finding in await self._tokens.findings(setup, trace):
                     self._report.add(finding)
 
-    def _noted(self, play: Play) -> Play:
-        self._report.add(checks.failure(play))
-        has_no_judge = play.error is not None and play.error.ending is Ending.JUDGE_ERROR
-        if checks.timed_out(play) or has_no_judge:  # each further try could take as long
+    def _noted(self, trace: Trace) -> Trace:
+        self._report.add(checks.failure(trace))
+        has_no_judge = trace.error is not None and trace.error.ending is Ending.JUDGE_ERROR
+        if checks.timed_out(trace) or has_no_judge:  # each further try could take as long
             raise _GivenUpError
-        return play
+        return trace
 
     def _settle(self, check: Check, finding: Finding | None) -> None:
         self._unchecked.discard(check)

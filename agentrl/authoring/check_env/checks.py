@@ -1,4 +1,4 @@
-"""From what happened in plays to findings."""
+"""From what happened in traces to findings."""
 
 import json
 import reprlib
@@ -9,8 +9,8 @@ from functools import partial
 
 from agentrl.authoring.check_env.findings import Check, Finding
 from agentrl.authoring.env_setup import EnvSetup
-from agentrl.authoring.plays import Play
 from agentrl.authoring.text_conversation import TextConversation
+from agentrl.authoring.traces import Trace
 from agentrl.env.outcomes import ContractError, NumberError
 from agentrl.env.registry import env_creator
 from agentrl.episode import Action, Ending
@@ -22,30 +22,30 @@ _BRIEFLY = reprlib.Repr()
 _BRIEFLY.maxstring = _BRIEFLY.maxother = 100
 
 
-def timed_out(play: Play) -> bool:
-    return play.error is not None and play.error.ending is Ending.ENV_TIMEOUT
+def timed_out(trace: Trace) -> bool:
+    return trace.error is not None and trace.error.ending is Ending.ENV_TIMEOUT
 
 
-def failure(play: Play) -> Finding | None:
-    if play.error is None:
+def failure(trace: Trace) -> Finding | None:
+    if trace.error is None:
         return None
-    cause = play.error.__cause__
-    given = f"Given {spelled(play.actions[-1])}, " if play.failed_in_step else ""
-    if timed_out(play):
+    cause = trace.error.__cause__
+    given = f"Given {spelled(trace.actions[-1])}, " if trace.failed_in_step else ""
+    if timed_out(trace):
         return Finding(
             Check.BLOCKING,
             f"{given}a call did not return within env.timeout.",
             "Bound its work, whatever the action. If it needs the time, raise env.timeout; "
             "with env.runs_in=process, a call that overruns can be killed.",
         )
-    problem = f"{given}{play.error}"
-    if play.error.ending is Ending.JUDGE_ERROR:
+    problem = f"{given}{trace.error}"
+    if trace.error.ending is Ending.JUDGE_ERROR:
         return Finding(Check.FINITE, problem, "Start the judge, or leave it out with judge=null.")
     if isinstance(cause, NumberError):
         fix = "Return an int or a float on every path, and guard divisions and logarithms."
         return Finding(Check.FINITE, problem, fix)
-    if play.error.ending is Ending.AGENT_ERROR:  # of a gateway function
-        if isinstance(cause, ContractError) or not play.failed_in_step:
+    if trace.error.ending is Ending.AGENT_ERROR:  # of a gateway function
+        if isinstance(cause, ContractError) or not trace.failed_in_step:
             fix = "Call the base URL at least once, and return a number, a list or a dict."
             return Finding(Check.CONTRACT, problem, fix)
         fix = (
@@ -59,7 +59,7 @@ def failure(play: Play) -> Finding | None:
             "truncated, info). An observation is text or a list of messages, and info is a dict."
         )
         return Finding(Check.CONTRACT, problem, fix)
-    if play.failed_in_step and not play.by_teacher:
+    if trace.failed_in_step and not trace.by_teacher:
         fix = (
             "Answer a bad action with an observation and a low reward; in a tool, raise "
             "agentrl.ToolError. Any other exception discards the episode, and teaches nothing."
@@ -72,7 +72,7 @@ def failure(play: Play) -> Finding | None:
     return Finding(Check.CONTRACT, problem, fix)
 
 
-def difference(first: Play, second: Play) -> str | None:
+def difference(first: Trace, second: Trace) -> str | None:
     for number, (was, now) in enumerate(zip(first.seen, second.seen, strict=False)):
         pairs = {name: (getattr(was, name), getattr(now, name)) for name in _COMPARED}
         pairs["tools"] = was.info.get("tools"), now.info.get("tools")
@@ -95,13 +95,13 @@ def shared_values(setup: EnvSetup) -> dict[str, str]:
     }
 
 
-def no_ending(plays: Sequence[Play], max_turns: int) -> Finding | None:
-    if any(play.ended for play in plays):
+def no_ending(traces: Sequence[Trace], max_turns: int) -> Finding | None:
+    if any(trace.ended for trace in traces):
         return None
-    taught = any(play.by_teacher for play in plays)
+    taught = any(trace.by_teacher for trace in traces)
     return Finding(
         Check.ENDINGS,
-        f"None of {len(plays)} episodes ended within rollout.max_turns ({max_turns})"
+        f"None of {len(traces)} episodes ended within rollout.max_turns ({max_turns})"
         + (", not even the teacher's." if taught else ", though better play might."),
         "Return terminated=True when the task is won or lost, or raise rollout.max_turns. "
         "An episode that is cut off never gets a reward that is paid at the end.",
@@ -109,20 +109,20 @@ def no_ending(plays: Sequence[Play], max_turns: int) -> Finding | None:
     )
 
 
-def no_signal(plays: Sequence[Play]) -> Finding | None:
+def no_signal(traces: Sequence[Trace]) -> Finding | None:
     """Estimators compare the episodes of one task, so only those are compared here."""
     by_task = defaultdict(list)
-    for play in plays:
-        by_task[play.task.number].append(play)
+    for trace in traces:
+        by_task[trace.task.number].append(trace)
     for group in by_task.values():
-        if max(play.reward for play in group) - min(play.reward for play in group) > 1e-9:
+        if max(trace.reward for trace in group) - min(trace.reward for trace in group) > 1e-9:
             return None
     # Made-up actions often miss a sparse reward. It is a fault only if good play was among them.
-    played_well = any(play.by_teacher or play.seen[-1].success for play in plays)
+    played_well = any(trace.by_teacher or trace.seen[-1].success for trace in traces)
     return Finding(
         Check.SIGNAL,
-        f"In {len(plays)} episodes, no action changed a task's total reward, such as "
-        f"{plays[0].reward:g}. A model learns only from episodes that earn different totals.",
+        f"In {len(traces)} episodes, no action changed a task's total reward, such as "
+        f"{traces[0].reward:g}. A model learns only from episodes that earn different totals.",
         "Pay more for better play."
         if played_well
         else "If only good play pays, add a `demonstrate` method, so that the check can see it.",
@@ -130,15 +130,15 @@ def no_signal(plays: Sequence[Play]) -> Finding | None:
     )
 
 
-async def agent_failure(setup: EnvSetup, play: Play) -> Finding | None:
+async def agent_failure(setup: EnvSetup, trace: Trace) -> Finding | None:
     def repeat(chat: TextConversation) -> str:
-        if (number := len(chat.episode.acted_turns)) == len(play.actions):
+        if (number := len(chat.episode.acted_turns)) == len(trace.actions):
             raise ContextFullError
-        return chat.agent.spell(play.actions[number])
+        return chat.agent.spell(trace.actions[number])
 
     conversations = partial(TextConversation, repeat)
     loop = AgentLoop(setup.env, setup.pool, setup.make_agent, conversations, setup.recipe.rollout)
-    episode = await loop.play(play.task, index=0, step=0)
+    episode = await loop.play(trace.task, index=0, step=0)
     if episode.ending is not Ending.AGENT_ERROR:
         return None
     return Finding(

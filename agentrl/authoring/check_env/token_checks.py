@@ -1,4 +1,4 @@
-"""The checks that need a tokenizer. They put a play through the real AgentLoop."""
+"""The checks that need a tokenizer. They put a trace through the real AgentLoop."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -9,7 +9,7 @@ from transformers import AutoConfig
 
 from agentrl.authoring.check_env.findings import Check, Finding
 from agentrl.authoring.env_setup import EnvSetup
-from agentrl.authoring.plays import Play
+from agentrl.authoring.traces import Trace
 from agentrl.config.playing import DEFAULT_CONTEXT
 from agentrl.config.schema import Recipe
 from agentrl.engines.protocol import Completion
@@ -59,11 +59,11 @@ class TokenChecks:
         self._chat = ChatFormat(tokenizer, eos_ids, model.template_options, self._window)
         self._limits = recipe.rollout
 
-    async def findings(self, setup: EnvSetup, play: Play) -> list[Finding]:
+    async def findings(self, setup: EnvSetup, trace: Trace) -> list[Finding]:
         if self._model_window is not None and self._window > self._model_window:
             problem = f"rollout.max_context ({self._window}) is past the model's window."
             return [Finding(Check.BUDGET, problem, f"Set it to {self._model_window} or less.")]
-        script = _Script(self._chat, play.actions)
+        script = _Script(self._chat, trace.actions)
         tokens = TokenSetup(self._chat, script, self._limits, self._window)
         loop = AgentLoop(
             setup.env,
@@ -72,13 +72,13 @@ class TokenChecks:
             partial(TokenConversation, tokens),
             self._limits,
         )
-        episode = await loop.play(play.task, index=0, step=0)
+        episode = await loop.play(trace.task, index=0, step=0)
         if episode.ending is Ending.PROMPT_TOO_LONG:
             return [Finding(Check.BUDGET, f"{episode.error}.", _SHORTEN)]
         if episode.ending is Ending.AGENT_ERROR:
             fix = "Choose an agent.id and a model.chat_template that suit these messages."
             return [Finding(Check.AGENT, str(episode.error), fix)]
-        return [*self._budget(episode, script, play.by_teacher), *_rows(episode)]
+        return [*self._budget(episode, script, trace.by_teacher), *_rows(episode)]
 
     def _budget(self, episode: Episode, script: _Script, by_teacher: bool) -> Iterator[Finding]:
         turns, most = episode.turns, self._limits.max_turn_tokens

@@ -54,7 +54,7 @@ def refuse_unusable_credit(member: MixedEnv) -> None:
         raise InputError(
             f"rollout.branching: {member.env.id} is a function, and cannot be replayed."
         )
-    if recipe.rollout.branching and member.cast is not None:
+    if recipe.rollout.branching and member.players is not None:
         raise InputError(
             f"rollout.branching: {member.env.id} has several roles, and cannot branch."
         )

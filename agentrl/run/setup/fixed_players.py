@@ -23,7 +23,7 @@ from agentrl.rollout.conversations import (
     TokenConversation,
     TokenSetup,
 )
-from agentrl.rollout.games import Cast
+from agentrl.rollout.games import Players
 from agentrl.rollout.players import Player, function_player, model_player, teacher_player
 from agentrl.rollout.policies import ModelPolicy
 from agentrl.rollout.served import EndpointConversation
@@ -48,7 +48,7 @@ class LocalModel:
         return TokenConversation(self.tokens, episode, agent, env)
 
 
-def make_cast(recipe: Recipe, roles: tuple[str, ...]) -> tuple[Cast | None, list[LocalModel]]:
+def make_players(recipe: Recipe, roles: tuple[str, ...]) -> tuple[Players | None, list[LocalModel]]:
     """None for an environment without roles. It loads no model."""
     env, models = recipe.env, list[LocalModel]()
     assert env is not None
@@ -61,7 +61,7 @@ def make_cast(recipe: Recipe, roles: tuple[str, ...]) -> tuple[Cast | None, list
         made.get("opponent"),
     )
     opponents = made.get("eval_opponent", opponent)
-    return Cast(roles, players, {"train": opponent, "eval": opponents}), models
+    return Players(roles, players, {"train": opponent, "eval": opponents}), models
 
 
 def _refuse_misfits(env: EnvConfig, roles: tuple[str, ...]) -> None:

@@ -16,12 +16,12 @@ from agentrl.errors import InputError
 from agentrl.redaction import note_secrets
 from agentrl.rollout.agent import AgentFactory, agent_factory, refuse_async, watched
 from agentrl.rollout.conversations import OpenConversation
-from agentrl.rollout.games import Cast, in_games
+from agentrl.rollout.games import Players, in_games
 from agentrl.rollout.groups import PlayGroup, independently
 from agentrl.rollout.judging.judge import Judge
 from agentrl.rollout.loop import AgentLoop, Loop
 from agentrl.rollout.prompts import Prompt
-from agentrl.run.setup.fixed_players import LocalModel, make_cast
+from agentrl.run.setup.fixed_players import LocalModel, make_players
 from agentrl.run.setup.gateway_agents import GatewayAgent, gateway_agent, is_gateway_agent
 from agentrl.run.setup.plugin_checks import checked_pool, construct
 from agentrl.scorers.distill import HINT_VARIABLES, distill
@@ -40,7 +40,7 @@ class MixedEnv:
     judge: Judge | None
     estimator: Estimator
     scorers: list[PublicScorer]
-    cast: Cast | None
+    players: Players | None
     """If the environment has roles."""
     local_models: list[LocalModel]
 
@@ -54,10 +54,10 @@ class MixedEnv:
         return AgentLoop(self.env, self.pool, *rest)
 
     def group_player(self, loop: Loop, size: int) -> PlayGroup:
-        if self.cast is None:
+        if self.players is None:
             return independently(size)
         assert isinstance(loop, AgentLoop)
-        return in_games(size, loop, self.cast)
+        return in_games(size, loop, self.players)
 
     @property
     def own_tasks(self) -> Mapping[str, TaskTable]:
@@ -82,7 +82,7 @@ async def make_mixed_env(recipe: Recipe, needs_teacher: bool) -> MixedEnv:
     checked = None if is_gateway_agent(recipe.env) else await checked_pool(recipe, needs_teacher)
     function = None if checked else await gateway_agent(recipe, needs_teacher)
     pool, roles = checked or (None, ())
-    cast, models = make_cast(recipe, roles)
+    players, models = make_players(recipe, roles)
     make_agent = agent_factory(recipe.agent)
     agent = construct("agent", make_agent, recipe.env.timeout)
     if function is not None:
@@ -92,7 +92,7 @@ async def make_mixed_env(recipe: Recipe, needs_teacher: bool) -> MixedEnv:
     judge = None if recipe.judge is None else Judge(recipe.judge)
     scorers = list(_scorers(recipe, estimator := recipe_estimator(recipe)))
     return MixedEnv(
-        recipe, recipe.env, pool, function, make_agent, judge, estimator, scorers, cast, models
+        recipe, recipe.env, pool, function, make_agent, judge, estimator, scorers, players, models
     )
 
 

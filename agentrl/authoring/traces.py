@@ -19,7 +19,9 @@ from agentrl.seeds import derive_seed
 
 
 @dataclass
-class Play:
+class Trace:
+    """One episode without a model: its actions, and what each call returned."""
+
     task: Task
     by_teacher: bool = False
     actions: list[Action] = field(default_factory=list)
@@ -55,35 +57,35 @@ class Play:
         return self.error is not None and 0 < len(self.seen) == len(self.actions)
 
 
-Chooser = Callable[[Play, RunningEnv], Awaitable[Action | None]]
+Chooser = Callable[[Trace, RunningEnv], Awaitable[Action | None]]
 """The next action, or None to stop."""
 
 
 @dataclass(frozen=True)
-class Player:
+class Tracer:
     setup: EnvSetup
     watch: StallWatch
 
-    async def guess(self, task: Task, attempt: int) -> Play:
+    async def guess(self, task: Task, attempt: int) -> Trace:
         rng = Random(derive_seed(task.seed, attempt))
 
-        async def choose(play: Play, env: RunningEnv) -> Action:
-            return plausible_action(task, play.seen, rng)
+        async def choose(trace: Trace, env: RunningEnv) -> Action:
+            return plausible_action(task, trace.seen, rng)
 
-        return await self._whole(Play(task), choose)
+        return await self._whole(Trace(task), choose)
 
-    async def follow_teacher(self, task: Task, skill: float = 1, attempt: int = 0) -> Play:
-        async def choose(play: Play, env: RunningEnv) -> Action:
-            return await env.demonstrate(skill, derive_seed(task.seed, len(play.actions), attempt))
+    async def follow_teacher(self, task: Task, skill: float = 1, attempt: int = 0) -> Trace:
+        async def choose(trace: Trace, env: RunningEnv) -> Action:
+            return await env.demonstrate(skill, derive_seed(task.seed, len(trace.actions), attempt))
 
-        return await self._whole(Play(task, by_teacher=True), choose)
+        return await self._whole(Trace(task, by_teacher=True), choose)
 
-    async def follow(self, task: Task, actions: list[Action], judged: bool = True) -> Play:
-        return await self._whole(Play(task), _in_order(actions), judged)
+    async def follow(self, task: Task, actions: list[Action], judged: bool = True) -> Trace:
+        return await self._whole(Trace(task), _in_order(actions), judged)
 
-    async def replay_together(self, *originals: Play) -> list[Play]:
+    async def replay_together(self, *originals: Trace) -> list[Trace]:
         """Call by call in turns, as a run's episodes are played."""
-        copies = [Play(original.task) for original in originals]
+        copies = [Trace(original.task) for original in originals]
         playing = [
             self._calls(copy, _in_order(original.actions))
             for copy, original in zip(copies, originals, strict=True)
@@ -92,54 +94,54 @@ class Player:
             playing = [calls for calls in playing if await anext(calls, False)]
         return copies
 
-    async def _whole(self, play: Play, choose: Chooser, judged: bool = True) -> Play:
-        async with aclosing(self._calls(play, choose)) as calls:
+    async def _whole(self, trace: Trace, choose: Chooser, judged: bool = True) -> Trace:
+        async with aclosing(self._calls(trace, choose)) as calls:
             async for _ in calls:
                 pass
-        return await self._judged(play) if judged else play
+        return await self._judged(trace) if judged else trace
 
-    async def _calls(self, play: Play, choose: Chooser) -> AsyncGenerator[bool, None]:
+    async def _calls(self, trace: Trace, choose: Chooser) -> AsyncGenerator[bool, None]:
         """Pauses after each call of `reset` or `step`."""
         max_turns = self.setup.recipe.rollout.max_turns
 
         async def next_action() -> Action | None:
-            action = await choose(play, env) if len(play.actions) < max_turns else None
-            play.actions += [] if action is None else [action]
+            action = await choose(trace, env) if len(trace.actions) < max_turns else None
+            trace.actions += [] if action is None else [action]
             self.watch.take()
             return action
 
         try:
             async with self.setup.instance() as env:
                 self.watch.take()
-                async for seen in env.outcomes(play.task, next_action):
-                    play.seen.append(seen)
-                    play.stalls.append(self.watch.take())
+                async for seen in env.outcomes(trace.task, next_action):
+                    trace.seen.append(seen)
+                    trace.stalls.append(self.watch.take())
                     yield True
-                if play.actions and (env.is_out_of_steps or not play.ended):
-                    is_full = len(play.actions) < max_turns and not play.ended
-                    play.cut = Ending.CONTEXT_FULL if is_full else Ending.MAX_TURNS
-                    play.settlement = await env.settle(play.cut)
+                if trace.actions and (env.is_out_of_steps or not trace.ended):
+                    is_full = len(trace.actions) < max_turns and not trace.ended
+                    trace.cut = Ending.CONTEXT_FULL if is_full else Ending.MAX_TURNS
+                    trace.settlement = await env.settle(trace.cut)
         except EpisodeError as error:
-            play.error = error
+            trace.error = error
 
-    async def _judged(self, play: Play) -> Play:
-        if self.setup.judge is not None and play.error is None and play.actions:
-            agent = self.setup.suited_to(play.seen[0]).make_agent()
-            episode = new_episode(self.setup.env, play.task, index=0, step=0)
-            for seen, action in zip(play.seen, play.actions, strict=False):
+    async def _judged(self, trace: Trace) -> Trace:
+        if self.setup.judge is not None and trace.error is None and trace.actions:
+            agent = self.setup.suited_to(trace.seen[0]).make_agent()
+            episode = new_episode(self.setup.env, trace.task, index=0, step=0)
+            for seen, action in zip(trace.seen, trace.actions, strict=False):
                 move = await written_move(agent, agent.spell(action))
                 add_turn(episode.turns, move, seen.observation)
-            episode.final_observation = play.seen[-1].observation
+            episode.final_observation = trace.seen[-1].observation
             try:
                 await self.setup.judge.add_reward(episode)
             except EpisodeError as error:
-                play.error = error
-            play.judges_reward = episode.reward
-        return play
+                trace.error = error
+            trace.judges_reward = episode.reward
+        return trace
 
 
 def _in_order(actions: list[Action]) -> Chooser:
-    async def choose(play: Play, env: RunningEnv) -> Action | None:
-        return next(iter(actions[len(play.actions) :]), None)
+    async def choose(trace: Trace, env: RunningEnv) -> Action | None:
+        return next(iter(actions[len(trace.actions) :]), None)
 
     return choose

@@ -26,25 +26,25 @@ class NoTurnError(EpisodeError):
     """The game keeps ending before the role's first turn."""
 
 
-async def seats(setup: EnvSetup) -> list[EnvSetup]:
+async def role_setups(setup: EnvSetup) -> list[EnvSetup]:
     """A setup for each of the policy's roles. No model plays the others, so that games repeat."""
-    if (cast := setup.cast) is None:
+    if (players := setup.players) is None:
         return [setup]
-    rival = teacher_player(0.0) if await _has_teacher(setup, cast.roles) else _guesser
-    others = dict.fromkeys(cast.policy_roles, rival)
+    rival = teacher_player(0.0) if await _has_teacher(setup, players.roles) else _guesser
+    others = dict.fromkeys(players.policy_roles, rival)
     for role, config in setup.env.players.items():
-        others[role] = cast.players[role] if config.model is None else _guesser
+        others[role] = players.fixed[role] if config.model is None else _guesser
     return [
-        replace(setup, name=f"{setup.name} as {role}", pool=_SeatPool(setup, role, others))
-        for role in cast.policy_roles
+        replace(setup, name=f"{setup.name} as {role}", pool=_RolePool(setup, role, others))
+        for role in players.policy_roles
     ]
 
 
-async def why_out_of_reach(seat: EnvSetup) -> str | None:
+async def why_out_of_reach(setup: EnvSetup) -> str | None:
     """A role that never gets a turn cannot be checked, which is no fault of the game."""
-    for task in seat.tasks.peek(4) if seat.cast else ():
+    for task in setup.tasks.peek(4) if setup.players else ():
         try:
-            async with seat.instance() as env:
+            async with setup.instance() as env:
                 await env.reset(task)
         except EpisodeError as error:
             return str(error) if isinstance(error, NoTurnError) else None
@@ -75,7 +75,7 @@ def _guesser(episode: Episode, env: RunningEnv) -> Respond:
 
 
 @dataclass(frozen=True)
-class _SeatPool:
+class _RolePool:
     whole: EnvSetup
     role: str
     others: Mapping[str, Player]
@@ -83,17 +83,17 @@ class _SeatPool:
     @asynccontextmanager
     async def acquire(self) -> AsyncIterator[EnvHandle]:
         async with self.whole.pool.acquire() as handle:
-            yield _Seat(self, handle)
+            yield _RoleHandle(self, handle)
 
     def close(self) -> None:
-        """The whole game's setup closes the pool that its seats share."""
+        """The whole game's setup closes the pool that its roles share."""
 
 
-class _Seat:
-    def __init__(self, pool: _SeatPool, handle: EnvHandle) -> None:
-        assert pool.whole.cast is not None
+class _RoleHandle:
+    def __init__(self, pool: _RolePool, handle: EnvHandle) -> None:
+        assert pool.whole.players is not None
         self._setup, self._role, self._others = pool.whole, pool.role, pool.others
-        self._game = RunningGame(pool.whole.cast.roles, pool.whole.env, handle)
+        self._game = RunningGame(pool.whole.players.roles, pool.whole.env, handle)
 
     async def call(self, method: str, argument: Any) -> Any:
         match method:
