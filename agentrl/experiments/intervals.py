@@ -1,6 +1,7 @@
 """Means over seeds, with Student's 95% intervals, cut to the values that a metric can take."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from statistics import fmean, stdev
 from typing import NamedTuple
@@ -11,6 +12,9 @@ from agentrl.advantages.trajectory import Floats
 
 Bounds = tuple[float, float]
 UNBOUNDED = (-math.inf, math.inf)
+_SHARE = re.compile(
+    r"(eval/)?(mix/[^/]+/)?(roles/[^/]+/)?(success|replies_cut|malformed_calls|clip_fraction)"
+)
 
 
 class Mean(NamedTuple):
@@ -23,16 +27,13 @@ class Mean(NamedTuple):
 
 def bounds_of(metric: str) -> Bounds:
     """An environment's and a scorer's own metrics may be anything, whatever they are called."""
-    *above, name = metric.split("/")
-    is_ours = not above or above == ["eval"] or (len(above) == 2 and above[0] == "mix")
-    is_share = name in ("success", "replies_cut", "malformed_calls", "clip_fraction")
-    return (0.0, 1.0) if is_ours and is_share else UNBOUNDED
+    return (0.0, 1.0) if _SHARE.fullmatch(metric) else UNBOUNDED
 
 
 def mean_of(values: Sequence[float], bounds: Bounds = UNBOUNDED) -> Mean | None:
     if len(values) < 2:
         return Mean(1, values[0], None, None) if values else None
-    mean, half = fmean(values), _quantile(len(values) - 1) * stdev(values) / len(values) ** 0.5
+    mean, half = fmean(values), t_quantile(len(values) - 1) * stdev(values) / len(values) ** 0.5
     return Mean(len(values), mean, max(mean - half, bounds[0]), min(mean + half, bounds[1]))
 
 
@@ -47,11 +48,12 @@ def paired_difference(
 def band(seeds: Floats, bounds: Bounds = UNBOUNDED) -> tuple[Floats, Floats, Floats]:
     """The mean, low and high of each column, from a row for each seed. One row has no width."""
     mean, count = seeds.mean(axis=0), len(seeds)
-    half = _quantile(count - 1) * seeds.std(axis=0, ddof=1) / count**0.5 if count > 1 else 0
+    half = t_quantile(count - 1) * seeds.std(axis=0, ddof=1) / count**0.5 if count > 1 else 0
     return mean, np.clip(mean - half, *bounds), np.clip(mean + half, *bounds)
 
 
-def _quantile(freedom: int) -> float:
+def t_quantile(freedom: int) -> float:
+    """Half the width of a 95% interval, in standard errors."""
     # From 5 on, Cornish and Fisher's series is within 0.003 of it.
     series = 1.96 + 2.372 / freedom + 2.822 / freedom**2 + 2.556 / freedom**3
     return {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776}.get(freedom, series)

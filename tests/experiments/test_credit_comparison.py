@@ -126,6 +126,23 @@ def test_scores_equal_their_definitions():
     assert noisy.correlation[1:] == pytest.approx(fisher, abs=0.015)
 
 
+def test_the_intervals_hold_with_the_four_groups_of_a_default_step():
+    rng, groups, hits = np.random.default_rng(0), np.arange(64) // 16, []
+    for _ in range(300):
+        guess, noise = rng.normal(size=(2, 64))
+        found = rank({"a": guess}, guess + noise, np.zeros(64), groups).scores["a"]
+        pairs = (found.correlation, 0.5**0.5), (found.sign_agreement, 0.75)
+        hits.append([of.low is None or of.low <= true <= of.high for of, true in pairs])
+    assert np.mean(hits, axis=0) == pytest.approx([0.95, 0.95], abs=0.035)
+
+
+@pytest.mark.parametrize("groups", [[0, 0, 0, 0], [0, 0, 1, 1]])
+def test_what_rests_on_one_group_has_no_interval(groups):
+    guess, truth = np.array([1.0, -1, 0, 0]), np.array([2.0, -1, 0, 0])
+    found = rank({"a": guess}, truth, np.zeros(4), np.array(groups)).scores["a"]
+    assert found.correlation[1:] == found.sign_agreement[1:] == (None, None)
+
+
 def test_copies_of_a_turn_in_its_group_do_not_narrow_the_interval():
     guess, noise = np.random.default_rng(0).normal(size=(2, 30))
     arrays = guess, guess + noise, np.zeros(30), np.arange(30)

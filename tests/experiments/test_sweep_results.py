@@ -105,7 +105,8 @@ def test_intervals_cover_the_true_mean_95_times_in_100(seeds):
 
 
 def test_only_agentrls_own_shares_are_bounded():
-    assert {bounds_of(name) for name in ("success", "eval/success", "mix/a/success")} == {(0, 1)}
+    shares = "success", "eval/success", "mix/a/success", "roles/x/success", "mix/a/roles/x/success"
+    assert set(map(bounds_of, shares)) == {(0, 1)}
     assert all(bounds_of(n)[1] == np.inf for n in ("reward", "env/success", "mix/a/env/success"))
 
 

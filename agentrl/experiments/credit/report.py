@@ -8,7 +8,6 @@ from agentrl.experiments.credit.comparison import Comparison
 from agentrl.experiments.credit.ranking import Estimate, Ranking
 from agentrl.experiments.tables import markdown_table
 
-_ENOUGH_GROUPS = 16
 _SIZES = {"1": (1, 1), "2": (2, 2), "3-4": (3, 4), "5-8": (5, 8), "9 or more": (9, math.inf)}
 
 
@@ -27,11 +26,6 @@ def ranking_report(ranking: Ranking) -> str:
         limit = "Every continuation earned alike, so there is nothing to correlate with."
     else:
         limit = f"Sampling noise limits the correlation to about {ranking.ceiling:.2f}."
-    if ranking.groups < _ENOUGH_GROUPS:
-        limit += (
-            f"\nWith fewer than {_ENOUGH_GROUPS} groups the intervals are too narrow. "
-            "Measure a step with a higher rollout.tasks_per_step."
-        )
     return (
         f"Against the ground truth of {ranking.turns} turns in {ranking.groups} groups, "
         f"with 95% intervals:\n\n{table}\n\n{limit}\n"
