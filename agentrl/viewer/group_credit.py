@@ -91,7 +91,7 @@ def group_credit(
         (episode.index, number): TurnCredit.of(turn, turn.token_advantages)
         for episode in episodes
         for number, turn in enumerate(episode.turns)
-        if _was_credited(turn)
+        if has_credit(turn)
     }
     # Still a choice where it is empty, so that going from group to group keeps it.
     advantages = {AS_TRAINED: Advantages(stored)} if stored or chosen == AS_TRAINED else {}
@@ -113,7 +113,7 @@ def group_credit(
     return GroupCredit(episodes, names, chosen, advantages, truth, groups, problems)
 
 
-def _was_credited(turn: Turn) -> bool:
+def has_credit(turn: Turn) -> bool:
     by_token = any(f"{name}/".startswith(ADVANTAGE_PART) for name in turn.columns)
     return by_token or turn.advantage is not None
 

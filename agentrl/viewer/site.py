@@ -10,7 +10,6 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from pydantic import BaseModel
 
 from agentrl.advantages.credit import has_signal
-from agentrl.config.schema import Recipe
 from agentrl.episode import Ending, Episode, Group
 from agentrl.errors import InputError
 from agentrl.experiments.credit.comparison import named_estimators
@@ -20,7 +19,7 @@ from agentrl.viewer.arms import arms_of
 from agentrl.viewer.charts import Series, chart
 from agentrl.viewer.episode_index import PAGE_SIZE
 from agentrl.viewer.glance import episode_lanes, group_lanes, largest_turns
-from agentrl.viewer.group_credit import GroupCredit, group_credit
+from agentrl.viewer.group_credit import GroupCredit, group_credit, has_credit
 from agentrl.viewer.group_shape import GroupShape
 from agentrl.viewer.queries import (
     CurvesQuery,
@@ -33,7 +32,7 @@ from agentrl.viewer.queries import (
 from agentrl.viewer.shades import figure, strip, tone
 from agentrl.viewer.token_colours import TokenColours
 from agentrl.viewer.tokens import find_tokenizer, replies, token_rows
-from agentrl.viewer.watched_runs import WatchedRun, WatchedRuns
+from agentrl.viewer.watched_runs import Overview, WatchedRun, WatchedRuns
 
 _MAIN_METRICS = (
     "reward success eval/reward eval/success turns reply_tokens "
@@ -117,11 +116,11 @@ class Site:
         episode = next((each for each in credit.episodes if each.index == query.index), None)
         if episode is None:
             raise InputError(f"Group {query.group} has no episode {query.index}.")
-        recipe = run.overview().recipe
+        recipe = (overview := run.overview()).recipe
         tokenizer = find_tokenizer(run.saved.folder.model, recipe.model.path if recipe else None)
         rows, reason = (
             token_rows(episode, tokenizer),
-            _why_untrained(episode, credit.episodes, recipe),
+            _why_untrained(episode, credit.episodes, overview),
         )
         shared = GroupShape(credit.episodes).shared_turns(episode)
         trained_from = len(episode.turns) if reason else shared
@@ -167,15 +166,19 @@ class Site:
         return template.render(values, page=name, query=fields, version=version, run=run)
 
 
-def _why_untrained(episode: Episode, group: Group, recipe: Recipe | None) -> str | None:
-    scored = any(turn.advantage is not None for turn in episode.turns)
-    own = None if recipe is None else recipe.members().get(episode.member)
+def _why_untrained(episode: Episode, group: Group, overview: Overview) -> str | None:
+    own = None if overview.recipe is None else overview.recipe.members().get(episode.member)
+    credited = any(map(has_credit, episode.turns))
+    needs_credit = overview.command == "train"
     drops = own is not None and own.advantage.drop_flat_groups
-    idle = scored and own is not None and not own.loss.touches_every_turn
+    idle = needs_credit and own is not None and not own.loss.touches_every_turn
     reasons = {
         "it is an evaluation": episode.split == "eval",
         "it failed": episode.failed,
-        "its group had no signal": drops and scored and not has_signal(group),
+        "it is a copy, judged again": overview.command == "eval",
+        # In format 1, a dropped group has advantages of 0.
+        "its group had no signal": needs_credit and drops and credited and not has_signal(group),
+        "it was dropped before the update": needs_credit and not credited,
         "its advantages are all 0": idle and not has_signal([episode]),
     }
     return next((reason for reason in reasons if reasons[reason]), None)

@@ -17,6 +17,7 @@ _COLOURS = 12
 
 @dataclass
 class Overview:
+    command: str | None = None
     recipe: Recipe | None = None
     curves: dict[str, Curve] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
@@ -59,6 +60,7 @@ class WatchedRun:
         try:
             found.curves = self.saved.curves()
             found.recipe = self.saved.folder.stored_recipe()
+            found.command = self.saved.folder.lineage().command
             signs = WarningSigns(found.recipe)
             for step, metrics in self.saved.metrics().items():
                 found.warnings += signs.after(step, metrics)

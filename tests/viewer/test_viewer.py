@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 
 from agentrl import Ending, InputError
 from agentrl.episode import Parent
+from agentrl.store.lineage import Lineage
 from agentrl.viewer import episode_index
 from agentrl.viewer.charts import Series, chart
 from agentrl.viewer.episode_index import EpisodeIndex, Filter
@@ -123,6 +124,17 @@ def test_runs_of_one_name_stay_apart(tmp_path):
 )
 def test_a_page_says_what_is_wrong(url, status, message, run):
     assert message in get([run], url, status)
+
+
+@pytest.mark.parametrize("command", ["train", "sft"])
+def test_an_episode_that_rl_dropped_is_not_shown_as_trained(command, tmp_path):
+    kept, dropped = written_group([[1], [0]])
+    kept.turns[0].advantage = 1.0 if command == "train" else None
+    add_step(start_run(tmp_path), [kept, dropped])
+    Lineage(command=command).write(tmp_path / "run.json")
+    pages = [get([tmp_path], f"/episode?step=1&group=0&index={index}") for index in (0, 1)]
+    for said in ("not trained on: it was dropped", "not trained here"):
+        assert [said in page for page in pages] == [False, command == "train"]
 
 
 def test_only_local_names_are_answered(run):
