@@ -26,6 +26,11 @@ def write_best_chats(run: SavedRun, target: Path, share: float, steps: range | N
         raise InputError(
             f"--to: chats are written as JSON Lines. Name a .jsonl file, not {target}."
         )
+    if run.files("eval") and not run.files("train"):
+        raise InputError(
+            f"{run.folder} has only evaluation episodes. SFT on those would train on the tasks "
+            "that measure it."
+        )
     counts, written = Counter[str](), set[str]()
     with atomic.replacing(target) as partial, partial.open("w", encoding="utf-8") as file:
         for episode in _best(run.played(steps), share):

@@ -11,7 +11,7 @@ from agentrl_agents.chat import ChatAgent
 from agentrl_agents.react import ReactAgent
 from agentrl_agents.tool_calling import ToolCallingAgent
 from plugins import Adder
-from saved_runs import add_step, start_run
+from saved_runs import add_step, start_run, written_episode
 from support import (
     ScriptedEngine,
     agent_loop,
@@ -175,6 +175,12 @@ def test_a_chat_with_tools_gives_a_rollouts_ids_and_so_does_that_rollout_written
     said = command("chats", run, "--to", tmp_path / "best.jsonl", "--best", 1)
     assert "Wrote 1 chats" in said and "1 were no success" in said and "1 were repeats" in said
     assert ids(written_turns(*read(tmp_path / "best.jsonl"), chat, agent)) == ids(episode.turns)
+
+
+def test_evaluation_episodes_never_become_chats(tmp_path):
+    add_step(run := start_run(tmp_path / "run"), [written_episode([1], split="eval", step=0)])
+    with pytest.raises(InputError, match="only evaluation episodes"):
+        command("chats", run, "--to", tmp_path / "best.jsonl")
 
 
 def test_json_parquet_and_csv_give_the_same_chats(tmp_path):
