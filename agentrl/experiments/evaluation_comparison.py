@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import fmean
 
 from agentrl.advantages.shaping import failure_rewards
+from agentrl.config.plain_data import outside_mix
 from agentrl.config.schema import Recipe
 from agentrl.env.tasks.files import identity
 from agentrl.episode import Episode
@@ -17,11 +18,16 @@ from agentrl.experiments.intervals import bounds_of, paired_difference
 from agentrl.experiments.tables import markdown_table
 from agentrl.store.best import kept_best
 from agentrl.store.episode_files import read_step
+from agentrl.store.folder import RunFolder
 from agentrl.store.recipe_changes import changes_between, is_housekeeping
-from agentrl.store.saved_run import SavedRun
+from agentrl.store.saved_run import SavedRun, runs_under
 
 _TASK_WIDTH = 60
-_SCORING = ("env.", "agent.", "judge.", "mix.", "eval.", "rollout.max_", "model.template_options")
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_turn_tokens")
+_SCORING = (
+    *("env.", "agent.", "judge.", "eval.", "model.template_options", "model.chat_template"),
+    *(f"rollout.{name}" for name in (*_SAMPLING, "max_turns", "max_context", "stop")),
+)
 
 
 @dataclass(frozen=True)
@@ -84,8 +90,7 @@ def compare_evaluations(first: str, second: str) -> EvaluationComparison:
     names = [name for name in ("success", "reward") if any(name in task.scores for task in tasks)]
     metrics = {name: _difference(name, tasks) for name in names}
     left_out = len(before) - len(tasks), len(after) - len(tasks)
-    changed = (change.key for change in changes_between(ours, theirs))
-    keys = [key for key in changed if key.startswith(_SCORING) and not is_housekeeping(key)]
+    keys = _differing_keys(ours, theirs)
     return EvaluationComparison(one_name, other_name, *left_out, metrics, tasks, keys)
 
 
@@ -121,7 +126,7 @@ def evaluations_report(found: EvaluationComparison, top: int) -> str:
 
 def _read(place: str) -> tuple[str, list[Episode], Recipe]:
     named = None if Path(place).exists() else re.fullmatch(r"(.+)@([0-9]{1,18}|best)", place)
-    run = SavedRun.at(named[1] if named else place)
+    run = SavedRun.at(named[1] if named else _evaluated_in(place))
     files = run.files("eval")
     step = max(files, default=0)
     if named:
@@ -130,6 +135,26 @@ def _read(place: str) -> tuple[str, list[Episode], Recipe]:
         has = f"those of steps {', '.join(map(str, files))}" if files else "none"
         raise InputError(f"{place} names no evaluation. {run.folder} has {has}.")
     return f"{run.folder}@{step}", episodes, run.folder.stored_recipe()
+
+
+def _evaluated_in(place: str) -> str | Path:
+    """A `run.dir` in which nothing was trained stands for its last `agentrl eval`."""
+    folder = RunFolder(Path(place).expanduser())
+    numbered = [run for run in runs_under(folder.evals, 1) if run.name.isdecimal()]
+    if folder.marker.is_file() or not numbered:
+        return place
+    return max(numbered, key=lambda run: int(run.name))
+
+
+def _differing_keys(first: Recipe, second: Recipe) -> list[str]:
+    overridden = {
+        f"rollout.{name}"
+        for name in _SAMPLING
+        if None not in (getattr(first.eval, name), getattr(second.eval, name))
+    }
+    keys = (change.key for change in changes_between(first, second))
+    scoring = (key for key in keys if outside_mix(key).startswith(_SCORING))
+    return [key for key in scoring if not (is_housekeeping(key) or outside_mix(key) in overridden)]
 
 
 def _by_task(episodes: Sequence[Episode]) -> Mapping[object, list[Episode]]:

@@ -67,7 +67,7 @@ async def _evaluate(source: RecipeSource, overrides: Mapping[str, Any]) -> Evalu
     display.sample(episodes[0])
     display.evaluations({"eval": result})
     show_by_k(result, display)
-    folder = RunFolder(_new_numbered_folder(setup.directory / "evals"))
+    folder = RunFolder(_new_numbered_folder(RunFolder(setup.directory).evals))
     folder.begin(setup.recipe, Lineage(command="eval", history=[Leg(step=0)]), step=0)
     write_episodes(episode_file(folder.episodes, 0, "eval"), episodes)
     atomic.write_text(folder.summary, json.dumps(result, indent=2) + "\n")

@@ -31,6 +31,7 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.tensorboard = path / "tensorboard"
         self.episodes = path / "episodes"
+        self.evals = path / "evals"
         self.model = path / "model"
         self.adapter = path / "adapter"
         self.summary = path / "summary.json"

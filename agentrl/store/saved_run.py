@@ -32,7 +32,7 @@ class SavedRun:
     @classmethod
     def at(cls, path: str | os.PathLike[str]) -> Self:
         folder = RunFolder(Path(path).expanduser())
-        if not (folder.path / "run.json").is_file():
+        if not folder.marker.is_file():
             inside = runs_under(folder.path)
             hint = f"Did you mean {inside[0]}?" if inside else "It has no run.json."
             raise InputError(f"{path} is not a run folder. {hint}")
@@ -112,7 +112,7 @@ def smoothed(values: Floats, reach: int) -> Floats:
 def runs_under(path: Path, depth: int = 4) -> list[Path]:
     """`path` if it is a run folder, and the run folders up to `depth` levels below it."""
     if os.path.isfile(path / "run.json"):  # noqa: PTH113  (Path raises where it may not look)
-        return [path, *runs_under(path / "evals", 1)]
+        return [path, *runs_under(RunFolder(path).evals, 1)]
     folders = sorted(path.glob("[!.]*/")) if depth else []
     return [run for folder in folders for run in runs_under(folder, depth - 1)]
 

@@ -67,3 +67,19 @@ def test_it_names_the_keys_that_could_explain_a_difference(tmp_path):
         evaluation(run, 0, {"a": [True]})
     assert "The recipes differ in env.options.penalty." in command("compare", first, second)
     assert "recipes differ" not in command("compare", first, first)
+
+
+def test_sampling_keys_count_unless_the_evaluation_has_its_own(tmp_path):
+    shared = {"eval.top_p": 0.9}
+    first = start_run(tmp_path / "first", **shared)
+    second = start_run(tmp_path / "second", **shared, rollout={"temperature": 0.5, "top_p": 0.5})
+    for run in (first, second):
+        evaluation(run, 0, {"a": [True]})
+    assert "The recipes differ in rollout.temperature." in command("compare", first, second)
+
+
+def test_a_folder_of_evaluations_stands_for_its_latest(tmp_path):
+    for name, won in {"old/evals/1": False, "new/evals/9": False, "new/evals/10": True}.items():
+        evaluation(start_run(tmp_path / name), 0, {"a": [won]})
+    found = json.loads(command("compare", tmp_path / "old", tmp_path / "new", "--json"))
+    assert found["second"].endswith("evals/10@0") and found["metrics"]["success"]["better"] == 1
