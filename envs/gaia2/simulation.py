@@ -19,10 +19,11 @@ from are.simulation.environment import Environment, EnvironmentConfig
 from are.simulation.scenarios.scenario_imported_from_json.utils import preprocess_scenario
 from are.simulation.validation import tool_judge
 from are.simulation.validation.configs import GraphPerEventJudgeConfig
-from are.simulation.validation.utils import llm_utils
+from are.simulation.validation.utils import event_utils, llm_utils
 
 from .files import mend_files_app
 from .judge import JudgeModel
+from .tools import DOWNLOADS
 
 _USER_APP = "AgentUserInterface"
 
@@ -31,6 +32,18 @@ tool_judge.normalize_arg = lambda text: " ".join(str(text).casefold().split()).r
 # Rendering the judge's fixed prompts again is most of a reset's time.
 llm_utils.jinja_format = lru_cache(maxsize=1024)(llm_utils.jinja_format)
 mend_files_app()
+_is_a_write = event_utils.AgentEventFilter.filter
+
+
+def _changes_something(event_filter: Any, event: Any) -> bool:
+    """ARE fails a right answer after any write, and counts these ways to read a file as writes."""
+    if not _is_a_write(event_filter, event):
+        return False
+    name, mode = event.function_name(), event.get_args().get("mode", "r")
+    return not (name in DOWNLOADS or (name == "open" and set(mode) <= set("rbt")))
+
+
+event_utils.AgentEventFilter.filter = _changes_something
 
 
 @contextmanager

@@ -20,7 +20,7 @@ _IDLE_ARGUMENTS = {
 }
 # In a mail or chat app with no Files app behind it, these name files of the host.
 _ATTACHMENT_ARGUMENTS = {"attachment_path", "attachment_paths"}
-_DOWNLOADS = {"download_attachment", "download_attachments"}
+DOWNLOADS = {"download_attachment", "download_attachments"}
 
 
 class MissingDataError(RuntimeError):
@@ -29,7 +29,7 @@ class MissingDataError(RuntimeError):
 
 class Tools:
     def __init__(self, tools: list[Any], max_result_characters: int) -> None:
-        tools = [tool for tool in tools if tool.func_name not in _DOWNLOADS or _has_files(tool)]
+        tools = [tool for tool in tools if tool.func_name not in DOWNLOADS or _has_files(tool)]
         self._tools = {tool.name: tool for tool in tools}
         self._parameters = {tool.name: _parameters(tool) for tool in tools}
         self._max_characters = max_result_characters

@@ -249,6 +249,26 @@ def test_files_work_stay_in_the_sandbox_and_fail_without_content(
         assert "/Docs/gone.txt has no content" in episode.error and "hf download" in episode.error
 
 
+def test_reading_a_file_does_not_make_a_right_answer_wrong(gaia2, endpoint, tmp_path, monkeypatch):
+    (docs := tmp_path / "demo/Docs").mkdir(parents=True)
+    (docs / "a.txt").write_text("one")
+    monkeypatch.setenv("DEMO_FS_PATH", str(docs.parent))
+    row = with_files("a.txt")
+    data = json.loads(row["data"])
+    state = next(app for app in data["apps"] if app["name"] == "EmailClientV2")["app_state"]
+    mail = {"sender": "ada@example.com", "email_id": "m", "attachments": {"b.txt": "dHdv"}}
+    state["folders"] = {"INBOX": {"folder_name": "INBOX", "emails": [mail]}}
+    calls = [
+        call("Files__open", path="Docs/a.txt"),
+        call("EmailClientV2__download_attachments", email_id="m", path_to_save="Docs"),
+        call("Files__open", path="Docs/a.txt", mode="w"),
+    ]
+    tasks = write_lines(tmp_path / "t.jsonl", [{"data": json.dumps(data)}] * 3)
+    episodes = evaluate(gaia2, endpoint, tasks, [each for c in calls for each in (c, "Oslo")])
+    assert not [text for ep in episodes for text in results(ep) if text.startswith("Error")]
+    assert [episode.success for episode in episodes] == [True, True, False]
+
+
 @pytest.mark.parametrize(
     ("verdict", "agent"), [((400, "No such model"), "react"), ("I cannot say.", "tool_calling")]
 )
