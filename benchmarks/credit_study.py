@@ -18,7 +18,7 @@ from agentrl.config.loading import parse_overrides
 from agentrl.experiments.sweep.api import sweep
 from agentrl.experiments.sweep.arms import arms_in
 from agentrl.experiments.sweep.learning_curves import Cost
-from agentrl.experiments.sweep.measures import Metric, Question, measure
+from agentrl.experiments.sweep.measures import Metric, ReportOptions, measure
 from agentrl.experiments.sweep.results import write_results
 from agentrl.experiments.tables import markdown_table
 
@@ -29,7 +29,7 @@ METHODS = {
     "igpo": "advantage.estimator=igpo",
     "tree": "advantage.estimator=tree, rollout.branching={roots: 4}",
 }
-QUESTION = Question("grpo", Metric.EVAL_SUCCESS, Cost.SAMPLED)
+REPORT = ReportOptions("grpo", Metric.EVAL_SUCCESS, Cost.SAMPLED)
 # Only the budget ends a run. The rate is constant, since the methods differ in their steps.
 EVERY_RUN = (
     "run.steps=100000",
@@ -84,7 +84,7 @@ def run_study(study: Study, folder: Path, jobs: int) -> None:
     def train(stage: str, arms: list[str], *varied: str) -> None:
         arguments = [*shared, *varied, f"run.dir={folder / stage}"]
         # With several rates, no arm is called grpo alone.
-        question = QUESTION if stage == "study" else replace(QUESTION, baseline=None)
+        question = REPORT if stage == "study" else replace(REPORT, baseline=None)
         sweep(f"{study.task}/tiny", arguments, arms=arms, question=question, jobs=jobs)
 
     try:
@@ -100,7 +100,7 @@ def run_study(study: Study, folder: Path, jobs: int) -> None:
 
     sections = {"Learning rates": tuning}
     sections["By sampled tokens"] = (folder / "study/sweep.md").read_text(encoding="utf-8")
-    charged = measure(arms_in(folder / "study"), replace(QUESTION, by=Cost.ALL))
+    charged = measure(arms_in(folder / "study"), replace(REPORT, by=Cost.ALL))
     assert charged is not None
     if any("scorer/tokens" in run.by_step for own in charged.runs.values() for run in own.values()):
         sections["By sampled and scored tokens"] = write_results(charged, folder / "all-tokens")
@@ -121,7 +121,7 @@ def _imitator(study: Study, folder: Path) -> str:
 
 def _tuned(study: Study, folder: Path) -> tuple[dict[str, str], str]:
     """Each method's rate with the most area, among those that every tuning seed finished."""
-    results = measure(arms_in(folder), QUESTION)
+    results = measure(arms_in(folder), REPORT)
     found = results.compared["area"].values if results else {}
     seeds, rates, rows = list(map(int, study.tuning_seeds.split(","))), {}, []
     for method in study.methods:

@@ -1,7 +1,6 @@
 """Changes to the rewards, made before an estimator sees them."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from agentrl.episode import Ending, Episode, Turn
@@ -37,14 +36,6 @@ class CutPenalty:
         """`rewards` are the environment's. Where it has paid, as for survival, they stand."""
         unpaid = 0.0 if max(rewards, default=0) > 0 else self.lowest_finished - total
         return min(0.0, unpaid, self.worst_turn * forfeited_turns)
-
-
-def failure_rewards(finished: Iterable[tuple[str | None, float]]) -> Mapping[str | None, float]:
-    """What a failed episode counts as, by member, so that failing never raises a score."""
-    lowest = defaultdict[str | None, float](float)
-    for member, reward in finished:
-        lowest[member] = min(lowest[member], reward)
-    return lowest
 
 
 def charge_cuts(peers: Sequence[Episode], max_turns: int) -> None:

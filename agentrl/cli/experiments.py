@@ -17,7 +17,7 @@ from agentrl.experiments.credit.report import comparison_report, ranking_report
 from agentrl.experiments.judging_again import judge_again
 from agentrl.experiments.sweep import api as sweeps
 from agentrl.experiments.sweep.learning_curves import Cost
-from agentrl.experiments.sweep.measures import Metric, Question
+from agentrl.experiments.sweep.measures import Metric, ReportOptions
 from agentrl.store.saved_run import SavedRun
 
 app = typer.Typer()
@@ -63,7 +63,7 @@ def sweep(
     jobs: Annotated[int, typer.Option(min=1, help="How many runs train at once.")] = 1,
 ) -> None:
     """Train each arm and combination of values, and compare them. The same command resumes."""
-    question = Question(baseline, metric, by, level or ())
+    question = ReportOptions(baseline, metric, by, level or ())
     sweeps.sweep(recipe, overrides or [], _joined(estimators), arm or (), question, jobs)
 
 

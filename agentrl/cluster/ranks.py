@@ -39,7 +39,7 @@ class _RankActor:
         self._device = claim_device(kind)  # Ray shows each actor its own device alone
         torch.set_num_threads(max(1, (os.cpu_count() or 1) // neighbours))
 
-    def host_meeting(self, address: str) -> int:
+    def host_rendezvous(self, address: str) -> int:
         self._store = serve_store(address)
         return self._store.port
 
@@ -87,11 +87,11 @@ class RayTrainerGroup:
         pairs = zip(self._actors, addresses, strict=True)
         kind, users = reservation.kind, users_variables()
         self._gather([a.hold(_RankActor, kind, addresses.count(at), users) for a, at in pairs])
-        meeting = addresses[0], self._actors[0].call(_RankActor.host_meeting, addresses[0])
-        self._store = TCPStore(*meeting)
+        rendezvous = addresses[0], self._actors[0].call(_RankActor.host_rendezvous, addresses[0])
+        self._store = TCPStore(*rendezvous)
         self._gather(
             [
-                actor.handle.call.remote(_RankActor.join, (*meeting, rank, len(devices)), {})
+                actor.handle.call.remote(_RankActor.join, (*rendezvous, rank, len(devices)), {})
                 for rank, actor in enumerate(self._actors)
             ]
         )

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from agentrl.advantages.shaping import failure_rewards
 from agentrl.config.plain_data import outside_mix
 from agentrl.config.schema import Recipe
 from agentrl.env.tasks.files import identity
@@ -16,7 +15,8 @@ from agentrl.episode import Episode
 from agentrl.errors import InputError
 from agentrl.experiments.intervals import bounds_of, paired_difference
 from agentrl.experiments.tables import markdown_table
-from agentrl.store.best import kept_best
+from agentrl.metrics.curves import kept_best
+from agentrl.metrics.statistics import counted_rewards, is_won, reward_floors
 from agentrl.store.episode_files import read_step
 from agentrl.store.folder import RunFolder
 from agentrl.store.recipe_changes import changes_between, is_housekeeping
@@ -70,15 +70,15 @@ def compare_evaluations(first: str, second: str) -> EvaluationComparison:
     """Each is a run's or an evaluation's folder, for its last evaluation, or FOLDER@STEP."""
     (one_name, one, ours), (other_name, other, theirs) = _read(first), _read(second)
     # The same for both, so that a failure is no better in one of them.
-    floors = failure_rewards((ep.member, ep.reward) for ep in (*one, *other) if not ep.failed)
+    floors = reward_floors([*one, *other])
     judged = [{ep.member for ep in own if ep.success is not None} for own in (one, other)]
     before, after, tasks = _by_task(one), _by_task(other), []
 
     def success(episodes: list[Episode]) -> float:
-        return fmean(bool(ep.success) and not ep.failed for ep in episodes)
+        return fmean(map(is_won, episodes))
 
     def reward(episodes: list[Episode]) -> float:
-        return fmean(floors[ep.member] if ep.failed else ep.reward for ep in episodes)
+        return fmean(counted_rewards(episodes, floors))
 
     for old, new in ((before[key], after[key]) for key in before if key in after):
         shown, pairs = old[0], {"reward": (reward(old), reward(new))}

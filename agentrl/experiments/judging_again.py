@@ -18,7 +18,7 @@ from agentrl.run.interrupts import run_interruptibly
 from agentrl.store import atomic
 from agentrl.store.episode_files import read_step, write_episodes
 from agentrl.store.folder import RunFolder
-from agentrl.store.lineage import Leg, Lineage
+from agentrl.store.lineage import HistoryEntry, Lineage
 from agentrl.store.saved_run import SavedRun, played_groups
 
 
@@ -59,7 +59,7 @@ def judge_again(
     with atomic.replacing(target) as partial:
         partial.mkdir()
         (folder := RunFolder(partial)).begin(
-            recipe, Lineage(command="eval", history=[Leg(step=0)]), 0
+            recipe, Lineage(command="eval", history=[HistoryEntry(step=0)]), 0
         )
         # With a summary, no run starts over in it.
         atomic.write_text(folder.summary, json.dumps({"steps": max(files) or 1}))

@@ -6,8 +6,8 @@ import math
 import os
 
 from agentrl.config.schema import Recipe
-from agentrl.metrics.board import Board
 from agentrl.metrics.statistics import Evaluation
+from agentrl.metrics.tensorboard import TensorBoardWriter
 from agentrl.metrics.trackers import Trackers
 from agentrl.metrics.warning_signs import WarningSigns
 from agentrl.store.folder import RunFolder
@@ -22,7 +22,7 @@ class MetricsLog:
         self._signs = WarningSigns(recipe)
         for step, metrics in SavedRun(folder).metrics().items():
             self._signs.after(step, metrics)
-        self._board = Board(folder.tensorboard, resumed_step and resumed_step + 1)
+        self._tensorboard = TensorBoardWriter(folder.tensorboard, resumed_step and resumed_step + 1)
         self._trackers = Trackers(recipe, folder, resumed=resumed_step > 0)
 
     def step(self, step: int, metrics: Metrics) -> Metrics:
@@ -49,5 +49,5 @@ class MetricsLog:
 
     def _plot(self, step: int, metrics: Metrics) -> None:
         known = {name: value for name, value in metrics.items() if value is not None}
-        self._board.plot(step, known)
+        self._tensorboard.plot(step, known)
         self._trackers.log(step, known)

@@ -2,16 +2,32 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
-from typing import NotRequired, TypedDict, cast
+from typing import NotRequired, Protocol, TypedDict, TypeVar, cast
 
-from agentrl.advantages.shaping import failure_rewards
 from agentrl.env.tasks.files import identity
 from agentrl.episode import Episode
 from agentrl.store.saved_run import Metrics
 
 _Z_95 = 1.959964
+
+
+class Outcome(Protocol):
+    """As much of an episode as an evaluation's means need."""
+
+    @property
+    def member(self) -> str | None: ...
+    @property
+    def failed(self) -> bool: ...
+    @property
+    def success(self) -> bool | None: ...
+    @property
+    def reward(self) -> float: ...
+
+
+_AnyOutcome = TypeVar("_AnyOutcome", bound=Outcome)
+Floors = Mapping[str | None, float]
 
 
 class AtK(TypedDict):
@@ -46,7 +62,7 @@ class Evaluation(Results):
 
 
 def evaluation_of(episodes: Sequence[Episode]) -> Evaluation:
-    floors = failure_rewards((ep.member, ep.reward) for ep in episodes if not ep.failed)
+    floors = reward_floors(episodes)
 
     def scores_by(key: Callable[[Episode], str | None]) -> dict[str, Results]:
         return {name: _scores(of, floors) for name, of in _split(episodes, key).items()}
@@ -116,14 +132,13 @@ def _by_k(tasks: Sequence[tuple[int, int]]) -> Iterator[AtK]:
         )
 
 
-def _scores(episodes: Sequence[Episode], floors: Mapping[str | None, float]) -> Results:
-    """A failed episode is no success, and earns its member's floor."""
+def _scores(episodes: Sequence[Episode], floors: Floors) -> Results:
     played = [episode for episode in episodes if not episode.failed]
     outcomes = defaultdict(list)
     for episode in _judged(episodes):
-        outcomes[_task(episode)].append(_is_won(episode))
+        outcomes[_task(episode)].append(is_won(episode))
     tasks = [(len(own), sum(own)) for own in outcomes.values()]
-    success = _success(episodes)
+    success = success_rate(episodes)
     return Results(
         episodes=len(episodes),
         tasks=len(set(map(_task, episodes))),
@@ -131,7 +146,7 @@ def _scores(episodes: Sequence[Episode], floors: Mapping[str | None, float]) -> 
         success_interval=None if success is None else _wilson_interval(success, len(tasks)),
         pass_at_k=None if success is None else fmean(won > 0 for _, won in tasks),
         by_k=list(_by_k(tasks)),
-        reward=fmean(floors[ep.member] if ep.failed else ep.reward for ep in episodes),
+        reward=fmean(counted_rewards(episodes, floors)),
         failed=len(episodes) - len(played),
         endings=_endings(episodes),
         metrics=_environment_metrics(played),
@@ -172,7 +187,7 @@ def _step_metrics(episodes: Sequence[Episode]) -> Metrics:
         "reward": _mean(
             [ep.reward - sum(t.charges.get("kl", 0) for t in ep.turns) for ep in played]
         ),
-        "success": _success(episodes),
+        "success": success_rate(episodes),
         "episodes": len(episodes),
         "failed": len(episodes) - len(played),
         "turns": _mean([len(episode.turns) for episode in played]),
@@ -192,19 +207,32 @@ def failure_causes(episodes: Sequence[Episode]) -> str:
     return "\n".join(f"  {n} {cause}: {example[cause]}" for cause, n in _endings(failed).items())
 
 
+def reward_floors(episodes: Iterable[Outcome]) -> Floors:
+    """What a failed episode counts as, by member, so that failing never raises a score."""
+    lowest = defaultdict[str | None, float](float)
+    for episode in episodes:
+        if not episode.failed:
+            lowest[episode.member] = min(lowest[episode.member], episode.reward)
+    return lowest
+
+
+def counted_rewards(episodes: Iterable[Outcome], floors: Floors) -> list[float]:
+    return [floors[episode.member] if episode.failed else episode.reward for episode in episodes]
+
+
 def _mean(values: Sequence[float]) -> float | None:
     return fmean(values) if values else None
 
 
-def _success(episodes: Sequence[Episode]) -> float | None:
-    return _mean(list(map(_is_won, _judged(episodes))))
+def success_rate(episodes: Sequence[Outcome]) -> float | None:
+    return _mean(list(map(is_won, _judged(episodes))))
 
 
-def _is_won(episode: Episode) -> bool:
+def is_won(episode: Outcome) -> bool:
     return bool(episode.success) and not episode.failed
 
 
-def _judged(episodes: Sequence[Episode]) -> list[Episode]:
+def _judged(episodes: Sequence[_AnyOutcome]) -> list[_AnyOutcome]:
     """A member of a mix that never reports success has not lost, and is left out."""
     played = [episode for episode in episodes if not episode.failed]
     if not (reporting := {episode.member for episode in played if episode.success is not None}):

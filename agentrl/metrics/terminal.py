@@ -113,6 +113,17 @@ class Display(logging.Handler):
                 for part, scores in [*sorted((result["mix"] | sources).items()), *roles]:
                     self.say(f"  {part}: {_score_line(scores)}")
 
+    def by_k(self, result: Evaluation) -> None:
+        """For the powers of two, and the last."""
+        most = len(result["by_k"])
+        for row in result["by_k"] if most > 1 else ():
+            if (k := row["k"]) == most or k.bit_count() == 1:
+                form = "{:.2f} ({:.2f} to {:.2f})"
+                any_wins = form.format(row["pass_at_k"], *row["pass_at_k_interval"])
+                all_win = form.format(row["pass_hat_k"], *row["pass_hat_k_interval"])
+                shown = str(k).ljust(len(str(most)))
+                self.say(f"  pass@{shown} {any_wins}  pass^{shown} {all_win}")
+
     def sample(self, episode: Episode) -> None:
         self.say(f"\nThe first episode: reward {episode.reward:.3f}, {episode.ending}", "bold")
         for turn in episode.turns:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from agentrl.config.run import RunConfig, TrackerMode
 from agentrl.config.schema import Recipe
 from agentrl.errors import InputError, describe
+from agentrl.metrics.curves import curves_of
 from agentrl.store import atomic
 from agentrl.store.folder import RunFolder
 from agentrl.store.saved_run import SavedRun
@@ -117,7 +118,7 @@ def _start_swanlab(run: _Identity, mode: TrackerMode) -> _Client:
     on_interrupt = signal.getsignal(signal.SIGINT)
     # It ignores a step that it has had, so each time that steps are dropped takes a new run there.
     saved = SavedRun(RunFolder(run.folder))
-    rewinds = sum(leg.dropped_steps > 0 for leg in saved.folder.lineage().history)
+    rewinds = sum(entry.dropped_steps > 0 for entry in saved.folder.lineage().history)
     run_id = f"{run.id[:16]}{rewinds:05d}" if rewinds else run.id
     client = swanlab.init(
         log_dir=str(run.folder / "swanlab"),
@@ -135,7 +136,7 @@ def _start_swanlab(run: _Identity, mode: TrackerMode) -> _Client:
     if signal.getsignal(signal.SIGINT) is not on_interrupt:
         signal.signal(signal.SIGINT, on_interrupt)
     if rewinds and not (filled := run.folder / "swanlab" / f".{run_id}").exists():
-        curves = saved.curves()
+        curves = curves_of(saved)
         for step in sorted({step for curve in curves.values() for step in curve}):
             client.log({name: curve[step] for name, curve in curves.items() if step in curve}, step)
         filled.touch()

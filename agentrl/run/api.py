@@ -10,7 +10,7 @@ from typing import Any
 from agentrl.config.loading import RecipeSource, load_recipe, recipe_name
 from agentrl.metrics.statistics import Evaluation, evaluation_of
 from agentrl.metrics.terminal import Display
-from agentrl.run.evaluation import endpoint_model, play_evaluation, show_by_k
+from agentrl.run.evaluation import endpoint_model, play_evaluation
 from agentrl.run.interrupts import run_interruptibly
 from agentrl.run.record import Summary
 from agentrl.run.session import Session
@@ -19,7 +19,7 @@ from agentrl.run.setup.run_setup import make_setup
 from agentrl.store import atomic
 from agentrl.store.episode_files import episode_file, write_episodes
 from agentrl.store.folder import RunFolder
-from agentrl.store.lineage import Leg, Lineage
+from agentrl.store.lineage import HistoryEntry, Lineage
 
 
 def train(recipe: RecipeSource, /, **overrides: Any) -> Summary:
@@ -66,9 +66,9 @@ async def _evaluate(source: RecipeSource, overrides: Mapping[str, Any]) -> Evalu
     result = evaluation_of(episodes)
     display.sample(episodes[0])
     display.evaluations({"eval": result})
-    show_by_k(result, display)
+    display.by_k(result)
     folder = RunFolder(_new_numbered_folder(RunFolder(setup.directory).evals))
-    folder.begin(setup.recipe, Lineage(command="eval", history=[Leg(step=0)]), step=0)
+    folder.begin(setup.recipe, Lineage(command="eval", history=[HistoryEntry(step=0)]), step=0)
     write_episodes(episode_file(folder.episodes, 0, "eval"), episodes)
     atomic.write_text(folder.summary, json.dumps(result, indent=2) + "\n")
     display.say(f"The episodes are in {folder}, with the results in summary.json")

@@ -5,30 +5,17 @@ import logging
 from pathlib import Path
 
 from filelock import FileLock
+from omegaconf import OmegaConf
 
+from agentrl.config.loading import load_recipe, read_tree
 from agentrl.config.schema import Recipe
+from agentrl.config.training import ModelConfig
 from agentrl.digests import digest_of
 from agentrl.errors import InputError
 from agentrl.store import atomic
-from agentrl.store.folder import RunFolder
+from agentrl.store.folder import RunFolder, named_checkpoint
 
 _log = logging.getLogger(__name__)
-
-
-def named_checkpoint(path: Path) -> tuple[RunFolder, int] | None:
-    """The run and the step, if `path` has the form of a checkpoint's. It may be gone."""
-    for spelling in (path.expanduser(), path.expanduser().resolve()):
-        run = RunFolder(spelling.parent.parent)
-        is_numbered = spelling.name.isascii() and spelling.name.isdecimal()
-        if is_numbered and spelling.parent == run.checkpoints.folder and run.marker.is_file():
-            return run, int(spelling.name)
-    return None
-
-
-def refuse_unkept(run: RunFolder, step: int, key: str) -> None:
-    if step not in (kept := run.checkpoints.steps()):
-        has = f"those of steps {', '.join(map(str, kept))}" if kept else "none"
-        raise InputError(f"{key}: {run} has no checkpoint of step {step}. It has {has}.")
 
 
 def with_checkpoint_exported(recipe: Recipe) -> Recipe:
@@ -37,7 +24,7 @@ def with_checkpoint_exported(recipe: Recipe) -> Recipe:
         return recipe
     run, step = found
     if not (target := _place(run, step)).is_dir():
-        refuse_unkept(run, step, "model.path")
+        run.require_checkpoint(step, "model.path")
     if step in run.checkpoints.steps():
         try:
             _export_once(run, step, target)
@@ -55,13 +42,27 @@ def with_base_of_checkpoint(recipe: Recipe) -> Recipe:
         return recipe
     if (exported := _place(*found)).is_dir():
         return _with_path(recipe, str(exported))
-    from agentrl.run.exporting import base_model  # it imports torch
-
-    refuse_unkept(*found, "model.path")
-    base = base_model(found[0])
+    run, step = found
+    run.require_checkpoint(step, "model.path")
+    base = base_model(run)
     template = recipe.model.chat_template or base.chat_template
     own = {"template_options": recipe.model.template_options, "chat_template": template}
     return recipe.model_copy(update={"model": base.model_copy(update=own)})
+
+
+def base_model(folder: RunFolder, as_it_was: bool = False) -> ModelConfig:
+    """Without the rest of the recipe, whose variables need not be set here."""
+    model = OmegaConf.create(read_tree(folder.recipe))["model"]
+    try:
+        fields = OmegaConf.to_container(model, resolve=True)
+    except ValueError as error:
+        raise InputError(f"{folder.recipe}: {str(error).splitlines()[0]}") from error
+    base = load_recipe({"model": fields}).model
+    is_at_hand = Path(base.path).expanduser().is_dir()
+    if as_it_was or is_at_hand or folder.stored_recipe().trainer.lora or not folder.model.is_dir():
+        return base
+    # All but the weights is the same there, and the base may be gone or far away.
+    return ModelConfig(path=str(folder.model.absolute()), template_options=base.template_options)
 
 
 def _place(run: RunFolder, step: int) -> Path:

@@ -6,7 +6,7 @@ from agentrl.config.playing import RolloutConfig
 from agentrl.engines.endpoint import Endpoint
 from agentrl.episode import Episode
 from agentrl.errors import RunError
-from agentrl.metrics.statistics import Evaluation, failure_causes
+from agentrl.metrics.statistics import failure_causes
 from agentrl.metrics.terminal import Display
 from agentrl.rollout.conversations import Model, OpenConversation
 from agentrl.rollout.scheduler import Scheduler
@@ -47,18 +47,6 @@ async def play_evaluation(
     if causes := failure_causes(episodes):
         display.say(f"Some evaluation episodes failed:\n{causes}", "yellow")
     return episodes
-
-
-def show_by_k(result: Evaluation, display: Display) -> None:
-    """For the powers of two, and the last."""
-    most = len(result["by_k"])
-    for row in result["by_k"] if most > 1 else ():
-        if (k := row["k"]) == most or k.bit_count() == 1:
-            form = "{:.2f} ({:.2f} to {:.2f})"
-            any_wins = form.format(row["pass_at_k"], *row["pass_at_k_interval"])
-            all_win = form.format(row["pass_hat_k"], *row["pass_hat_k_interval"])
-            shown = str(k).ljust(len(str(most)))
-            display.say(f"  pass@{shown} {any_wins}  pass^{shown} {all_win}")
 
 
 def endpoint_model(setup: RunSetup, url: str) -> Model:

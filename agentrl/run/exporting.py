@@ -5,25 +5,22 @@ from pathlib import Path
 from typing import Literal
 
 import torch
-from omegaconf import OmegaConf
 
-from agentrl.config.loading import load_recipe, read_tree
 from agentrl.config.run import ExportDtype
-from agentrl.config.training import ModelConfig
 from agentrl.errors import InputError
+from agentrl.metrics.curves import kept_best
 from agentrl.model.hf.description import write_description
 from agentrl.model.hf.export import export_weights
 from agentrl.model.hf.files import ModelFiles, open_model
 from agentrl.model.hf.lora import write_adapter
 from agentrl.model.hf.weights import stored_dtype, weights_checksum
 from agentrl.rollout.formats.chat_format import ChatFormat
-from agentrl.run.checkpoint_models import named_checkpoint, refuse_unkept
+from agentrl.run.checkpoint_models import base_model
 from agentrl.run.runtime import Runtime
 from agentrl.run.setup.inputs import model_digest
-from agentrl.store.best import kept_best
 from agentrl.store.checkpoints import Progress
-from agentrl.store.folder import RunFolder
-from agentrl.store.written import exported_folder
+from agentrl.store.exports import exported_folder
+from agentrl.store.folder import RunFolder, named_checkpoint
 from agentrl.trainer.rank import Rank
 from agentrl.trainer.stored_model import StoredModel
 
@@ -58,7 +55,7 @@ def export_checkpoint(
     if adapter and (folder.stored_recipe().trainer.lora is None or dtype != "fp32"):
         raise InputError("--adapter needs a run with trainer.lora, and is always fp32.")
     if (number := kept_best(folder) if step == "best" else step) is not None:
-        refuse_unkept(folder, number, "export")
+        folder.require_checkpoint(number, "export")
     while True:
         progress = (
             folder.checkpoints.latest() if number is None else folder.checkpoints.whole(number)
@@ -109,21 +106,6 @@ def refuse_another_base(model: Path, progress: Progress) -> None:
             f"The weights in {model} have changed since this run began, and they are its KL "
             "reference or the base of its adapters. Restore them, or choose another run.dir."
         )
-
-
-def base_model(folder: RunFolder, as_it_was: bool = False) -> ModelConfig:
-    """Without the rest of the recipe, whose variables need not be set here."""
-    model = OmegaConf.create(read_tree(folder.recipe))["model"]
-    try:
-        fields = OmegaConf.to_container(model, resolve=True)
-    except ValueError as error:
-        raise InputError(f"{folder.recipe}: {str(error).splitlines()[0]}") from error
-    base = load_recipe({"model": fields}).model
-    is_at_hand = Path(base.path).expanduser().is_dir()
-    if as_it_was or is_at_hand or folder.stored_recipe().trainer.lora or not folder.model.is_dir():
-        return base
-    # All but the weights is the same there, and the base may be gone or far away.
-    return ModelConfig(path=str(folder.model.absolute()), template_options=base.template_options)
 
 
 def _torch_dtype(dtype: ExportDtype, base: ModelFiles) -> torch.dtype:

@@ -10,6 +10,7 @@ from typing import Any, NotRequired, Self, TypedDict, cast
 
 from agentrl.episode import Episode
 from agentrl.errors import InputError
+from agentrl.metrics.curves import best_step
 from agentrl.metrics.names import users_numbers
 from agentrl.metrics.statistics import Evaluation, evaluation_of
 from agentrl.metrics.terminal import Display
@@ -18,7 +19,6 @@ from agentrl.run.resuming import Start, find_start
 from agentrl.run.saving import Saver, StartWriting, WriteTensors
 from agentrl.run.setup.run_setup import RunSetup
 from agentrl.store import atomic
-from agentrl.store.best import best_step
 from agentrl.store.checkpoints import Progress
 from agentrl.store.episode_files import episode_file, read_step
 from agentrl.store.folder import RunFolder

@@ -13,10 +13,10 @@ from agentrl.objects import is_object_name
 from agentrl.run.setup.inputs import Inputs, find_inputs
 from agentrl.run.setup.run_setup import DEFAULT_STEPS, RunSetup, fork_source
 from agentrl.store.checkpoints import Progress
+from agentrl.store.exports import refuse_edited
 from agentrl.store.folder import RunFolder
-from agentrl.store.lineage import Leg, Lineage, Parent
+from agentrl.store.lineage import ForkParent, HistoryEntry, Lineage
 from agentrl.store.recipe_changes import Change, changes_between, names_a_place
-from agentrl.store.written import refuse_edited
 
 _log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ def find_start(setup: RunSetup, folder: RunFolder, may_tune: bool = True) -> Sta
     lineage = Lineage(command=setup.command, task_order=2, awaits_checkpoint=True)
     if setup.recipe.run.fork_from is not None:
         return _forked(setup, folder, lineage, inputs)
-    lineage = _brought_up_to_date(lineage, setup, inputs, Leg(step=0))
+    lineage = _updated_lineage(lineage, setup, inputs, HistoryEntry(step=0))
     return Start(setup, Progress(), None, lineage, inputs)
 
 
@@ -93,7 +93,7 @@ def _resumed(
     _refuse_another_command(setup, folder, stored)
     progress = _with_its_tokens(progress, folder)
     before, summary = folder.stored_recipe(), folder.stored_summary()
-    given, setup = setup.recipe, _keeping_its_course(setup.resumed(progress), before, stored)
+    given, setup = setup.recipe, _with_stored_defaults(setup.resumed(progress), before, stored)
     kept = {c.key: c.new for c in changes_between(given, setup.recipe) if c.old is None}
     at_end = setup.is_over(progress)
     has_ended = summary is not None and summary["steps"] == progress.step
@@ -128,10 +128,10 @@ def _resumed(
         refuse_edited(exported)
 
     dropped = sum(step > progress.step for step in folder.logged_steps())
-    told = {c.key: (c.old, c.new) for c in (*edited, *([] if is_complete else changes))}
-    told.pop("run.dir", None)
-    leg = Leg(step=progress.step, changes=told, dropped_steps=dropped)
-    lineage = _brought_up_to_date(stored, setup, inputs, leg)
+    recorded = {c.key: (c.old, c.new) for c in (*edited, *([] if is_complete else changes))}
+    recorded.pop("run.dir", None)
+    entry = HistoryEntry(step=progress.step, changes=recorded, dropped_steps=dropped)
+    lineage = _updated_lineage(stored, setup, inputs, entry)
     lineage.awaits_checkpoint = False
     if is_complete:  # the check of a folder without hashes is still to come
         lineage.steps = stored.steps
@@ -176,17 +176,17 @@ def _forked(setup: RunSetup, folder: RunFolder, lineage: Lineage, inputs: Inputs
             f"run.fork_from: a fork counts on from its parent's step {progress.step}. Raise "
             "run.steps or run.epochs."
         )
-    setup = _keeping_its_course(setup.resumed(progress), before, stored)
+    setup = _with_stored_defaults(setup.resumed(progress), before, stored)
     lineage.task_order = stored.task_order
-    lineage.parent = Parent(run=str(parent.path.resolve()), step=progress.step)
-    told = {change.key: (change.old, change.new) for change in (*edited, *changes)}
-    leg = Leg(step=progress.step, changes=told)
-    lineage = _brought_up_to_date(lineage, setup, inputs, leg)
+    lineage.parent = ForkParent(run=str(parent.path.resolve()), step=progress.step)
+    recorded = {change.key: (change.old, change.new) for change in (*edited, *changes)}
+    entry = HistoryEntry(step=progress.step, changes=recorded)
+    lineage = _updated_lineage(lineage, setup, inputs, entry)
     checkpoint, is_known = parent.checkpoints.path(progress.step), "model.path" in stored.inputs
     return Start(setup, progress, checkpoint, lineage, inputs, has_known_model=is_known)
 
 
-def _keeping_its_course(setup: RunSetup, before: Recipe, stored: Lineage) -> RunSetup:
+def _with_stored_defaults(setup: RunSetup, before: Recipe, stored: Lineage) -> RunSetup:
     """Defaults that follow the run's length or its engine stay what they were."""
     recipe = setup.recipe
     trainer, loss, run = recipe.trainer, recipe.loss, recipe.run
@@ -224,26 +224,28 @@ def _length(before: Recipe, setup: RunSetup) -> int:
     return math.ceil(len(rows) * before.run.epochs / setup.tasks_per_step)
 
 
-def _brought_up_to_date(stored: Lineage, setup: RunSetup, inputs: Inputs, leg: Leg) -> Lineage:
+def _updated_lineage(
+    stored: Lineage, setup: RunSetup, inputs: Inputs, entry: HistoryEntry
+) -> Lineage:
     last = stored.history[-1].versions if stored.history else {}
-    for name in (name for name in last if leg.versions.get(name, last[name]) != last[name]):
+    for name in (name for name in last if entry.versions.get(name, last[name]) != last[name]):
         _log.warning(
-            "The run had %s %s, and goes on with %s.", name, last[name], leg.versions[name]
+            "The run had %s %s, and goes on with %s.", name, last[name], entry.versions[name]
         )
-    is_new = leg.versions != last or leg.changes or leg.dropped_steps
+    is_new = entry.versions != last or entry.changes or entry.dropped_steps
     held_out = {
         member or "": sorted(keys)
         for member, keys in setup.held_out.items()
         if setup.training_rows[member] and setup.members[member].recipe.tasks.eval is None
     }
     model = {key: digest for key, digest in stored.inputs.items() if key == "model.path"}
-    news = {
+    updates = {
         "steps": setup.steps,
         "inputs": model | inputs.digests,
         "held_out": held_out,
-        "history": [*stored.history, leg] if is_new else stored.history,
+        "history": [*stored.history, entry] if is_new else stored.history,
     }
-    return stored.model_copy(update=news)
+    return stored.model_copy(update=updates)
 
 
 def _edited(stored: Lineage, inputs: Inputs, but: set[str] | None = None) -> list[Change]:

@@ -109,6 +109,11 @@ class RunFolder:
             if 1 < step <= saved_step - keep and file.stem.endswith("train"):
                 file.unlink()
 
+    def require_checkpoint(self, step: int, key: str) -> None:
+        if step not in (kept := self.checkpoints.steps()):
+            has = f"those of steps {', '.join(map(str, kept))}" if kept else "none"
+            raise InputError(f"{key}: {self} has no checkpoint of step {step}. It has {has}.")
+
     def refuse_foreign_files(self) -> None:
         """In a folder that no run has begun in."""
         ours = (self.recipe, self.metrics, self.summary, self.episodes, self.model, self.adapter)
@@ -142,3 +147,13 @@ class RunFolder:
 
         text = self.metrics.read_text(errors="replace") if self.metrics.exists() else ""
         return [(step_of(line), line) for line in text.split("\n") if line.strip()]
+
+
+def named_checkpoint(path: Path) -> tuple[RunFolder, int] | None:
+    """The run and the step, if `path` has the form of a checkpoint's. It may be gone."""
+    for spelling in (path.expanduser(), path.expanduser().resolve()):
+        run = RunFolder(spelling.parent.parent)
+        is_numbered = spelling.name.isascii() and spelling.name.isdecimal()
+        if is_numbered and spelling.parent == run.checkpoints.folder and run.marker.is_file():
+            return run, int(spelling.name)
+    return None

@@ -24,12 +24,12 @@ def installed_versions() -> dict[str, str]:
     return found
 
 
-class Parent(BaseModel):
+class ForkParent(BaseModel):
     run: str
     step: int
 
 
-class Leg(BaseModel):
+class HistoryEntry(BaseModel):
     """A start of the run at which something was new."""
 
     step: int
@@ -52,14 +52,14 @@ class Lineage(BaseModel):
     """Its length when it last started."""
     awaits_checkpoint: bool = False
     """Whether it is known never to have had one."""
-    parent: Parent | None = None
+    parent: ForkParent | None = None
     inputs: dict[str, str] = {}
     """A hash of what each of these recipe keys names."""
     outputs: list[str] = []
     """Keys that name a file which the run itself changes."""
     held_out: dict[str, list[int]] = {}
     """The questions of tasks.train that are kept for evaluation, by member of the mix."""
-    history: list[Leg] = []
+    history: list[HistoryEntry] = []
     summaries: list[dict[str, Any]] = []
     """From each time that it had finished, before it went on."""
 

@@ -5,24 +5,17 @@ import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
 from typing import Any, Self
 
-import numpy as np
-
-from agentrl.advantages.shaping import failure_rewards
-from agentrl.advantages.trajectory import Floats
 from agentrl.config.loading import load_recipe
 from agentrl.config.schema import Recipe
 from agentrl.episode import Episode, Group, Split
 from agentrl.errors import InputError
-from agentrl.store.episode_files import episode_files, read_table
+from agentrl.store.episode_files import episode_files
 from agentrl.store.folder import RunFolder
 from agentrl.textfiles import read_text
 
 Metrics = dict[str, float | None]
-Curve = dict[int, float]
-"""A metric's value at each step that has one."""
 
 
 @dataclass(frozen=True)
@@ -77,36 +70,6 @@ class SavedRun:
                 raise InputError(f"{path}, line {number}: not the metrics of a step.") from error
             steps[step] = {name: value for name, value in numbers.items() if math.isfinite(value)}
         return steps
-
-    def evaluations(self) -> dict[int, Metrics]:
-        """As in `summary.json`."""
-        steps = dict[int, Metrics]()
-        for step, path in self.files("eval").items():
-            rows = read_table(path, ["error", "success", "reward", "member"]).to_pylist()
-            played = [row for row in rows if row["error"] is None]
-            floors = failure_rewards((row["member"], row["reward"]) for row in played)
-            rewards = (r["reward"] if r["error"] is None else floors[r["member"]] for r in rows)
-            steps[step] = {"eval/reward": fmean(rewards)} if played else {}
-            if reporting := {row["member"] for row in played if row["success"] is not None}:
-                silent = {row["member"] for row in played} - reporting
-                among = sum(row["member"] not in silent for row in rows)
-                steps[step]["eval/success"] = sum(bool(r["success"]) for r in played) / among
-        return steps
-
-    def curves(self) -> dict[str, Curve]:
-        curves = dict[str, Curve]()
-        for step, metrics in (*self.metrics().items(), *self.evaluations().items()):
-            for name, value in metrics.items():
-                if value is not None:
-                    curves.setdefault(name, {})[step] = value
-        return curves
-
-
-def smoothed(values: Floats, reach: int) -> Floats:
-    """The mean of each value and those up to `reach` places to either side."""
-    sums, places = np.append(0, np.cumsum(values)), np.arange(len(values))
-    starts, ends = (places - reach).clip(min=0), (places + reach + 1).clip(max=len(values))
-    return (sums[ends] - sums[starts]) / (ends - starts) if reach else values
 
 
 def runs_under(path: Path, depth: int = 4) -> list[Path]:

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from agentrl.errors import InputError
 from agentrl.experiments.sweep.arms import folder_name, listed_settings, name_of
-from agentrl.store.saved_run import Curve
+from agentrl.metrics.curves import Curve
 from agentrl.viewer.watched_runs import WatchedRun
 
 
@@ -56,7 +56,7 @@ class Arm:
 def arms_of(runs: Sequence[WatchedRun], together: bool) -> list[Arm]:
     named: dict[str, list[WatchedRun]] = {}
     for run in runs:
-        named.setdefault(run.family if together else run.name, []).append(run)
+        named.setdefault(run.arm if together else run.name, []).append(run)
     return [
         Arm(name, _label(own[0]) if together else name, sorted(own, key=lambda run: run.seed or 0))
         for name, own in named.items()
@@ -68,5 +68,5 @@ def _label(run: WatchedRun) -> str:
     with suppress(InputError):  # the folder's name will do
         for settings in [] if run.seed is None else listed_settings(folder.parent):
             if folder_name(settings) == folder.name:
-                return run.family.removesuffix(folder.name) + name_of(settings)
-    return run.family
+                return run.arm.removesuffix(folder.name) + name_of(settings)
+    return run.arm

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from agentrl.advantages.trajectory import Floats
 from agentrl.experiments.intervals import band, bounds_of
-from agentrl.store.saved_run import Curve, smoothed
+from agentrl.metrics.curves import Curve, smoothed
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 50, 408, 10, 178
 _MAX_POINTS = 360  # about one for each pixel

@@ -77,7 +77,7 @@ class Site:
             for metric, lines in series.items()
             if lines
         ]
-        has_seeds = len({run.family for run in runs}) < len(runs)
+        has_seeds = len({run.arm for run in runs}) < len(runs)
         return self._page("curves", query, version, arms=arms, charts=charts, has_seeds=has_seeds)
 
     def episodes(self, query: EpisodesQuery, refused: Mapping[str, Refusal] | None = None) -> str:

@@ -7,9 +7,10 @@ from pathlib import Path
 
 from agentrl.config.schema import Recipe
 from agentrl.errors import InputError, suggest
+from agentrl.metrics.curves import Curve, curves_of
 from agentrl.metrics.warning_signs import WarningSigns
 from agentrl.store.folder import RunFolder
-from agentrl.store.saved_run import Curve, SavedRun, runs_under
+from agentrl.store.saved_run import SavedRun, runs_under
 from agentrl.viewer.episode_index import EpisodeIndex, Stamp, stamp
 
 _COLOURS = 12
@@ -27,9 +28,9 @@ class Overview:
 
 class WatchedRun:
     def __init__(self, name: str, path: Path, colours: dict[str, int]) -> None:
-        """A new family is added to `colours`, so that it takes no other's."""
+        """A new arm is added to `colours`, so that it takes no other's."""
         self.name, self.saved = name, SavedRun(RunFolder(path))
-        self.colour = colours.setdefault(self.family, len(colours) % _COLOURS)
+        self.colour = colours.setdefault(self.arm, len(colours) % _COLOURS)
         self.index = EpisodeIndex(self.saved.folder.episodes)
         self._overview: tuple[list[Stamp | None], Overview] = [], Overview()
 
@@ -40,7 +41,7 @@ class WatchedRun:
         return int(match[1]) if match else None
 
     @property
-    def family(self) -> str:
+    def arm(self) -> str:
         """Shared by a sweep's runs that differ only in their seed."""
         if self.seed is None:
             return self.name
@@ -58,7 +59,7 @@ class WatchedRun:
     def _read(self) -> Overview:
         found = Overview()
         try:
-            found.curves = self.saved.curves()
+            found.curves = curves_of(self.saved)
             found.recipe = self.saved.folder.stored_recipe()
             found.command = self.saved.folder.lineage().command
             signs = WarningSigns(found.recipe)

@@ -13,7 +13,7 @@ from agentrl.experiments.intervals import band, bounds_of, mean_of
 from agentrl.experiments.sweep.arms import arms_in
 from agentrl.experiments.sweep.learning_curves import Cost, LearningCurve
 from agentrl.experiments.sweep.markdown import sweep_markdown
-from agentrl.experiments.sweep.measures import Metric, Question, measure
+from agentrl.experiments.sweep.measures import Metric, ReportOptions, measure
 from agentrl.experiments.sweep.results import write_results
 
 BUDGET = {"run.sampled_tokens": 200}
@@ -35,7 +35,7 @@ def root(tmp_path_factory):
 
 
 def test_arms_with_a_budget_are_compared_at_equal_tokens_seed_by_seed(root):
-    results = measure(arms_in(root), Question())
+    results = measure(arms_in(root), ReportOptions())
     assert (results.baseline, results.by, results.horizon) == ("slow", Cost.SAMPLED, 200)
     end, at_horizon, area = results.compared.values()
     assert end.values["fast"] == {0: 1.0, 1: 0.9}
@@ -46,28 +46,28 @@ def test_arms_with_a_budget_are_compared_at_equal_tokens_seed_by_seed(root):
     assert end.mean("fast") == pytest.approx((2, 0.95, 0.95 - 12.706 * 0.05, 1))
     assert end.difference(ODD, "slow") is None
 
-    charged = measure(arms_in(root), Question(by=Cost.ALL))
+    charged = measure(arms_in(root), ReportOptions(by=Cost.ALL))
     assert charged.compared["at horizon"].values["fast"] == {0: 0.5, 1: 0.2}
-    by_steps = measure(arms_in(root), Question("fast", Metric.SUCCESS, Cost.STEPS))
+    by_steps = measure(arms_in(root), ReportOptions("fast", Metric.SUCCESS, Cost.STEPS))
     assert (by_steps.horizon, by_steps.tokens, by_steps.baseline) == (2, Cost.SAMPLED, "fast")
     with pytest.raises(InputError, match=r"has no reward.*eval/success"):
-        measure(arms_in(root), Question(metric=Metric.REWARD))
+        measure(arms_in(root), ReportOptions(metric=Metric.REWARD))
 
 
 def test_a_run_that_misses_a_level_is_neither_dropped_nor_taken_to_reach_it(root):
-    results = measure(arms_in(root), Question(levels=[0.3, 0.6, 0.9]))
+    results = measure(arms_in(root), ReportOptions(levels=[0.3, 0.6, 0.9]))
     low, high, late = results.levels
     assert low.tokens.values["slow"] == pytest.approx({0: 150, 1: 75, 2: 200})
     assert low.median("slow") == pytest.approx(150)
     assert high.reached.values["slow"] == {0: 0, 1: 1, 2: 0} and high.median("slow") is None
     assert late.reached.values["fast"] == {0: 1, 1: 0}  # seed 1 gets there, but past the budget
     assert "| 1 of 3  | not reached |" in sweep_markdown(results)
-    defaults = [each.level for each in measure(arms_in(root), Question()).levels]
+    defaults = [each.level for each in measure(arms_in(root), ReportOptions()).levels]
     assert defaults == pytest.approx([1.3 / 6, 1.3 / 3])
 
 
 def test_the_files_agree_stay_in_bounds_and_keep_names_as_text(root, tmp_path):
-    text = write_results(measure(arms_in(root), Question()), tmp_path)
+    text = write_results(measure(arms_in(root), ReportOptions()), tmp_path)
     assert "unfinished: fast (seed 2)" in text and "trainer.lr=0.25" in text
     assert "+0.350 (-1.000 to +1.000), pairs: 2" in text and "no seed in common" in text
     assert r"| =\_a\|\*b\*\$x^\$\<i> |" in text

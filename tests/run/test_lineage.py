@@ -227,7 +227,7 @@ def test_a_fork_goes_on_as_its_parent_did_and_names_it(own):
     for wrong, message in [
         ({"run": fork | {"dir": "run/../x", "steps": 2}}, "counts on from its parent's step 2"),
         ({"run": fork | {"dir": "run", "steps": 5}}, "needs a folder of its own"),
-        ({"run": {"dir": "x", "fork_from": "run/checkpoints/000003"}}, "has 000002, 000004"),
+        ({"run": {"dir": "x", "fork_from": "run/checkpoints/000003"}}, "of steps 2, 4"),
         ({"run": fork | {"dir": "x"}, "trainer": {"lora": {"rank": 2}}}, "other adapters"),
     ]:
         with pytest.raises(InputError, match=message):

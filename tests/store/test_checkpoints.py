@@ -16,6 +16,7 @@ from support import assert_same_as_unbroken, command, exported_weights, same_wei
 import agentrl
 from agentrl import InputError, Session
 from agentrl.digests import file_digests
+from agentrl.metrics.curves import curves_of
 from agentrl.preflight.api import dry_run
 from agentrl.store import atomic
 from agentrl.store.folder import RunFolder
@@ -133,7 +134,7 @@ def test_the_best_checkpoint_is_kept_and_any_kept_one_is_a_model(recipe, tmp_pat
             session.evaluate()
             step = 0
         assert session.finish()["best_step"] == best
-    rewards = SavedRun.at(run := tmp_path / "run").curves()["eval/reward"]
+    rewards = curves_of(SavedRun.at(run := tmp_path / "run"))["eval/reward"]
     assert RunFolder(run).checkpoints.steps() == [best, 4]
 
     agentrl.train(recipe, run={"dir": tmp_path / "short", "steps": best}, eval={"every": None})

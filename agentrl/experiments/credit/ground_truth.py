@@ -12,7 +12,6 @@ from statistics import fmean, variance
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
-from agentrl.advantages.shaping import failure_rewards
 from agentrl.config.schema import Recipe
 from agentrl.episode import Episode
 from agentrl.errors import InputError, RunError
@@ -25,7 +24,7 @@ from agentrl.experiments.credit.ground_truth_file import (
     read_ground_truth,
     write_ground_truth,
 )
-from agentrl.metrics.statistics import failure_causes
+from agentrl.metrics.statistics import counted_rewards, failure_causes, reward_floors
 from agentrl.metrics.terminal import Display
 from agentrl.rollout.conversations import Model
 from agentrl.rollout.groups import independently
@@ -180,8 +179,7 @@ async def _value(
         whole[0].turns[-1].reward += saved.turns[-1].rewards.get("cut", 0)
     if not evaluated:
         member.estimator.shape(whole)
-    floor = failure_rewards((None, episode.reward) for episode in whole)[None]
-    totals = [floor if episode.failed else episode.reward for episode in played]
+    totals = counted_rewards(played, reward_floors(played))
     return _Value(fmean(totals), variance(totals) / len(totals) if count > 1 else 0.0)
 
 

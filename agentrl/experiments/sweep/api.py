@@ -11,9 +11,9 @@ from filelock import FileLock
 from agentrl.config.loading import load_recipe
 from agentrl.errors import InputError, RunError, suggest
 from agentrl.experiments.sweep.arms import ARMS_FILE, arms_in, name_of, record_arms, runs_by_seed
-from agentrl.experiments.sweep.grid import SEED, Cell, in_arm, plan
+from agentrl.experiments.sweep.grid import SEED, Trial, in_arm, plan
 from agentrl.experiments.sweep.jobs import train_all
-from agentrl.experiments.sweep.measures import Question, measure
+from agentrl.experiments.sweep.measures import ReportOptions, measure
 from agentrl.experiments.sweep.results import FILES, write_results
 from agentrl.metrics.terminal import Display
 from agentrl.model.hf.hub import local_folder
@@ -31,26 +31,28 @@ def sweep(
     arguments: Sequence[str],
     estimators: str | None = None,
     arms: Sequence[str] = (),
-    question: Question | None = None,
+    options: ReportOptions | None = None,
     jobs: int = 1,
 ) -> Path:
     """Train or resume each run, and compare the arms. Returns the sweep's folder."""
-    display, question = Display(), question or Question()
-    root, cells = plan(source, arguments, estimators, arms)
-    display.say(f"Checking {len(cells)} runs")
+    display, options = Display(), options or ReportOptions()
+    root, trials = plan(source, arguments, estimators, arms)
+    display.say(f"Checking {len(trials)} runs")
     _refuse_foreign_files(root)
-    _check_names(root, cells, question.baseline)
-    run_interruptibly(_check(source, cells))
+    _check_names(root, trials, options.baseline)
+    run_interruptibly(_check(source, trials))
     root.mkdir(parents=True, exist_ok=True)
     with (lock := FileLock(root / ".sweep.lock")):  # another sweep may be under way in the folder
-        record_arms(root, (cell.settings for cell in cells))
-    failures = train_all(source, cells, jobs, display)
+        record_arms(root, (trial.settings for trial in trials))
+    failures = train_all(source, trials, jobs, display)
     with lock:
-        if (results := measure(arms_in(root), question)) is not None:
+        if (results := measure(arms_in(root), options)) is not None:
             display.say("\n" + write_results(results, root))
             display.say(f"The tables and the curves are in {root}. See: agentrl view {root}")
     if failures:
-        heading = f"{len(failures)} of {len(cells)} runs failed. The same command tries them again."
+        heading = (
+            f"{len(failures)} of {len(trials)} runs failed. The same command tries them again."
+        )
         raise RunError("\n".join([heading, *(f"  {run}: {why}" for run, why in failures.items())]))
     return root
 
@@ -66,44 +68,45 @@ def _refuse_foreign_files(root: Path) -> None:
         )
 
 
-def _check_names(root: Path, cells: Sequence[Cell], baseline: str | None) -> None:
+def _check_names(root: Path, trials: Sequence[Trial], baseline: str | None) -> None:
     known = {arm.folder: arm.name for arm in arms_in(root)}
-    names = list((known | {cell.folder.parent: name_of(cell.settings) for cell in cells}).values())
+    known |= {trial.folder.parent: name_of(trial.settings) for trial in trials}
+    names = list(known.values())
     for name in (name for name in names if names.count(name) > 1):
         raise InputError(f"{root} would have two arms called {name}. Choose another name.")
     if baseline is not None and baseline not in names:
         raise InputError(f"--baseline: no arm is called '{baseline}'. {suggest(baseline, names)}")
 
 
-async def _check(source: str, cells: Sequence[Cell]) -> None:
+async def _check(source: str, trials: Sequence[Trial]) -> None:
     """So that a mistake in the last run shows now, and not after the others have trained."""
     from agentrl.trainer.losses import PolicyLoss  # torch is slow to import
 
     kept: dict[Path, dict[str, Any]] = {}  # by the arm's folder
-    for cell in (*cells, *_earlier_seeds(cells)):
+    for trial in (*trials, *_earlier_seeds(trials)):
         try:
-            recipe = load_recipe(source, cell.overrides)
+            recipe = load_recipe(source, trial.overrides)
             PolicyLoss(recipe.loss)
-            with closing(await make_setup("train", recipe, cell.folder.name)) as setup:
+            with closing(await make_setup("train", recipe, trial.folder.name)) as setup:
                 local_folder(setup.recipe.model.path)
                 # Runs that were tuned on their way could not be compared with new ones.
                 start = find_start(setup, RunFolder(setup.directory), may_tune=False)
         except InputError as error:
-            raise in_arm(cell.settings, error) from error
+            raise in_arm(trial.settings, error) from error
         if start.is_own:
-            kept[cell.folder.parent] = start.kept
-    for cell in cells:  # new runs get the schedule and the loss that the earlier ones keep
-        own = kept.get(cell.folder.parent, next(iter(kept.values()), {}))
-        if not RunFolder(cell.folder).checkpoints.steps():
-            cell.overrides.update({key: own[key] for key in own if key not in cell.overrides})
+            kept[trial.folder.parent] = start.kept
+    for trial in trials:  # new runs get the schedule and the loss that the earlier ones keep
+        own = kept.get(trial.folder.parent, next(iter(kept.values()), {}))
+        if not RunFolder(trial.folder).checkpoints.steps():
+            trial.overrides.update({key: own[key] for key in own if key not in trial.overrides})
 
 
-def _earlier_seeds(cells: Sequence[Cell]) -> list[Cell]:
+def _earlier_seeds(trials: Sequence[Trial]) -> list[Trial]:
     """Those that this command leaves out. They count in its arms, so must be of its recipes."""
-    own, earlier = {cell.folder for cell in cells}, []
-    for arm, cell in {cell.folder.parent: cell for cell in cells}.items():
+    own, earlier = {trial.folder for trial in trials}, []
+    for arm, trial in {trial.folder.parent: trial for trial in trials}.items():
         for seed, run in runs_by_seed(arm).items():
             if (folder := run.folder.path) not in own:
-                overrides = cell.overrides | {SEED: seed, "run.dir": str(folder)}
-                earlier.append(replace(cell, overrides=overrides, folder=folder))
+                overrides = trial.overrides | {SEED: seed, "run.dir": str(folder)}
+                earlier.append(replace(trial, overrides=overrides, folder=folder))
     return earlier

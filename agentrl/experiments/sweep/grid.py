@@ -21,7 +21,7 @@ _MAX_RUNS = 1000
 
 
 @dataclass(frozen=True)
-class Cell:
+class Trial:
     """One run."""
 
     settings: Settings
@@ -36,7 +36,7 @@ class _Choice(NamedTuple):
 
 def plan(
     source: str, arguments: Sequence[str], estimators: str | None, arms: Sequence[str]
-) -> tuple[Path, list[Cell]]:
+) -> tuple[Path, list[Trial]]:
     """The sweep's folder, and its runs seed by seed: one that stops early has tried every arm."""
     listed, named = _listed(arguments), _named(estimators, arms)
     _refuse_clashes(listed, named, has_estimators=estimators is not None)
@@ -46,7 +46,7 @@ def plan(
         raise InputError(
             f"These values make {count:,} runs, and a sweep has at most {_MAX_RUNS:,}."
         )
-    roots, cells = set(), []
+    roots, trials = set(), []
     for seed, arm, *rest in product(*axes):
         settings = {key: text for each in (arm, *rest) for key, text in each.settings.items()}
         shared = {key: value for each in (seed, *rest) for key, value in each.overrides.items()}
@@ -63,10 +63,10 @@ def plan(
         where = Path(run.dir or f"runs/{recipe_name(source)}").expanduser()
         roots.add(root := where if _DIR in overrides else Path(f"{where}-sweep"))
         folder = root / folder_name(settings) / f"seed-{run.seed}"
-        cells.append(Cell(settings, overrides | {_DIR: str(folder)}, folder))
+        trials.append(Trial(settings, overrides | {_DIR: str(folder)}, folder))
     if len(roots) > 1:
         raise InputError("run.dir is the folder of the whole sweep. Give one: run.dir=FOLDER.")
-    return root, cells
+    return root, trials
 
 
 def in_arm(settings: Settings, error: InputError) -> InputError:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from agentrl.errors import InputError, RunError
-from agentrl.experiments.sweep.grid import Cell
+from agentrl.experiments.sweep.grid import Trial
 from agentrl.metrics.terminal import Display
 from agentrl.redaction import redacted
 from agentrl.run import api
@@ -22,15 +22,15 @@ from agentrl.run.interrupts import run_interruptibly
 Failures = dict[Path, str]
 
 
-def train_all(source: str, cells: Sequence[Cell], jobs: int, display: Display) -> Failures:
+def train_all(source: str, trials: Sequence[Trial], jobs: int, display: Display) -> Failures:
     """One that diverges must not cost the others."""
     if jobs > 1:
-        return run_interruptibly(_train_at_once(source, cells, min(jobs, len(cells)), display))
+        return run_interruptibly(_train_at_once(source, trials, min(jobs, len(trials)), display))
     failures = {}
-    for number, cell in enumerate(cells, start=1):
-        display.say(f"\nRun {number} of {len(cells)}: {cell.folder}", "bold")
-        if (problem := _train(source, cell.overrides)) is not None:
-            failures[cell.folder] = problem
+    for number, trial in enumerate(trials, start=1):
+        display.say(f"\nRun {number} of {len(trials)}: {trial.folder}", "bold")
+        if (problem := _train(source, trial.overrides)) is not None:
+            failures[trial.folder] = problem
     return failures
 
 
@@ -44,21 +44,21 @@ def _train(source: str, overrides: dict[str, Any]) -> str | None:
 
 
 async def _train_at_once(
-    source: str, cells: Sequence[Cell], jobs: int, display: Display
+    source: str, trials: Sequence[Trial], jobs: int, display: Display
 ) -> Failures:
     failures, workers = Failures(), list[_Worker]()
 
-    async def work_off(waiting: Iterator[tuple[int, Cell]]) -> None:
+    async def work_off(waiting: Iterator[tuple[int, Trial]]) -> None:
         worker = None
-        for number, cell in waiting:
+        for number, trial in waiting:
             if worker is None or not worker.process.is_alive():
                 workers.append(worker := _Worker(max(1, (os.cpu_count() or 1) // jobs)))
-            display.say(f"Run {number} of {len(cells)}: {cell.folder}.log")
-            if (problem := await worker.train(source, cell)) is not None:
-                display.say(f"Error in {cell.folder}: {problem}", "red")
-                failures[cell.folder] = problem
+            display.say(f"Run {number} of {len(trials)}: {trial.folder}.log")
+            if (problem := await worker.train(source, trial)) is not None:
+                display.say(f"Error in {trial.folder}: {problem}", "red")
+                failures[trial.folder] = problem
 
-    waiting = enumerate(cells, start=1)
+    waiting = enumerate(trials, start=1)
     try:
         await asyncio.gather(*(work_off(waiting) for _ in range(jobs)))
     finally:
@@ -80,10 +80,10 @@ class _Worker:
         theirs.close()
         self._is_busy = False
 
-    async def train(self, source: str, cell: Cell) -> str | None:
-        self._is_busy, log = True, Path(f"{cell.folder}.log")
+    async def train(self, source: str, trial: Trial) -> str | None:
+        self._is_busy, log = True, Path(f"{trial.folder}.log")
         try:
-            self._pipe.send((source, cell.overrides, log))
+            self._pipe.send((source, trial.overrides, log))
             while not self._pipe.poll() and self.process.is_alive():
                 await asyncio.sleep(0.05)
             if self._pipe.poll():

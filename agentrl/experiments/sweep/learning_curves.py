@@ -7,7 +7,8 @@ from itertools import accumulate
 import numpy as np
 
 from agentrl.advantages.trajectory import Floats
-from agentrl.store.saved_run import SavedRun, smoothed
+from agentrl.metrics.curves import curves_of, smoothed
+from agentrl.store.saved_run import SavedRun
 
 _SMOOTHED_OVER = 0.04  # of a training curve's length, to either side
 
@@ -53,7 +54,7 @@ class LearningCurve:
 class RunCurves:
     def __init__(self, run: SavedRun) -> None:
         self.folder, self.recipe = run.folder, run.folder.stored_recipe()
-        self.by_step, self.first_step = run.curves(), run.folder.lineage().first_step
+        self.by_step, self.first_step = curves_of(run), run.folder.lineage().first_step
         last = max((max(curve) for curve in self.by_step.values()), default=self.first_step)
         steps = range(self.first_step + 1, last + 1)
         sampled, scored = (

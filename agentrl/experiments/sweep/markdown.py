@@ -5,21 +5,21 @@ from statistics import fmean
 
 from agentrl.experiments.intervals import Mean
 from agentrl.experiments.sweep.learning_curves import Cost
-from agentrl.experiments.sweep.measures import Level, Measure, Results
+from agentrl.experiments.sweep.measures import Level, Measure, SweepResults
 from agentrl.experiments.tables import as_text, markdown_table
 from agentrl.store.recipe_changes import changes_between
 
 _PLACES = ("run.dir", "run.seed")
 
 
-def sweep_markdown(results: Results) -> str:
+def sweep_markdown(results: SweepResults) -> str:
     parts = [*_overview(results), *_compared(results), *_levels(results), *_arms(results)]
     if results.unfinished:
         parts.append(f"Left out, since unfinished: {as_text(', '.join(results.unfinished))}.")
     return "\n\n".join(parts) + "\n"
 
 
-def _overview(results: Results) -> Iterator[str]:
+def _overview(results: SweepResults) -> Iterator[str]:
     shown = [each for each in results.overview if any(each.values.values())]
     rows = [
         [arm, str(len(runs)), *(_cell(each.mean(arm)) for each in shown)]
@@ -29,7 +29,7 @@ def _overview(results: Results) -> Iterator[str]:
     yield "Means over seeds, with Student's 95% intervals. In training: the mean of all steps."
 
 
-def _compared(results: Results) -> Iterator[str]:
+def _compared(results: SweepResults) -> Iterator[str]:
     baseline, header, rows = results.baseline, ["arm"], [[arm] for arm in results.runs]
     for each in results.compared.values():
         header += [each.name, "difference"]
@@ -43,7 +43,7 @@ def _compared(results: Results) -> Iterator[str]:
     yield _table(header, rows)
 
 
-def _levels(results: Results) -> Iterator[str]:
+def _levels(results: SweepResults) -> Iterator[str]:
     if not results.levels:
         yield "The baseline did not improve, so there are no tokens to a level. --level sets one."
         return
@@ -56,7 +56,7 @@ def _levels(results: Results) -> Iterator[str]:
     yield _table(header, [_level(results, n, arm) for n in results.levels for arm in results.runs])
 
 
-def _level(results: Results, level: Level, arm: str) -> list[str]:
+def _level(results: SweepResults, level: Level, arm: str) -> list[str]:
     reached = level.reached.values[arm]
     own, baseline = level.median(arm), level.median(results.baseline)
     return [
@@ -70,7 +70,7 @@ def _level(results: Results, level: Level, arm: str) -> list[str]:
     ]
 
 
-def _arms(results: Results) -> Iterator[str]:
+def _arms(results: SweepResults) -> Iterator[str]:
     """From the stored recipes: the sweeps in one folder may differ in keys that name no arm."""
     baseline, rows, changes = results.runs[results.baseline], [], {}
     for arm, runs in results.runs.items():
@@ -88,7 +88,7 @@ def _arms(results: Results) -> Iterator[str]:
     yield _table(["arm", "steps", "sampled tokens", "scored tokens", "recipe"], rows)
 
 
-def _difference(results: Results, arm: str, of: Measure, form: str) -> str:
+def _difference(results: SweepResults, arm: str, of: Measure, form: str) -> str:
     if (found := of.difference(arm, results.baseline)) is None:
         return "" if arm == results.baseline else "no seed in common"
     is_whole = found.seeds == len(of.values[arm]) == len(of.values[results.baseline])

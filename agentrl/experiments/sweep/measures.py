@@ -26,7 +26,7 @@ class Metric(StrEnum):
 
 
 @dataclass(frozen=True)
-class Question:
+class ReportOptions:
     """How to compare the arms. It changes no run."""
 
     baseline: str | None = None
@@ -71,7 +71,7 @@ class Level:
 
 
 @dataclass(frozen=True)
-class Results:
+class SweepResults:
     runs: Runs
     settings: dict[str, Settings]
     unfinished: list[str]
@@ -92,7 +92,7 @@ class Results:
         return [*self.overview, *self.compared.values(), *of_levels]
 
 
-def measure(arms: Sequence[Arm], question: Question) -> Results | None:
+def measure(arms: Sequence[Arm], options: ReportOptions) -> SweepResults | None:
     """Of the finished runs, if there are any."""
     runs, unfinished = Runs(), []
     for arm in arms:
@@ -104,9 +104,9 @@ def measure(arms: Sequence[Arm], question: Question) -> Results | None:
     if not (every := [run for own in runs.values() for run in own.values()]):
         return None
     # The table names its baseline, and a run of it that failed is reported too.
-    baseline = question.baseline if question.baseline in runs else next(iter(runs))
-    metric, has_budget = _metric(every, question), all(r.recipe.run.sampled_tokens for r in every)
-    by = question.by or (Cost.SAMPLED if has_budget else Cost.STEPS)
+    baseline = options.baseline if options.baseline in runs else next(iter(runs))
+    metric, has_budget = _metric(every, options), all(r.recipe.run.sampled_tokens for r in every)
+    by = options.by or (Cost.SAMPLED if has_budget else Cost.STEPS)
     tokens = Cost.SAMPLED if by is Cost.STEPS else by
     horizon, token_horizon = _horizon(every, by), _horizon(every, tokens)
 
@@ -118,8 +118,8 @@ def measure(arms: Sequence[Arm], question: Question) -> Results | None:
 
     curves = [run.curve(metric, tokens) for run in runs[baseline].values()]
     start, end = (fmean(float(curve.at(x)) for curve in curves) for x in (0, token_horizon))
-    levels = question.levels or ([(start + end) / 2, end] if end > start else [])
-    return Results(
+    levels = options.levels or ([(start + end) / 2, end] if end > start else [])
+    return SweepResults(
         runs=runs,
         settings={arm.name: arm.settings for arm in arms},
         unfinished=unfinished,
@@ -135,9 +135,9 @@ def measure(arms: Sequence[Arm], question: Question) -> Results | None:
     )
 
 
-def _metric(runs: Sequence[RunCurves], question: Question) -> Metric:
+def _metric(runs: Sequence[RunCurves], options: ReportOptions) -> Metric:
     shared = [metric for metric in Metric if all(metric in run.by_step for run in runs)]
-    if (metric := question.metric or next(iter(shared), Metric.REWARD)) not in shared:
+    if (metric := options.metric or next(iter(shared), Metric.REWARD)) not in shared:
         lacking = next(run.folder for run in runs if metric not in run.by_step)
         raise InputError(
             f"--metric: {lacking} has no {metric}. The runs are kept, and all of them have: "

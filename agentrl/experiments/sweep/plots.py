@@ -10,7 +10,7 @@ from agentrl.advantages.trajectory import Floats
 from agentrl.experiments.intervals import band, bounds_of
 from agentrl.experiments.sweep.arms import labels_of
 from agentrl.experiments.sweep.learning_curves import Cost
-from agentrl.experiments.sweep.measures import Metric, Results
+from agentrl.experiments.sweep.measures import Metric, SweepResults
 from agentrl.store import atomic
 
 _TITLES = {
@@ -33,7 +33,7 @@ class MeanCurve(NamedTuple):
     high: Floats
 
 
-def mean_curves(results: Results) -> Iterator[MeanCurve]:
+def mean_curves(results: SweepResults) -> Iterator[MeanCurve]:
     """Each goes as far as all of its seeds do."""
     for arm, runs in results.runs.items():
         for metric in _TITLES:
@@ -48,7 +48,7 @@ def mean_curves(results: Results) -> Iterator[MeanCurve]:
             yield MeanCurve(arm, metric, len(curves), spent, *band(seeds, bounds_of(metric)))
 
 
-def plot(results: Results, curves: Sequence[MeanCurve], paths: Sequence[Path]) -> None:
+def plot(results: SweepResults, curves: Sequence[MeanCurve], paths: Sequence[Path]) -> None:
     """A line for each first part of the arms' names, and a row of panels for each rest."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure

@@ -7,7 +7,7 @@ from typing import Any
 
 from agentrl.experiments.sweep.learning_curves import Cost
 from agentrl.experiments.sweep.markdown import sweep_markdown
-from agentrl.experiments.sweep.measures import Results
+from agentrl.experiments.sweep.measures import SweepResults
 from agentrl.experiments.sweep.plots import MeanCurve, mean_curves, plot
 from agentrl.experiments.tables import csv_table
 from agentrl.store import atomic
@@ -16,7 +16,7 @@ _PLOTS = ("sweep.png", "sweep.pdf")
 FILES = ("sweep.md", "sweep.json", "sweep.csv", "sweep-runs.csv", "sweep-curves.csv", *_PLOTS)
 
 
-def write_results(results: Results, folder: Path) -> str:
+def write_results(results: SweepResults, folder: Path) -> str:
     """Returns the Markdown."""
     curves = list(mean_curves(results))
     texts = {
@@ -32,7 +32,7 @@ def write_results(results: Results, folder: Path) -> str:
     return texts["sweep.md"]
 
 
-def _records(results: Results) -> Iterator[dict[str, Any]]:
+def _records(results: SweepResults) -> Iterator[dict[str, Any]]:
     for arm, runs in results.runs.items():
         yield {
             "arm": arm,
@@ -45,7 +45,7 @@ def _records(results: Results) -> Iterator[dict[str, Any]]:
         }
 
 
-def _means(results: Results) -> str:
+def _means(results: SweepResults) -> str:
     scopes: dict[str, tuple[object, ...]] = dict.fromkeys(
         results.compared, (results.metric, results.by, results.horizon)
     )
@@ -64,7 +64,7 @@ def _means(results: Results) -> str:
     return csv_table(header, rows)
 
 
-def _runs(results: Results) -> str:
+def _runs(results: SweepResults) -> str:
     measures = [each for each in results.measures if any(each.values.values())]
     rows = [
         [arm, seed, *(int(run.spent[by][-1]) for by in Cost)]
@@ -75,7 +75,7 @@ def _runs(results: Results) -> str:
     return csv_table(["arm", "seed", *Cost, *(each.name for each in measures)], rows)
 
 
-def _curves(results: Results, curves: Sequence[MeanCurve]) -> str:
+def _curves(results: SweepResults, curves: Sequence[MeanCurve]) -> str:
     rows = (
         [curve.arm, curve.metric, curve.seeds, spent, mean]
         + (interval if curve.seeds > 1 else [None, None])

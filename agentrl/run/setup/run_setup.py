@@ -11,17 +11,12 @@ from typing import Literal
 from agentrl.advantages.shaping import charge_cuts
 from agentrl.config.playing import EnvConfig
 from agentrl.config.schema import Recipe
-from agentrl.digests import digest_of
-from agentrl.env.tasks.curriculum import Curriculum
 from agentrl.env.tasks.files import TaskTable
-from agentrl.env.tasks.held_out import held_apart, question_key
 from agentrl.env.tasks.source import (
     MixedStream,
     Task,
     TaskSource,
     TaskStream,
-    evaluation_tasks,
-    first_evaluation_tasks,
 )
 from agentrl.episode import Episode, by_role
 from agentrl.errors import InputError
@@ -36,16 +31,16 @@ from agentrl.rollout.sft.chat_files import Chats, read_chats
 from agentrl.run.checkpoint_models import with_checkpoint_exported
 from agentrl.run.setup.checks import objections_to, refuse_contradictions, refuse_unusable_credit
 from agentrl.run.setup.fixed_players import LocalModel
+from agentrl.run.setup.member_tasks import member_tasks
 from agentrl.run.setup.mixed_env import MixedEnv, errors_naming, make_mixed_env
 from agentrl.run.setup.plugin_checks import construct
 from agentrl.store.checkpoints import Progress
-from agentrl.store.folder import RunFolder
+from agentrl.store.folder import RunFolder, named_checkpoint
 from agentrl.store.lineage import Lineage
 
 Command = Literal["train", "sft", "eval"]
 
 DEFAULT_STEPS = 100
-_DEFAULT_EVAL_TASKS = 64
 
 
 @dataclass(frozen=True)
@@ -164,17 +159,12 @@ async def make_setup(
                 refuse_unusable_credit(members[member])
             before = origin.held_out.get(member or "") if origin else None
             before = before or None if command == "eval" else before
-            rows, apart, evaluated = _tasks_of(
-                members[member], command, first_order, is_new, before
-            )
-            streams[member] = _stream_of(alone, rows, command)
+            split = member_tasks(members[member], command, first_order, is_new, before)
+            streams[member] = split.stream(command)
         has_own = member is not None and recipe.mix[member].tasks is not None
-        digests |= _digests(f"mix.{member}.tasks" if has_own else "tasks", alone, rows, apart)
-        training_rows[member], held_out[member] = (
-            rows,
-            set(apart.keys(question_key) if apart else ()),
-        )
-        for task in evaluated:
+        digests |= split.digests(f"mix.{member}.tasks" if has_own else "tasks")
+        training_rows[member], held_out[member] = split.training_rows, split.held_out
+        for task in split.eval_tasks:
             eval_tasks.append(replace(task, number=len(eval_tasks), member=member))
     agent = recipe.agent
     if chats is not None and chats.use_tools and agent.id == "chat":  # which takes no tools
@@ -219,15 +209,13 @@ def fork_source(recipe: Recipe) -> tuple[RunFolder, int | None]:
     path = Path(os.path.abspath(Path(str(recipe.run.fork_from)).expanduser()))  # noqa: PTH100
     if (folder := RunFolder(path)).marker.is_file():
         return folder, None
-    folder = RunFolder(path.parent.parent)
-    kept = {folder.checkpoints.path(step): step for step in folder.checkpoints.steps()}
-    if path not in kept or not folder.marker.is_file():
-        names = f" {folder} has {', '.join(each.name for each in kept)}." if kept else ""
+    if (named := named_checkpoint(path)) is None:
         raise InputError(
-            f"run.fork_from: {recipe.run.fork_from} is neither a run folder nor a checkpoint in "
-            f"one.{names}"
+            f"run.fork_from: {recipe.run.fork_from} is neither a run folder nor its checkpoint."
         )
-    return folder, kept[path]
+    folder, step = named
+    folder.require_checkpoint(step, "run.fork_from")
+    return named
 
 
 def _lineages(
@@ -238,48 +226,3 @@ def _lineages(
         return (own := folder.lineage()), own
     forks = recipe.run.fork_from is not None and command != "eval"
     return None, fork_source(recipe)[0].lineage() if forks else None
-
-
-def _digests(
-    section: str, recipe: Recipe, rows: TaskTable | None, apart: TaskTable | None
-) -> dict[str, str]:
-    trained, evaluated = ("" if table is None else table.digest for table in (rows, apart))
-    if recipe.tasks.eval is None:
-        trained, evaluated = trained and digest_of([trained, evaluated]), ""
-    found = {f"{section}.train": trained, f"{section}.eval": evaluated}
-    return {key: digest for key, digest in found.items() if digest}
-
-
-def _stream_of(recipe: Recipe, rows: TaskTable | None, command: Command) -> TaskStream:
-    if recipe.tasks.curriculum is None or command != "train":
-        return TaskStream(rows, recipe.run.seed, recipe.run.epochs)
-    if rows is None:
-        raise InputError("tasks.curriculum needs a file in tasks.train: a seed never comes again.")
-    if recipe.rollout.group_size == 1:
-        raise InputError("tasks.curriculum: a group of 1 is always flat. Raise rollout.group_size.")
-    return Curriculum(rows, recipe.run.seed, recipe.run.epochs, recipe.tasks.curriculum)
-
-
-def _tasks_of(
-    member: MixedEnv, command: Command, first_order: bool, is_new: bool, before: list[int] | None
-) -> tuple[TaskTable | None, TaskTable | None, list[Task]]:
-    """The training rows, the evaluation rows, and the evaluation tasks."""
-    recipe = member.recipe
-    if command == "train" and member.own_tasks.keys() == {"eval"}:
-        raise InputError(f"env: {member.env.id} has tasks only for evaluation.")
-    needs_training_rows = command != "eval" or recipe.tasks.eval is None
-    rows = member.rows("train", first_order) if needs_training_rows else None
-    held_out, count = member.rows("eval", first_order), recipe.eval.tasks
-    for table in filter(None, (rows, held_out)):
-        if is_new and table.objections:
-            raise InputError(table.objections[0])
-    if count is None:
-        count = len(held_out) if held_out else _DEFAULT_EVAL_TASKS
-    if first_order:
-        return rows, held_out, first_evaluation_tasks(held_out or rows, recipe.run.seed, count)
-    rows, held_out = held_apart(rows, held_out, count > 0, before)
-    if rows is not None and not rows:
-        raise InputError("Every row of tasks.train is in tasks.eval, so none is left to train on.")
-    if command == "eval" and held_out is not None and not held_out:
-        raise InputError("tasks.train has no rows that training leaves alone. Set tasks.eval.")
-    return rows, held_out, evaluation_tasks(held_out, count)

@@ -1,4 +1,4 @@
-"""What a run has written into a folder, so that it can tell damage, and what is not its own."""
+"""An exported model's folder, with a list of its files, so that a user's own are never lost."""
 
 import json
 import re
