@@ -35,6 +35,7 @@ SIZES = {kind: {"head_dim": 64} for kind in FAMILIES} | {
     "smollm3": _WIDE,
     "granite": _WIDE,
     "deepseek_v3": {"qk_nope_head_dim": 56},
+    "deepseek_v3 without YaRN": {"qk_nope_head_dim": 56, "rope_parameters": None},
 }
 on_request = pytest.mark.skipif(
     not os.environ.get("AGENTRL_TEST_ALL_FAMILIES"), reason="AGENTRL_TEST_ALL_FAMILIES is not set"
@@ -116,12 +117,12 @@ def test_qwen3_5_trains_and_its_export_is_served_with_its_tower(train, tiny_mode
     "kind",
     [
         pytest.param(kind, marks=() if kind in ("qwen3_5_moe", "gemma3") else on_request)
-        for kind in FAMILIES
+        for kind in SIZES
         if kind != "qwen3_5"
     ],
 )
 def test_an_export_is_served_and_takes_each_transport(kind, train, recipe, tiny_model, tmp_path):
-    start = write_family(tmp_path / kind, kind, tiny_model, **SIZES[kind])
+    start = write_family(tmp_path / "start", kind.split()[0], tiny_model, **SIZES[kind])
     run = {"dir": tmp_path / "embedded", "steps": 1}
     export = Path(agentrl.train(recipe, model={"path": start}, run=run, eval={"tasks": 0})["model"])
     if kind == "mistral":  # as it is released

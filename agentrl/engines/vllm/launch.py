@@ -138,6 +138,8 @@ def plan_launch(
     is_recurrent = "mamba_cache_mode" in of_family
     if device == "cpu":
         flags |= {"enforce_eager": True, "enable_chunked_prefill": is_recurrent}
+        # The CPU's rotary kernel misreads the slices of heads that latent attention gives it.
+        flags["compilation_config"] = {"custom_ops": ["all", "-rotary_embedding"]}
     else:
         flags["gpu_memory_utilization"] = memory_share(config, colocated)
         flags["enable_sleep_mode"] = colocated or None
