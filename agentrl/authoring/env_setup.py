@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +13,6 @@ from agentrl.env.outcomes import Outcome
 from agentrl.env.pools import EnvPool
 from agentrl.env.running import RunningEnv
 from agentrl.env.tasks.source import TaskStream
-from agentrl.episode import EpisodeError
 from agentrl.plugins import forget_edited_plugins
 from agentrl.rollout.agent import AgentFactory, agent_factory
 from agentrl.rollout.games import Players
@@ -42,15 +41,8 @@ class EnvSetup:
 
     @asynccontextmanager
     async def instance(self) -> AsyncIterator[RunningEnv]:
-        async with self.pool.acquire() as handle:
-            env = RunningEnv(self.env, handle)
-            try:
-                yield env
-            except BaseException:
-                with suppress(EpisodeError):  # the first failure says more
-                    await env.close()
-                raise
-            await env.close()
+        async with self.pool.acquire() as handle, RunningEnv(self.env, handle) as env:
+            yield env
 
     def close(self) -> None:
         self.pool.close()

@@ -52,16 +52,12 @@ async def why_out_of_reach(setup: EnvSetup) -> str | None:
 
 
 async def _has_teacher(setup: EnvSetup, roles: Sequence[str]) -> bool:
-    async with setup.pool.acquire() as handle:
-        game = RunningGame(roles, setup.env, handle)
-        try:
-            try:
-                await game.reset(setup.tasks.peek(1)[0])
-                await game.demonstrate(0.0, seed=0)
-            finally:
-                await game.close()
-        except EpisodeError:  # the checks say what else may be wrong
-            return False
+    try:
+        async with setup.pool.acquire() as handle, RunningGame(roles, setup.env, handle) as game:
+            await game.reset(setup.tasks.peek(1)[0])
+            await game.demonstrate(0.0, seed=0)
+    except EpisodeError:  # the checks say what else may be wrong
+        return False
     return True
 
 

@@ -5,7 +5,7 @@ import copy
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from agentrl.config.playing import EnvConfig
 from agentrl.env.outcomes import (
@@ -34,6 +34,8 @@ class Snapshot(NamedTuple):
 
 
 class RunningEnv:
+    """`async with` closes it."""
+
     def __init__(self, config: EnvConfig, handle: EnvHandle) -> None:
         self._config = config
         self._handle = handle
@@ -42,6 +44,16 @@ class RunningEnv:
         self.is_out_of_steps = False
         """Gymnasium's `max_episode_steps` has cut it, which the environment cannot know."""
         self._max_steps = getattr(env_spec(config), "max_episode_steps", None)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
+        try:
+            await self.close()
+        except EpisodeError:
+            if error is None:  # otherwise the first failure says more
+                raise
 
     async def reset(self, task: Task) -> Outcome:
         try:

@@ -75,6 +75,7 @@ def _key(row: TaskRow) -> str:
 
 
 def _is_mixed(episodes: list[Episode]) -> bool:
+    """Unlike `finds_flat`, it asks whether the row is too easy or too hard, under any estimator."""
     if any(episode.success is not None for episode in episodes):
         return len({bool(episode.success) for episode in episodes}) > 1
     return len({round(episode.reward, 6) for episode in episodes}) > 1
