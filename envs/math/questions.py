@@ -14,7 +14,7 @@ from .grading import gold_texts
 
 _BEFORE = ("instruction", "passage", "context", "body")
 _AFTER = ("question", "problem", "input", "choices", "options")
-_OWN = {"prompt", "answer", "solution", "data_source"}
+_OWN = {"prompt", "answer", "raw_answer", "solution", "data_source"}
 # A bare small letter is more often a variable.
 _OPTION_COLUMN = re.compile(r"(?i:(?:option|choice)[ _]?([a-z]))|([A-Z])")
 _LABEL = re.compile(r"\A\(?[A-Z][.):]\s*")
