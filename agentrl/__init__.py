@@ -15,7 +15,7 @@ from agentrl.env.tools import Toolbox, ToolError, tool
 from agentrl.env.workers.worker import WorkerError
 from agentrl.env.workers.worker_pool import WorkerPool
 from agentrl.episode import Action, Ending, Episode, Message, Observation, ToolCall, Turn
-from agentrl.errors import InputError, RunError
+from agentrl.errors import ActionError, InputError, RunError
 from agentrl.experiments.turn_table import read_turns
 from agentrl.rollout.agent import Agent
 from agentrl.rollout.formats.call_format import CallFormat
@@ -29,6 +29,7 @@ from agentrl.textfiles import read_text
 
 __all__ = [
     "Action",
+    "ActionError",
     "Agent",
     "CallFormat",
     "Ending",

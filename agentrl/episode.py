@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -22,6 +23,10 @@ FinishReason = Literal["stop", "length"]
 ADVANTAGE_PART = "advantage/"
 Choices = NDArray[np.integer[Any]]
 """The experts that tokens went through, by token, layer and choice."""
+# By name, since an error leaves another process as text. The others are agent frameworks' own.
+_MODELS_MISTAKE = re.compile(
+    r"raised (ActionError|ModelBehaviorError|MaxTurnsExceeded|GraphRecursionError): "
+)
 
 
 @dataclass(frozen=True)
@@ -97,6 +102,7 @@ class Ending(StrEnum):
     TRUNCATED = "truncated"
     MAX_TURNS = "max_turns"
     CONTEXT_FULL = "context_full"
+    FORFEITED = "forfeited"
 
     PROMPT_TOO_LONG = "prompt_too_long"
     ENV_ERROR = "env_error"
@@ -109,7 +115,8 @@ class Ending(StrEnum):
     @property
     def failed(self) -> bool:
         """Whether the system failed, so that the reward says nothing about the model."""
-        return self not in (self.TERMINATED, self.TRUNCATED, self.MAX_TURNS, self.CONTEXT_FULL)
+        cuts = self.MAX_TURNS, self.CONTEXT_FULL
+        return self not in (self.TERMINATED, self.TRUNCATED, *cuts, self.FORFEITED)
 
 
 class VersionSpan(NamedTuple):
@@ -300,6 +307,8 @@ class Episode:
     metrics: dict[str, float] = field(default_factory=dict)
     unsettled: bool = field(default=False, repr=False, compare=False)
     """A limit cut it, and neither its environment nor its group has yet said what that costs."""
+    provoked: bool = field(default=False, repr=False, compare=False)
+    """It failed in a way that its replies can cause, so its group may turn that into a forfeit."""
     is_scored: bool = field(default=False, repr=False, compare=False)
 
     @property
@@ -363,6 +372,7 @@ def copies_of_turns(episodes: Sequence[Episode]) -> list[list[tuple[int, int]]]:
 class EpisodeError(Exception):
     """Ends one episode as failed, and no other."""
 
-    def __init__(self, ending: Ending, message: str) -> None:
+    def __init__(self, ending: Ending, message: str, provoked: bool = False) -> None:
         super().__init__(shortened(redacted(valid_unicode(message))))
         self.ending = ending
+        self.provoked = provoked or bool(_MODELS_MISTAKE.search(message))

@@ -18,6 +18,14 @@ class RunError(RuntimeError):
     """A run cannot go on. Commands print it and exit with 1."""
 
 
+class ActionError(Exception):
+    """Raise it when an environment or a gateway function cannot grade or play the model's reply.
+
+    The episode is forfeited: it earns no more than the worst of its group. If no episode of the
+    group finishes, the fault may be your code's, so they all fail instead.
+    """
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that points from a wrong name to the right ones."""
     choices = sorted(known)

@@ -39,19 +39,29 @@ class CutPenalty:
 
 
 def charge_cuts(peers: Sequence[Episode], max_turns: int) -> None:
-    """Settle each episode that a limit cut without its environment knowing."""
+    """Settle each episode that a limit cut without its environment knowing, and each forfeit."""
 
     def paid(episode: Episode) -> list[float]:
         return [turn.reward - turn.rewards.get("judge", 0.0) for turn in episode.turns]
 
     played = [episode for episode in peers if not episode.failed]
-    penalty = CutPenalty.among(
-        (episode.reward for episode in played if not episode.unsettled),
-        (reward for episode in played for reward in paid(episode)),
-    )
+    finished = [episode.reward for episode in played if not episode.unsettled]
+    penalty = CutPenalty.among(finished, (reward for each in played for reward in paid(each)))
     for episode in (episode for episode in played if episode.unsettled):
         is_full = episode.ending is Ending.CONTEXT_FULL
         forfeited = max_turns - len(episode.acted_turns) if is_full else 0
         if owed := penalty.owed(paid(episode), episode.reward, forfeited):
             episode.turns[-1].add_reward(owed, {"cut": owed})
         episode.unsettled = False
+    # Only a peer that finished shows that the system works, and so that the replies were to blame.
+    for episode in peers if finished else ():
+        if episode.provoked and episode.failed and episode.acted_turns:
+            _forfeit(episode, played)
+
+
+def _forfeit(episode: Episode, played: Sequence[Episode]) -> None:
+    owed = min(0.0, min(0.0, *(peer.reward for peer in played)) - episode.reward)
+    episode.turns[-1].add_reward(owed, {"forfeit": owed})
+    episode.ending = Ending.FORFEITED
+    if any(each.success is not None for each in (episode, *played)):
+        episode.success = False

@@ -153,7 +153,7 @@ class _Game:
                     action = (await self._sides[role].reply(seen.by_role[role])).action
                 except ContextFullError:
                     return Ending.CONTEXT_FULL
-            seen = await self._env.step(action)
+            seen = await self._step(role, action)
 
     async def finish(self, ending: Ending) -> None:
         was_cut = is_cut(ending, self._env)
@@ -162,6 +162,15 @@ class _Game:
             episode.ending = ending
             if was_cut and episode.turns:
                 settle(episode, owed and owed.by_role[role])
+
+    async def _step(self, role: str, action: Action) -> Outcome:
+        try:
+            return await self._env.step(action)
+        except EpisodeError as error:  # only the role that moved can have provoked it
+            if role in self._episodes:
+                self._episodes[role].provoked = error.provoked
+            error.provoked = False
+            raise
 
     def _share(self, seen: Outcome) -> None:
         """A reward goes to its role's last turn, whoever moved. With none yet, to its first."""
@@ -188,4 +197,7 @@ class _Game:
                 self._responders[role] = self._fixed[role](own, self._env)
             return await self._responders[role](seen)
         except (EpisodeError, ContextFullError, InputError) as error:
-            raise EpisodeError(Ending.PLAYER_ERROR, f"The player of {role}: {error}") from error
+            # The policy can fill a player's context, even before that player's first turn.
+            is_full = isinstance(error.__cause__ or error, ContextFullError)
+            problem = f"The player of {role}: {error}"
+            raise EpisodeError(Ending.PLAYER_ERROR, problem, provoked=is_full) from error

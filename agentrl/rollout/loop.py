@@ -130,17 +130,17 @@ class Side:
 @asynccontextmanager
 async def failing_and_closing(env: RunningEnv, episodes: Iterable[Episode]) -> AsyncIterator[None]:
     """What goes wrong inside fails these episodes, and no other."""
-    failure: tuple[Ending, str] | None = None
+    failure: EpisodeError | None = None
     try:
         yield
     except EpisodeError as error:
         if isinstance(error.__cause__, ImagesError):
             raise InputError(str(error)) from error
-        failure = error.ending, str(error)
+        failure = error
     except InputError as error:
-        failure = Ending.AGENT_ERROR, str(error)
+        failure = EpisodeError(Ending.AGENT_ERROR, str(error))
     except Exception as error:  # what is left is the agent, and the messages it made
-        failure = Ending.AGENT_ERROR, f"The agent {raised(error)}"
+        failure = EpisodeError(Ending.AGENT_ERROR, f"The agent {raised(error)}")
     finally:
         try:
             await env.close()
@@ -148,7 +148,7 @@ async def failing_and_closing(env: RunningEnv, episodes: Iterable[Episode]) -> A
             _log.warning("%s", error)
     if failure is not None:
         for episode in episodes:
-            fail(episode, *failure)
+            fail(episode, failure.ending, str(failure), failure.provoked)
 
 
 def is_cut(ending: Ending, env: RunningEnv) -> bool:
@@ -171,8 +171,9 @@ def new_episode(env: EnvConfig, task: Task, index: int, step: int) -> Episode:
     )
 
 
-def fail(episode: Episode, ending: Ending, message: str) -> None:
+def fail(episode: Episode, ending: Ending, message: str, provoked: bool = False) -> None:
     episode.ending, episode.error = ending, str(EpisodeError(ending, message))
+    episode.provoked |= provoked
 
 
 def turn_seed(episode: Episode, number: int) -> int:

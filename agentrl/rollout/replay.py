@@ -39,15 +39,11 @@ async def check_replay(config: EnvConfig, pool: EnvPool | None, episode: Episode
         raise InputError(f"{config.id} is a function, and cannot be replayed to a turn.")
     if episode.role is not None:
         raise InputError(f"{config.id} has several roles, and cannot be replayed to a turn.")
-    async with pool.acquire() as handle:
-        env = RunningEnv(config, handle)
-        try:
-            try:
-                difference = await _first_difference(env, episode)
-            finally:
-                await env.close()
-        except EpisodeError as error:
-            difference = str(error)
+    try:
+        async with pool.acquire() as handle, RunningEnv(config, handle) as env:
+            difference = await _first_difference(env, episode)
+    except EpisodeError as error:
+        difference = str(error)
     if difference is not None:
         raise InputError(
             f"{episode.env_id} does not replay deterministically, so it has no ground truth. "
@@ -57,7 +53,8 @@ async def check_replay(config: EnvConfig, pool: EnvPool | None, episode: Episode
 
 
 async def _first_difference(env: RunningEnv, episode: Episode) -> str | None:
-    turns = episode.acted_turns
+    is_forfeited = episode.ending is Ending.FORFEITED  # so its last step may have raised
+    turns = episode.acted_turns[: -1 if is_forfeited else None]
     actions = (turn.action for turn in turns)
 
     async def saved_action() -> Action | None:
@@ -79,6 +76,8 @@ async def _first_difference(env: RunningEnv, episode: Episode) -> str | None:
             game=("over" if was_over and turn is turns[-1] else "going on", progress(after)),
         ):
             return difference
+    if is_forfeited:
+        return None
     return differs("at the end", observation=(episode.final_observation, outcomes[-1].observation))
 
 

@@ -19,7 +19,7 @@ from agentrl.rollout.formats.reply_format import THINK_TAGS, Reply, strip_reason
 from agentrl.rollout.transcript import Context, through_stop_string
 from agentrl.textfiles import valid_unicode
 
-_PAST_THE_WINDOW = re.compile(r"context.(length|size|window)|max_model_len", re.IGNORECASE)
+PAST_THE_WINDOW = re.compile(r"context.(length|size|window)|max_model_len", re.IGNORECASE)
 _REASONING = ("reasoning_content", "reasoning", "reasoning_details")
 
 
@@ -69,7 +69,7 @@ class EndpointConversation:
             try:
                 choice = await self._endpoint.chat(messages, **fields, **limit)
             except EndpointError as error:
-                if not _PAST_THE_WINDOW.search(problem := str(error)):
+                if not PAST_THE_WINDOW.search(problem := str(error)):
                     raise EpisodeError(Ending.ENGINE_ERROR, problem) from error
                 continue
             if choice.get("finish_reason") in ("content_filter", "error"):

@@ -10,6 +10,8 @@ from typing import Any
 
 from aiohttp import web
 
+from agentrl import ActionError
+
 from ..sandbox import SandboxError, SandboxOptions, TimeBudget
 from .bridge import bridge
 from .files import write_files
@@ -18,10 +20,6 @@ TASK_FILE, _REWARD_FILE = "task.json", "reward.json"
 _WORKSPACE = Path(__file__).with_name("workspace.py").read_text()
 # It may repeat what the agent's code prints, and that must not take it past the cap on output.
 _WITH_SHORT_OUTPUT = ("bash", "-o", "pipefail", "-c", '"$@" 2>&1 | tail -c 1000', "scorer")
-
-
-class ScorerError(RuntimeError):
-    """The scorer gave no reward, which fails the episode."""
 
 
 @dataclass(frozen=True)
@@ -55,11 +53,12 @@ class Scorer:
             written = await sandbox.run(["cat", _REWARD_FILE])
         if faults:
             raise SandboxError(f"`workspace` failed: {faults[0]}") from faults[0]
+        # With no network, only what the agent left can make it fail for some episodes of a task.
         if not ended.ok:
             how = f"the limit on {ended.limit}" if ended.limit else f"status {ended.status}"
-            raise ScorerError(f"the scorer ended with {how}: {ended.stdout.strip()}")
+            raise ActionError(f"the scorer ended with {how}: {ended.stdout.strip()}")
         if not written.ok:
-            raise ScorerError(f"the scorer wrote no {_REWARD_FILE}: {ended.stdout.strip()}")
+            raise ActionError(f"the scorer wrote no {_REWARD_FILE}: {ended.stdout.strip()}")
         return _read_reward(written.stdout)
 
 
@@ -74,6 +73,6 @@ def _read_reward(text: str) -> dict[str, Any]:
             return {"reward": value}
         case {"reward": int() | float()} if isinstance(value.get("metrics", {}), dict):
             return dict(value)
-    raise ScorerError(
+    raise ActionError(
         f"{_REWARD_FILE} must hold a number, or an object with one as `reward`; got {text!r:.200}"
     )

@@ -30,6 +30,21 @@ class Score(TypedDict):
 _TRL = {"prompts", "completions", "completion_ids"}
 _FORMS = "verl's solution_str, TRL's completions, or a sample"
 _NOT_TRL_COLUMNS = ("prompt", "completion", "completion_ids")
+# What code that parses a reply raises on text that it did not expect.
+_PARSING = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    LookupError,
+    RecursionError,
+    SyntaxError,
+    TypeError,
+    ValueError,
+)
+
+
+class ActionError(Exception):
+    """AgentRL knows it by its name, so this process need not import that package."""
 
 
 def score(target: str, options: dict[str, Any], sample: Sample) -> Score:
@@ -90,6 +105,8 @@ def _verl(name: str, call: Callable[..., Any], sample: Sample, is_batch: bool) -
 
 def _trl(name: str, call: Callable[..., Any], sample: Sample) -> Score:
     row, text = sample["row"], sample["response"]
+    if row.get("raw_answer"):  # TRL passes GSM8K's column whole, and functions split it at ####
+        row = row | {"answer": row["raw_answer"]}
     found = Score(reward=None, parts={}, metrics={}, notes={})
     arguments = {key: [value] for key, value in row.items() if key not in _NOT_TRL_COLUMNS}
     is_chat = not isinstance(row["prompt"], str)
@@ -136,8 +153,12 @@ def _is_finite(value: Any) -> bool:
 
 
 def _called(function: Any, options: dict[str, Any], /, *given: Any, **named: Any) -> Any:
-    result = function(*given, **named | options)
-    return _loop().run_until_complete(result) if inspect.isawaitable(result) else result
+    try:
+        result = function(*given, **named | options)
+        return _loop().run_until_complete(result) if inspect.isawaitable(result) else result
+    except _PARSING as error:
+        problem = ActionError(f"{type(error).__name__}: {error}")
+        raise problem.with_traceback(error.__traceback__) from error
 
 
 @cache

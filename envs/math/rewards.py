@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from agentrl import Action, InputError, WorkerError, read_text
+from agentrl import Action, ActionError, InputError, WorkerError, read_text
 
 from .grading import pool
 from .reward_worker import Sample, Score
@@ -58,7 +58,7 @@ class Rewards:
         rewards, parts = list[float](), dict[str, float]()
         metrics, notes = dict[str, float](), dict[str, Any]()
         for target, weight in self.weights.items():
-            score: Score = await pool("reward_worker.py:score").call(target, self.options, sample)
+            score = await self._score(target, sample)
             prefix = f"{_name(target)}/" if len(self.weights) > 1 else ""
             if (reward := score["reward"]) is not None:
                 rewards.append(weight * reward)
@@ -68,6 +68,13 @@ class Rewards:
             notes |= {prefix + name: note for name, note in score["notes"].items()}
         extras = {name: of for name, of in {"metrics": metrics, "notes": notes}.items() if of}
         return (sum(rewards), {"rewards": parts, **extras}) if rewards else None
+
+    async def _score(self, target: str, sample: Sample) -> Score:
+        try:
+            score: Score = await pool("reward_worker.py:score").call(target, self.options, sample)
+        except TimeoutError as error:  # as on an answer of 9^9^9^9
+            raise ActionError(f"{_name(target)} gave {error}") from error
+        return score
 
 
 def _name(target: str) -> str:

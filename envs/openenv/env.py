@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field, JsonValue, NonNegativeFloat, validate_call
 
-from agentrl import Action, Env, Message, Prompt, ToolCall, register
+from agentrl import Action, ActionError, Env, Message, Prompt, ToolCall, register
 
 from ..extras import refuse_unknown
 from .actions import ActionType
@@ -49,6 +49,7 @@ class OpenEnv(Env):
         self._actions = ActionType(await session.action_schema())
         arguments = {"seed": seed} | self._options[split] | (task or {})
         result = await session.reset(arguments, self._wait)
+        self._requests = [("reset", arguments)]
         if result["done"]:
             raise RuntimeError(f"{self._url} ended the episode in its reset: {result}")
         refuse_unknown("The observation", "field", self._show or (), result["observation"])
@@ -75,11 +76,26 @@ class OpenEnv(Env):
         try:
             result = await self._session.request("step", typed)
         except ServerError as error:
-            if (complaint := self._actions.complaint(typed, error.details)) is None:
-                raise
-            return _refusal(complaint)
+            if (complaint := self._actions.complaint(typed, error.details)) is not None:
+                return _refusal(complaint)
+            if error.details and await self._fails_again(typed):
+                raise ActionError(str(error)) from error
+            raise
+        self._requests.append(("step", typed))
         text = _tool_result(result) if self._actions.is_tool_call else self._text(result)
         return text, float(result["reward"] or 0), result["done"], False, _info(result)
+
+    async def _fails_again(self, typed: dict[str, Any]) -> bool:
+        """A server does not say whose fault an error is. The action's would repeat in a replay."""
+        from .session import ServerError
+
+        assert self._session is not None
+        for kind, data in [*self._requests, ("step", typed)]:
+            try:
+                await self._session.request(kind, data)
+            except ServerError as error:
+                return data is typed and bool(error.details)
+        return False
 
     async def _call_tools(self, calls: tuple[ToolCall, ...]) -> _Step:
         """A reply with no call ends the episode, since the server takes nothing else."""

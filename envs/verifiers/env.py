@@ -21,6 +21,21 @@ from .rubrics import Scores, watch_rubrics
 
 # The model's own mistakes. The package ends the rollout on them, and scores what came before.
 _MISTAKES = ("EmptyModelResponseError", "ToolParseError")
+# What code that parses a reply raises on text that it did not expect.
+_PARSING = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    LookupError,
+    RecursionError,
+    SyntaxError,
+    TypeError,
+    ValueError,
+)
+
+
+class ActionError(Exception):
+    """AgentRL knows it by its name, so this process need not import that package."""
 
 
 class Verifiers:
@@ -48,6 +63,13 @@ class Verifiers:
         return None if evaluation == train else evaluation  # AgentRL then holds some out
 
     async def __call__(self, task: dict[str, Any], base_url: str) -> dict[str, Any]:
+        try:
+            return await self._play(task, base_url)
+        except _PARSING as error:
+            problem = ActionError(f"{type(error).__name__}: {error}")
+            raise problem.with_traceback(error.__traceback__) from error
+
+    async def _play(self, task: dict[str, Any], base_url: str) -> dict[str, Any]:
         env, scores = self._env, Scores.of_this_episode()
         client = vf.OpenAIChatCompletionsClient(self._client.with_options(base_url=base_url))
         output = await env.run_rollout(task, client, "policy", env.sampling_args)

@@ -232,6 +232,7 @@ class BreaksWhenScored(Bubblewrap):
 def test_a_scorer_that_fails_gives_no_reward(run, score, said):
     episode = run(score=["sh", "-c", score], sandbox={"backend": BreaksWhenScored})
     assert episode.ending.failed and said in episode.error
+    assert episode.provoked == ("scorer" in said or "reward.json" in said or "number" in said)
 
 
 @pytest.mark.parametrize(

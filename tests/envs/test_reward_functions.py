@@ -11,6 +11,7 @@ from support import write_lines
 
 import agentrl
 from agentrl import Action
+from agentrl.env.tasks.files import checked_row
 
 TRL = Path(__file__).parents[2] / ".venv/trl"
 SHIPPED = f"""
@@ -46,6 +47,10 @@ async def plain(prompts, completions, extra_info, log_metric, **kwargs):
 
 def id_sum(completion_ids, **kwargs):
     return list(map(sum, completion_ids))
+
+def tells(completions, answer, log_extra, **kwargs):
+    log_extra("answer", answer)
+    return [0]
 
 def skips(completions, **kwargs):
     return [None]
@@ -172,3 +177,35 @@ def test_a_file_imports_its_neighbours_and_hands_its_functions_to_a_pool(tmp_pat
     assert paid(tmp_path / "mine.py", "pooled", reply="is 24")[0] == 7
     with pytest.raises(ValueError, match=r"cut off, so .* an empty one, but .* IndexError"):
         paid(tmp_path / "mine.py", "pooled", reply="is 24", cut_off=True)
+
+
+def test_a_run_charges_a_reply_that_a_function_cannot_parse(recipe, tmp_path):
+    (file := tmp_path / "parses.py").write_text(
+        "def score(completion_ids, **kwargs):\n"
+        "    kind = completion_ids[0][0] % 3\n"
+        "    return [open('/no/such/file') if kind == 2 else -int('1x'[kind])]\n"
+    )
+    recipe["tasks"] = {"train": write_lines(tmp_path / "t.jsonl", [ROW])}
+    recipe["env"] = {"id": "math", "options": {"reward_function": f"{file}:score"}}
+    sizes = {"tasks_per_step": 1, "group_size": 16}
+    agentrl.train(recipe, run={"steps": 1}, eval={"tasks": 0}, rollout=sizes)
+    episodes = agentrl.read_episodes(tmp_path / "run")
+    found = {(ep.turns[0].sampled_ids[0] % 3, ep.ending, ep.reward) for ep in episodes}
+    assert found == {(0, "terminated", -1), (1, "forfeited", -1), (2, "env_error", 0)}
+    forfeited = next(ep for ep in episodes if ep.ending == "forfeited")
+    assert "ValueError" in forfeited.error and "(parses.py, line 3)" in forfeited.error
+    assert forfeited.turns[0].advantage is not None
+
+
+@pytest.mark.parametrize(
+    ("columns", "expected"),
+    [
+        ({"answer": "9 * 2\n#### 18"}, "9 * 2\n#### 18"),
+        ({"answer": "9 * 2\n#### 18", "solution": "Double it."}, "9 * 2\n#### 18"),
+        ({"answer": "18", "solution": "9 * 2\n#### 18"}, "18"),
+    ],
+)
+def test_a_trl_function_gets_the_answer_as_the_file_has_it(own, columns, expected):
+    row = checked_row({"question": "Twice 9?", **columns}, {}, "here")
+    assert row["answer"] == "18"
+    assert paid(own, "tells", row)[1]["notes"] == {"answer": expected}

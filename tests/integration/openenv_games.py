@@ -3,6 +3,7 @@
 `POST /oracle/NAME` plays the given actions with the package's own client.
 """
 
+import itertools
 import random
 from typing import Literal
 
@@ -20,6 +21,8 @@ from openenv.core.env_server import (
 )
 from openenv.core.generic_client import GenericEnvClient
 from pydantic import Field
+
+STEPS = itertools.count()
 
 
 class Move(Action):
@@ -70,6 +73,8 @@ class Spell(Base, Environment):
 
     def step(self, action):
         if self.fault == "raise":
+            int(action.word)
+        if self.fault == "once" and next(STEPS) == 0:
             raise OSError("the disk is full")
         text = None if self.fault == "observation" else "Over."
         return Said(text=text, reward=float(action.word == self.digit), done=True)

@@ -117,11 +117,16 @@ def test_an_mcp_environment_gives_its_tools(url):
 
 
 @pytest.mark.parametrize(
-    ("fault", "said"), [("raise", "the disk is full"), ("observation", "VALIDATION_ERROR.*text")]
+    ("fault", "error", "said"),
+    [
+        ("once", ServerError, "the disk is full"),
+        ("raise", agentrl.ActionError, "invalid literal"),
+        ("observation", agentrl.ActionError, "VALIDATION_ERROR.*text"),
+    ],
 )
-def test_a_servers_own_fault_is_not_charged_to_the_model(url, fault, said):
-    with pytest.raises(ServerError, match=said):
-        play(f"{url}/spell", ["1"], options={"fault": fault})
+def test_only_an_error_that_a_replay_repeats_can_be_the_models(url, fault, error, said):
+    with pytest.raises(error, match=said):
+        play(f"{url}/spell", ["one"], options={"fault": fault})
 
 
 def test_episodes_take_turns_on_a_server_with_one_session(url, recipe):

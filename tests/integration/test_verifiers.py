@@ -113,6 +113,7 @@ def test_what_the_package_would_score_as_0_fails_the_episode(qwen, tmp_path, mon
     causes = ["KeyError: 'x' (verifiers_envs.py, line", "NoneType", "no sandbox"]
     for episode, cause in zip(failed, [*causes, "timeout_seconds", "shutdown"], strict=True):
         assert episode.ending == "agent_error" and cause in episode.error
+    assert [episode.provoked for episode in failed] == [True, True, False, False, False]
     assert (tmp_path / "torn").exists()
 
 

@@ -134,3 +134,14 @@ def test_saved_episodes_are_judged_again_and_the_run_stays(judged, endpoint, tmp
     with pytest.raises(RunError, match="failed on every episode"):
         command("judge", run, "--to", tmp_path / "third")
     assert not (tmp_path / "third").exists()
+
+
+def test_an_episode_too_long_for_the_judge_forfeits(judged, endpoint):
+    answers = iter([(400, "past the context length"), (400, "no such model")])
+    endpoint.answer = lambda body: next(answers, "Score: 1")
+    with agentrl.Session(judged, rollout={"concurrency": 1}) as session:
+        group = session.rollout()[0]
+    assert [(ep.ending, ep.reward > 0) for ep in group[:2]] == [
+        ("forfeited", False),
+        ("terminated", True),
+    ]

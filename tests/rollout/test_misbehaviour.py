@@ -309,3 +309,23 @@ def test_check_env_counts_the_judges_reward(endpoint):
     judging("> 7\n")
     with pytest.raises(AssertionError, match="exploits: Rambling earns 1"):
         judging("la la")
+
+
+class Picky(PaysAtTheEnd):
+    def step(self, action):
+        if action in ("junk", "down"):
+            raise {"junk": agentrl.ActionError, "down": OSError}[action]("no grade")
+        return "Over.", float(action), True, False, {"success": action == "1"}
+
+
+@pytest.mark.parametrize(
+    ("other", "ending", "reward"),
+    [("-2", "forfeited", -2), ("1", "forfeited", 0), ("junk", "env_error", 0)],
+)
+def test_a_reply_that_breaks_the_grader_forfeits_if_a_peer_finished(saying, other, ending, reward):
+    group = [saying(text, partial(Picky, 0, 0)) for text in ("junk", "down", other)]
+    for _ in range(2):
+        charge_cuts(group, max_turns=2)
+    junk, down, _ = group
+    assert (junk.ending, junk.reward, down.ending) == (ending, reward, "env_error")
+    assert junk.failed == (ending == "env_error") and "no grade" in junk.error and not junk.success

@@ -141,6 +141,17 @@ def test_a_fixed_players_failure_fails_the_episode(served, endpoint, player, cau
         served(env={"players": {"b": fixed}, "timeout": 1 if player is sleepy else 60})
 
 
+@pytest.mark.parametrize(
+    ("refusal", "ending"), [("past the context length", "forfeited"), ("no model", "player_error")]
+)
+def test_filling_a_fixed_players_context_is_no_way_out(served, endpoint, refusal, ending):
+    answers = iter([(400, refusal)] * (1 + (ending == "forfeited")) + ["x"] * 2)  # it asks twice
+    endpoint.answer = lambda body: "abc" if body["model"] == "policy" else next(answers)
+    env = {"players": {"b": {"model": "m", "url": endpoint.url}}}
+    _, (first, second) = served(env=env, eval={"samples": 2}, rollout={"concurrency": 1})
+    assert (first.ending, first.reward, second.ending) == (ending, 0, "terminated")
+
+
 def test_a_judge_ranks_each_roles_episodes_apart(duel, endpoint):
     endpoint.answer = lambda body: "Ranking: 1 > 2"
     judge = {"url": endpoint.url, "model": "m", "scope": "group"}

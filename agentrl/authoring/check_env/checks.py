@@ -39,6 +39,9 @@ def failure(trace: Trace) -> Finding | None:
             "with env.runs_in=process, a call that overruns can be killed.",
         )
     problem = f"{given}{trace.error}"
+    if trace.error.provoked:
+        fix = "Pay a low reward for it. A group in which every episode forfeits fails."
+        return Finding(Check.ACTIONS, problem, fix)
     if trace.error.ending is Ending.JUDGE_ERROR:
         return Finding(Check.FINITE, problem, "Start the judge, or leave it out with judge=null.")
     if isinstance(cause, NumberError):

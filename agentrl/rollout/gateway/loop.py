@@ -47,7 +47,7 @@ class GatewayLoop:
             if self.judge is not None:
                 await self.judge.add_reward(episode)
         except EpisodeError as error:
-            fail(episode, error.ending, str(error))
+            fail(episode, error.ending, str(error), error.provoked)
         except OSError as error:  # such as running out of sockets
             fail(episode, Ending.ENGINE_ERROR, f"The gateway: {describe(error)}")
         self.on_episode()

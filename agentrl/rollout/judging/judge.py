@@ -21,6 +21,7 @@ from agentrl.rollout.groups import all_of
 from agentrl.rollout.judging.asking import AskedOnce
 from agentrl.rollout.judging.verdicts import ranking_in, score_in
 from agentrl.rollout.prompts import Prompt
+from agentrl.rollout.served import PAST_THE_WINDOW
 from agentrl.watchdog.alarm import Overdue
 from agentrl.watchdog.calls import call_within
 
@@ -124,7 +125,8 @@ def _failing_the_episode() -> Iterator[None]:
     try:
         yield
     except (EndpointError, InputError) as error:
-        raise EpisodeError(Ending.JUDGE_ERROR, f"The judge: {error}") from error
+        is_too_long = bool(PAST_THE_WINDOW.search(str(error)))
+        raise EpisodeError(Ending.JUDGE_ERROR, f"The judge: {error}", is_too_long) from error
 
 
 def _chat(episode: Episode, turns: int, sees_result: bool) -> _Chat:
