@@ -84,8 +84,8 @@ def run_study(study: Study, folder: Path, jobs: int) -> None:
     def train(stage: str, arms: list[str], *varied: str) -> None:
         arguments = [*shared, *varied, f"run.dir={folder / stage}"]
         # With several rates, no arm is called grpo alone.
-        question = REPORT if stage == "study" else replace(REPORT, baseline=None)
-        sweep(f"{study.task}/tiny", arguments, arms=arms, question=question, jobs=jobs)
+        report = REPORT if stage == "study" else replace(REPORT, baseline=None)
+        sweep(f"{study.task}/tiny", arguments, arms=arms, options=report, jobs=jobs)
 
     try:
         arms = [f"{method}({METHODS[method]})" for method in study.methods]

@@ -12,10 +12,10 @@ from agentrl.config.loading import parse_overrides
 from agentrl.experiments.argument_lists import parse_steps
 from agentrl.experiments.best_chats import write_best_chats
 from agentrl.experiments.credit.comparison import compare, named_estimators
-from agentrl.experiments.credit.ground_truth import measure_ground_truth
+from agentrl.experiments.credit.ground_truth import rank_by_ground_truth
 from agentrl.experiments.credit.report import comparison_report, ranking_report
 from agentrl.experiments.judging_again import judge_again
-from agentrl.experiments.sweep import api as sweeps
+from agentrl.experiments.sweep.api import sweep
 from agentrl.experiments.sweep.learning_curves import Cost
 from agentrl.experiments.sweep.measures import Metric, ReportOptions
 from agentrl.store.saved_run import SavedRun
@@ -23,6 +23,7 @@ from agentrl.store.saved_run import SavedRun
 app = typer.Typer()
 
 Run = Annotated[Path, typer.Argument(help="A run folder.")]
+Steps = Annotated[str | None, typer.Option(help="Such as 7 or 10-20. By default all.")]
 Estimators = Annotated[
     list[str] | None,
     typer.Option(
@@ -31,8 +32,8 @@ Estimators = Annotated[
 ]
 
 
-@app.command()
-def sweep(
+@app.command("sweep")
+def sweep_command(
     recipe: RecipeName,
     overrides: Annotated[
         list[str] | None,
@@ -63,26 +64,26 @@ def sweep(
     jobs: Annotated[int, typer.Option(min=1, help="How many runs train at once.")] = 1,
 ) -> None:
     """Train each arm and combination of values, and compare them. The same command resumes."""
-    question = ReportOptions(baseline, metric, by, level or ())
-    sweeps.sweep(recipe, overrides or [], _joined(estimators), arm or (), question, jobs)
+    options = ReportOptions(baseline, metric, by, level or ())
+    sweep(recipe, overrides or [], _joined(estimators), arm or (), options, jobs)
 
 
 @app.command()
 def advantages(
     run: Run,
     estimators: Estimators = None,
-    steps: Annotated[str | None, typer.Option(help="Such as 7 or 10-20. By default all.")] = None,
+    steps: Steps = None,
     top: Annotated[int, typer.Option(min=0, help="How many disputed turns to show.")] = 5,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
 ) -> None:
     """Compare estimators on a run's saved episodes, without a model."""
-    saved, chosen = SavedRun.at(run), None if steps is None else parse_steps(steps)
-    found = compare(saved, named_estimators(saved, _joined(estimators)), chosen, top)
+    saved = SavedRun.at(run)
+    found = compare(saved, named_estimators(saved, _joined(estimators)), parse_steps(steps), top)
     print(json.dumps(asdict(found), indent=2) if as_json else comparison_report(found))
 
 
 @app.command("compare")
-def compare_two(
+def compare_command(
     first: Annotated[
         str, typer.Argument(help="A run or an evals/N in it, for its last evaluation, or RUN@STEP.")
     ],
@@ -110,14 +111,9 @@ def ground_truth(
     samples: Annotated[int, typer.Option(min=2, help="Continuations from each point.")] = 32,
 ) -> None:
     """Measure saved turns' advantages by playing on from them, and rank estimators by that."""
-    saved, chosen = SavedRun.at(run), None if steps is None else parse_steps(steps)
+    saved, keys = SavedRun.at(run), parse_overrides(overrides or [])
     named = named_estimators(saved, _joined(estimators))
-    first = min(saved.played(chosen))
-    compare(saved, named, range(first, first + 1), top=0)  # an estimator fails before the wait
-    truth = measure_ground_truth(saved, chosen, turns, samples, parse_overrides(overrides or []))
-    measured = [turn.step for turn in truth.turns]
-    ranking = compare(saved, named, range(min(measured), max(measured) + 1), top=0).ground_truth
-    assert ranking is not None
+    ranking = rank_by_ground_truth(saved, named, parse_steps(steps), turns, samples, keys)
     print(f"\n{ranking_report(ranking)}")
 
 
@@ -126,11 +122,10 @@ def chats(
     run: Run,
     to: Annotated[Path, typer.Option(help="A new JSON Lines file.")],
     best: Annotated[float, typer.Option(min=0, max=1, help="The share to take, by reward.")] = 0.25,
-    steps: Annotated[str | None, typer.Option(help="Such as 7 or 10-20. By default all.")] = None,
+    steps: Steps = None,
 ) -> None:
     """Write a run's best training episodes as chats, for sft.chats."""
-    chosen = None if steps is None else parse_steps(steps)
-    print(write_best_chats(SavedRun.at(run), to, best, chosen))
+    print(write_best_chats(SavedRun.at(run), to, best, parse_steps(steps)))
 
 
 @app.command()
@@ -138,11 +133,10 @@ def judge(
     run: Run,
     to: Annotated[Path, typer.Option(help="A new folder, which `advantages` and `view` open.")],
     overrides: Overrides = None,
-    steps: Annotated[str | None, typer.Option(help="Such as 7 or 10-20. By default all.")] = None,
+    steps: Steps = None,
 ) -> None:
     """Judge a run's saved episodes again, as its recipe and any judge.KEY=value say."""
-    chosen = None if steps is None else parse_steps(steps)
-    print(judge_again(SavedRun.at(run), to, chosen, parse_overrides(overrides or [])))
+    print(judge_again(SavedRun.at(run), to, parse_steps(steps), parse_overrides(overrides or [])))
 
 
 @app.command()

@@ -12,7 +12,9 @@ from agentrl.cli.arguments import Overrides, RecipeName
 from agentrl.config.loading import parse_overrides
 from agentrl.config.run import ExportDtype
 from agentrl.errors import InputError
-from agentrl.preflight import api as preflight
+from agentrl.preflight.doctor.api import doctor
+from agentrl.preflight.dry_run import dry_run
+from agentrl.preflight.tasks import show_tasks
 from agentrl.run import api
 from agentrl.store import atomic
 
@@ -23,14 +25,14 @@ app = typer.Typer()
 def train(
     recipe: RecipeName,
     overrides: Overrides = None,
-    dry_run: Annotated[
+    is_dry: Annotated[
         bool,
         typer.Option("--dry-run", help="Only print the recipe, placement, tokens and memory."),
     ] = False,
 ) -> None:
     """Train by reinforcement learning. The same command resumes."""
-    if dry_run:
-        preflight.dry_run(recipe, parse_overrides(overrides or []))
+    if is_dry:
+        dry_run(recipe, parse_overrides(overrides or []))
     else:
         api.train(recipe, **parse_overrides(overrides or []))
 
@@ -66,7 +68,7 @@ def tasks(
     ] = None,
 ) -> None:
     """Print the training tasks as read, a JSON line each."""
-    preflight.show_tasks(recipe, parse_overrides(overrides or []), parquet)
+    show_tasks(recipe, parse_overrides(overrides or []), parquet)
 
 
 @app.command()
@@ -97,12 +99,12 @@ def export(
     print(export_checkpoint(run, to, adapter, dtype, "best" if step == "best" else number))
 
 
-@app.command()
-def doctor(
+@app.command("doctor")
+def doctor_command(
     recipe: Annotated[
         str | None, typer.Argument(help="With one, also a rollout, an update and a sync.")
     ] = None,
     overrides: Overrides = None,
 ) -> None:
     """Check this machine's versions, kernels and collectives. For those it starts a local Ray."""
-    preflight.doctor(recipe, parse_overrides(overrides or []))
+    doctor(recipe, parse_overrides(overrides or []))

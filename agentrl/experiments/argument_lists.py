@@ -25,7 +25,9 @@ def split_call(text: str) -> tuple[str, list[str]]:
     return (call[1], list(filter(None, split_list(call[2])))) if call else (text, [])
 
 
-def parse_steps(text: str) -> range:
+def parse_steps(text: str | None) -> range | None:
+    if text is None:
+        return None
     match = re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", text)
     steps = range(int(match[1]), int(match[2] or match[1]) + 1) if match else None
     if not steps:

@@ -1,1 +1,1 @@
-"""Checks before a run: the dry run, the memory estimate and the doctor."""
+"""Checks before a run: the dry run, its memory estimate, the tasks as read, and the doctor."""

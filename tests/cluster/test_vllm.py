@@ -25,7 +25,7 @@ from agentrl.engines.vllm.client import Client
 from agentrl.engines.vllm.launch import EXTENSION_FOLDER, plan_launch
 from agentrl.engines.vllm.server import AttachedServer
 from agentrl.episode import played_turns
-from agentrl.preflight.api import doctor
+from agentrl.preflight.doctor.api import doctor
 from agentrl.processes import Guarded, free_port
 from tests.engines.test_vllm_faults import engine_on
 

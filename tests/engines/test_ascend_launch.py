@@ -16,7 +16,7 @@ from agentrl.config.engine import EngineConfig
 from agentrl.engines.vllm.launch import plan_launch
 from agentrl.engines.vllm.server import LocalServer
 from agentrl.model.devices import backend
-from agentrl.preflight.api import dry_run
+from agentrl.preflight.dry_run import dry_run
 from agentrl.processes import LOOPBACK_INTERFACE
 from agentrl.run import launcher
 

@@ -15,7 +15,7 @@ from agentrl.config.training import LoraConfig, ModelConfig
 from agentrl.model.families.check import open_checked_family
 from agentrl.model.families.general import TransformersFamily
 from agentrl.model.hf.files import open_family, window
-from agentrl.preflight.api import dry_run
+from agentrl.preflight.dry_run import dry_run
 from benchmarks.model_shapes import config_of
 
 

@@ -5,8 +5,8 @@ import subprocess
 import sys
 
 from agentrl.config.engine import EngineConfig
-from agentrl.preflight.installation import engines_python, this_python
-from agentrl.preflight.versions import check_engine, check_trainer
+from agentrl.preflight.doctor.installation import engines_python, this_python
+from agentrl.preflight.doctor.versions import check_engine, check_trainer
 from tests.engines.test_ascend_launch import BOTH, TRAINERS
 from tests.preflight.test_doctor import ENGINE, install
 

@@ -9,9 +9,9 @@ import pytest
 
 from agentrl import RunError
 from agentrl.config.engine import EngineConfig
-from agentrl.preflight.api import doctor
-from agentrl.preflight.installation import engines_python
-from agentrl.preflight.versions import check_engine
+from agentrl.preflight.doctor.api import doctor
+from agentrl.preflight.doctor.installation import engines_python
+from agentrl.preflight.doctor.versions import check_engine
 
 ABORT = "import os, sys; print('terminate called', file=sys.stderr, flush=True); os.abort()"
 NO_CANN = "raise ImportError('libhccl.so: cannot open shared object file')"
@@ -150,7 +150,9 @@ def test_a_trainer_that_aborts_gives_a_message(tmp_path):
 def test_each_fault_of_the_trainer_is_named(tmp_path, monkeypatch, capsys, pair, said):
     install(tmp_path, {"torch": torch(pair[0]), "torch_npu": pair[1]})
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr("agentrl.preflight.api.run_interruptibly", lambda checks: checks.close())
+    monkeypatch.setattr(
+        "agentrl.preflight.doctor.api.run_interruptibly", lambda checks: checks.close()
+    )
     with pytest.raises(RunError, match="1 of the checks failed"):
         doctor(None, {})
     assert said in capsys.readouterr().out
@@ -159,7 +161,7 @@ def test_each_fault_of_the_trainer_is_named(tmp_path, monkeypatch, capsys, pair,
 def test_a_kernel_that_aborts_gives_a_message(tmp_path, monkeypatch, capsys):
     (tmp_path / "sitecustomize.py").write_text(
         "import os, sys\n"
-        "if 'agentrl.preflight.kernel_probe' in sys.orig_argv:\n"
+        "if 'agentrl.preflight.doctor.kernel_probe' in sys.orig_argv:\n"
         "    from agentrl.model.kernels import cpu\n"
         "    cpu.rms_norm = lambda *_: os.abort()\n"
     )

@@ -10,7 +10,7 @@ import torch
 from agentrl import InputError
 from agentrl.config.loading import load_recipe
 from agentrl.model.families import family_of
-from agentrl.preflight.api import dry_run
+from agentrl.preflight.dry_run import dry_run
 from agentrl.preflight.memory_estimate import TrainerEstimate
 from agentrl.trainer.memory import RESERVE, free_bytes
 from benchmarks.model_shapes import config_of

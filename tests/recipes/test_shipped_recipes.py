@@ -13,7 +13,7 @@ import agentrl
 from agentrl import InputError
 from agentrl.config.loading import load_recipe, parse_overrides, shipped_recipes
 from agentrl.config.placement import place
-from agentrl.preflight.api import dry_run
+from agentrl.preflight.dry_run import dry_run
 from benchmarks.model_shapes import config_of
 
 

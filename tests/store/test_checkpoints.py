@@ -17,7 +17,7 @@ import agentrl
 from agentrl import InputError, Session
 from agentrl.digests import file_digests
 from agentrl.metrics.curves import curves_of
-from agentrl.preflight.api import dry_run
+from agentrl.preflight.dry_run import dry_run
 from agentrl.store import atomic
 from agentrl.store.folder import RunFolder
 from agentrl.store.saved_run import SavedRun

@@ -12,9 +12,11 @@ from statistics import fmean, variance
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
+from agentrl.advantages.credit import Estimator
 from agentrl.config.schema import Recipe
 from agentrl.episode import Episode
 from agentrl.errors import InputError, RunError
+from agentrl.experiments.credit.comparison import compare
 from agentrl.experiments.credit.ground_truth_file import (
     FORMAT,
     GroundTruth,
@@ -24,6 +26,7 @@ from agentrl.experiments.credit.ground_truth_file import (
     read_ground_truth,
     write_ground_truth,
 )
+from agentrl.experiments.credit.ranking import Ranking
 from agentrl.metrics.statistics import counted_rewards, failure_causes, reward_floors
 from agentrl.metrics.terminal import Display
 from agentrl.rollout.conversations import Model
@@ -44,9 +47,26 @@ class _Value(NamedTuple):
     """Of the mean."""
 
 
-def measure_ground_truth(
+def rank_by_ground_truth(
+    run: SavedRun,
+    estimators: Mapping[str, Estimator],
+    steps: range | None,
+    turns: int,
+    samples: int,
+    overrides: Mapping[str, Any],
+) -> Ranking:
+    """On all that the run has measured, now and earlier."""
+    first = min(run.played(steps))
+    compare(run, estimators, range(first, first + 1), top=0)  # an estimator fails before the wait
+    measured = [turn.step for turn in _measure_and_store(run, steps, turns, samples, overrides)]
+    ranking = compare(run, estimators, range(min(measured), max(measured) + 1), top=0).ground_truth
+    assert ranking is not None
+    return ranking
+
+
+def _measure_and_store(
     run: SavedRun, steps: range | None, turns: int, samples: int, overrides: Mapping[str, Any]
-) -> GroundTruth:
+) -> list[MeasuredTurn]:
     """Measure `turns` turns of `steps`, by default the first, and add them to those of the run."""
     files = run.played(steps)
     files = files if steps else {min(files): files[min(files)]}
@@ -86,7 +106,7 @@ def measure_ground_truth(
             measured |= {turn.fingerprint: turn for turn in run_interruptibly(measure(recipe, own))}
         model = str(run.folder.checkpoints.path(version)) if version else recipe.model.path
         write_ground_truth(run, GroundTruth(FORMAT, model, samples, list(measured.values())))
-    return GroundTruth(FORMAT, model, samples, list(measured.values()))
+    return list(measured.values())
 
 
 def _choose(files: Mapping[int, Path], wanted: int) -> list[tuple[Episode, int]]:

@@ -90,17 +90,17 @@ def objections_to(command: str, recipe: Recipe) -> Iterator[str]:
     if recipe.trainer.schedule_steps and not recipe.trainer.has_schedule:
         yield "trainer.schedule_steps needs trainer.warmup or trainer.final_lr_ratio."
     for alone in recipe.members().values():
-        yield from _to_task_files(command, alone)
+        yield from _objections_to_task_files(command, alone)
         if alone.env and (wrappers := getattr(env_spec(alone.env), "additional_wrappers", None)):
             yield (
                 f"env.id: {alone.env.id} is registered with the wrapper {wrappers[0].name}, which "
                 "would not be applied. Name a function that returns gymnasium.make of it."
             )
     if command == "train":
-        yield from to_training(recipe)
+        yield from objections_to_training(recipe)
 
 
-def to_training(recipe: Recipe) -> Iterator[str]:
+def objections_to_training(recipe: Recipe) -> Iterator[str]:
     loss, trainer, members = recipe.loss, recipe.trainer, recipe.members().values()
     if recipe.rollout.repetition_penalty != 1:
         yield (
@@ -137,7 +137,7 @@ def to_training(recipe: Recipe) -> Iterator[str]:
                 )
 
 
-def _to_task_files(command: str, recipe: Recipe) -> Iterator[str]:
+def _objections_to_task_files(command: str, recipe: Recipe) -> Iterator[str]:
     tasks, env = recipe.tasks, recipe.env
     if tasks.train is None and tasks.eval is None:
         if tasks.columns or tasks.drop_duplicates:

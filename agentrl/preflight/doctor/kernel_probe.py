@@ -9,7 +9,7 @@ from agentrl.config.training import TrainerConfig
 from agentrl.model.devices.backend import claim_device
 from agentrl.model.kernels.check import check_kernels
 from agentrl.model.kernels.selection import kernels_for
-from agentrl.preflight.probe import tell
+from agentrl.preflight.doctor.probe import tell
 
 
 def _main() -> None:

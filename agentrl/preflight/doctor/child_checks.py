@@ -8,13 +8,13 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from agentrl.preflight.probe import MARK
+from agentrl.preflight.doctor.probe import MARK
 
 _SECONDS = 600
 _LAST_LINES = 6
 
 
-class Verdict(NamedTuple):
+class CheckResult(NamedTuple):
     passed: bool
     text: str
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from agentrl.config.engine import EngineConfig
-from agentrl.preflight import probe
-from agentrl.preflight.child_checks import Answer, ask, ask_this_python
+from agentrl.preflight.doctor import probe
+from agentrl.preflight.doctor.child_checks import Answer, ask, ask_this_python
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from packaging.requirements import Requirement
 
-from agentrl.preflight.installation import Installation
+from agentrl.preflight.doctor.installation import Installation
 
 REINSTALL = "`make ascend` installs a set that fits."
 _CONTAINER = "Use vLLM-Ascend's container, or build it from source: see docs/ascend.md."

@@ -1,4 +1,4 @@
-"""`agentrl doctor`: whether this machine can train, from versions up to a whole step."""
+"""The doctor's checks that need torch: kernels, collectives and a whole step."""
 
 import asyncio
 import json
@@ -20,7 +20,7 @@ from agentrl.metrics.terminal import Display
 from agentrl.model.devices.backend import BACKENDS, device_count, find_device
 from agentrl.model.hf.files import open_family
 from agentrl.model.kernels.check import needs_of
-from agentrl.preflight.child_checks import Answer, Verdict, ask_this_python
+from agentrl.preflight.doctor.child_checks import Answer, CheckResult, ask_this_python
 from agentrl.run.runtime import open_runtime
 from agentrl.run.setup.run_setup import make_setup
 from agentrl.run.stages.rollout import Rollouts
@@ -29,15 +29,15 @@ from agentrl.trainer.rank import Rank
 _USUAL_HEADS = 16, 8, 128
 
 
-async def check_machine(recipe: Recipe | None, display: Display) -> AsyncIterator[Verdict]:
+async def check_machine(recipe: Recipe | None, display: Display) -> AsyncIterator[CheckResult]:
     kind = find_device(recipe.cluster.device if recipe else None)
-    yield Verdict(True, f"{device_count(kind)} x {kind}")
+    yield CheckResult(True, f"{device_count(kind)} x {kind}")
     told, death = await asyncio.to_thread(_kernels, recipe, kind)
     for each in told:
-        yield Verdict(**each)
+        yield CheckResult(**each)
     if death is not None:
         advice = "trainer.kernels.NAME=false goes without one."
-        yield Verdict(False, f"The next kernel's check did not finish. {advice}\n      {death}")
+        yield CheckResult(False, f"The next kernel's check did not finish. {advice}\n      {death}")
         return
     try:
         yield await asyncio.to_thread(_collectives, recipe, kind)
@@ -45,7 +45,7 @@ async def check_machine(recipe: Recipe | None, display: Display) -> AsyncIterato
             async for check in _one_step(recipe, display):
                 yield check
     except RunError as error:
-        yield Verdict(False, str(error))
+        yield CheckResult(False, str(error))
 
 
 def _kernels(recipe: Recipe | None, kind: DeviceKind) -> Answer:
@@ -56,11 +56,11 @@ def _kernels(recipe: Recipe | None, kind: DeviceKind) -> Answer:
         heads, needs = family.heads, needs_of([family])
     settings = trainer.model_dump(mode="json", include={"precision", "kernels", "share_prefixes"})
     return ask_this_python(
-        "-m", "agentrl.preflight.kernel_probe", json.dumps([kind, heads, needs, settings])
+        "-m", "agentrl.preflight.doctor.kernel_probe", json.dumps([kind, heads, needs, settings])
     )
 
 
-def _collectives(recipe: Recipe | None, kind: DeviceKind) -> Verdict:
+def _collectives(recipe: Recipe | None, kind: DeviceKind) -> CheckResult:
     """Between this machine's devices, or those of the recipe's cluster, started as a run's are."""
     is_local = recipe is None or recipe.cluster.address is None
     with connected(recipe or load_recipe({"model": {"path": "none"}})):
@@ -73,10 +73,12 @@ def _collectives(recipe: Recipe | None, kind: DeviceKind) -> Verdict:
             ranks = recipe.trainer.parallel.ranks
         with closing(Reservation(kind, ranks)) as reservation:
             RayTrainerGroup(reservation, range(ranks)).check_collectives()
-    return Verdict(True, f"{BACKENDS[kind]} on {ranks} ranks under Ray: all-reduce and all-to-all")
+    return CheckResult(
+        True, f"{BACKENDS[kind]} on {ranks} ranks under Ray: all-reduce and all-to-all"
+    )
 
 
-async def _one_step(recipe: Recipe, display: Display) -> AsyncIterator[Verdict]:
+async def _one_step(recipe: Recipe, display: Display) -> AsyncIterator[CheckResult]:
     # Beside the run's own folder, since every node must see it.
     parent = Path(recipe.run.dir or "runs/run").expanduser().parent
     parent.mkdir(parents=True, exist_ok=True)
@@ -101,17 +103,19 @@ async def _one_step(recipe: Recipe, display: Display) -> AsyncIterator[Verdict]:
             async with aclosing(rollouts.scheduler):
                 groups = await rollouts.play(step=1, version=0)
             turns = played_turns(groups)
-            yield Verdict(True, f"rollout: {sum(len(turn.sampled_ids) for turn in turns)} tokens")
+            yield CheckResult(
+                True, f"rollout: {sum(len(turn.sampled_ids) for turn in turns)} tokens"
+            )
             for turn in turns:  # so that the weights move even if the rewards were equal
                 turn.advantage, turn.scores["value_target"] = 1.0, 0.0
             await engine.release()
             report = await runtime.compute.run(lambda: trainers.run(Rank.update, groups, 1, 0))
             norm, gap = report.metrics()["grad_norm"] or 0, report.total.gap or 0
-            yield Verdict(
+            yield CheckResult(
                 not report.gap_too_wide, f"log-prob gap {gap:.0e}, limit {runtime.gap_limit}"
             )
-            yield Verdict(0 < norm < math.inf, f"update: gradient norm {norm:.3g}")
+            yield CheckResult(0 < norm < math.inf, f"update: gradient norm {norm:.3g}")
             await engine.publish(1)
             probe = engine.take_counters().probe_gap
-            yield Verdict(True, "sync" + ("" if probe is None else f": probe gap {probe:.0e}"))
+            yield CheckResult(True, "sync" + ("" if probe is None else f": probe gap {probe:.0e}"))
     shutil.rmtree(folder)  # after a failure it stays, for the engine's log

@@ -5,17 +5,17 @@ from importlib import metadata
 
 from packaging.requirements import Requirement
 
-from agentrl.preflight import ascend_checks
-from agentrl.preflight.ascend_checks import REINSTALL, release
-from agentrl.preflight.child_checks import Verdict
-from agentrl.preflight.installation import Installation
+from agentrl.preflight.doctor import ascend_checks
+from agentrl.preflight.doctor.ascend_checks import REINSTALL, release
+from agentrl.preflight.doctor.child_checks import CheckResult
+from agentrl.preflight.doctor.installation import Installation
 
 _OURS = ("agentrl", "torch", "torch-npu", "torchtitan", "transformers", "ray")
 _ENGINES = ("vllm", "vllm-ascend", "torch", "torch-npu", "triton-ascend", "transformers")
 _TESTED_VLLM = (0, 23)
 
 
-def check_trainer(found: Installation, needs_npus: bool) -> Verdict:
+def check_trainer(found: Installation, needs_npus: bool) -> CheckResult:
     """`needs_npus` is false where torch-npu may be installed on a machine without any."""
     problems = []
     for need in map(Requirement, metadata.requires("agentrl") or ()):
@@ -27,10 +27,10 @@ def check_trainer(found: Installation, needs_npus: bool) -> Verdict:
             "torch-npu finds no NPU. See that `npu-smi info` lists them, that this user or "
             "container may open /dev/davinci*, and that ASCEND_RT_VISIBLE_DEVICES hides none."
         )
-    return _verdict(found, _OURS, problems)
+    return _result(found, _OURS, problems)
 
 
-def check_engine(found: Installation, on_ascend: bool) -> Verdict:
+def check_engine(found: Installation, on_ascend: bool) -> CheckResult:
     problems = []
     on_ascend = on_ascend or "vllm-ascend" in found.versions
     if release(found.versions.get("vllm", "")) != _TESTED_VLLM:
@@ -39,12 +39,14 @@ def check_engine(found: Installation, on_ascend: bool) -> Verdict:
     problems += _same_release(found, "vllm", "vllm-ascend")
     if on_ascend:
         problems += ascend_checks.vllm_ascend_problems(found)
-    return _verdict(found, _ENGINES, problems)
+    return _result(found, _ENGINES, problems)
 
 
-def _verdict(found: Installation, shown: tuple[str, ...], problems: list[str]) -> Verdict:
+def _result(found: Installation, shown: tuple[str, ...], problems: list[str]) -> CheckResult:
     if found.python is None:
-        return Verdict(False, f"{found.who} does not run. {found.error or 'It gave no answer.'}")
+        return CheckResult(
+            False, f"{found.who} does not run. {found.error or 'It gave no answer.'}"
+        )
     problems = [
         *problems,
         *_same_release(found, "torch", "torch-npu"),
@@ -56,7 +58,7 @@ def _verdict(found: Installation, shown: tuple[str, ...], problems: list[str]) -
         problems.append(" ".join(filter(None, [what, remedy])) + f"\n      {found.error}")
     listed = [f"Python {found.python}", found.listed(*shown), found.cann and f"CANN {found.cann}"]
     summary = f"{found.who}: {', '.join(filter(None, listed))}"
-    return Verdict(not problems, "\n    - ".join([summary, *problems]))
+    return CheckResult(not problems, "\n    - ".join([summary, *problems]))
 
 
 def _same_release(found: Installation, host: str, plugin: str) -> Iterator[str]:
