@@ -56,6 +56,9 @@ def _generate(name: str, options: str, seed: int) -> tuple[str, Any, str]:
 def _score(name: str, options: str, entry: str, reply: str | None, tag: str | None) -> float:
     answer = reply and (extract_answer(reply, tag) if tag else reply.strip())
     unpacked = pickle.loads(base64.b64decode(entry))
+    if unpacked["metadata"].get("source_dataset") == "game_of_life_halting":
+        # Its own scorer takes `bool` of both texts, and so pays in full for any answer.
+        return float((answer or "").casefold() == unpacked["answer"].casefold())
     return float(_scorer(name, options).score_answer(answer or None, unpacked))
 
 

@@ -20,6 +20,7 @@ from agentrl import InputError
 from ..extras import refuse_unknown
 
 _GLOBALS = threading.Lock()
+_BEST = {"reason": "You chose the best button."}
 
 
 class Game:
@@ -29,6 +30,7 @@ class Game:
             self._env = _make(name, options)
             self._env.reset(num_players=players, seed=seed)
         self.state = self._env.state
+        self._pays_regret = name.startswith("Bandit-")
         self._hides_replies = any(
             issubclass(each, textarena.ObservationWrapper) and each is not LLMObservationWrapper
             for each in ENV_REGISTRY[name].default_wrappers or ()
@@ -64,6 +66,9 @@ class Game:
         if isinstance(rewards[0], str):  # four games swap an invalid move's reward and reason
             number = accounts[0]["reason"].removeprefix("Invalid Move: ")
             return {0: float(number)}, {0: accounts[0] | {"reason": f"Invalid Move: {rewards[0]}"}}
+        if self._pays_regret and not accounts[0]["invalid_move"]:
+            # Its test for the best button never holds, so the worst would earn the most.
+            return {0: -rewards[0] or 1.0}, accounts if rewards[0] else {0: accounts[0] | _BEST}
         return rewards, accounts
 
     @contextmanager

@@ -62,7 +62,7 @@ def expected(dataset, answer, entry):
 
 @pytest.mark.slow
 def test_every_dataset_asks_and_pays_as_the_package_does(package):
-    names = sorted(package.factory.DATASETS.keys() - {"composite"})
+    names = sorted(package.factory.DATASETS.keys() - {"composite", "game_of_life_halting"})
     assert len(names) > 100
     for name in names:
         # Spelling out each default as a recipe would shows that every option gets through.
@@ -80,6 +80,13 @@ def test_every_dataset_asks_and_pays_as_the_package_does(package):
         gold = (entry["answer"] or "1").strip()
         for answer in (gold, f"It is {gold}", gold[:-1].strip(), "", "-3.5", "[1, 2]", "x + 1"):
             assert pay(env, answer)[1] == expected(dataset, answer, entry), (name, answer)
+
+
+def test_only_the_right_answer_to_halting_is_paid():
+    env, _, info = start(dataset="game_of_life_halting")
+    gold = "True" if "True" in info["gold_reply"] else "False"
+    paid = {answer: pay(env, answer)[1] for answer in ("True", "False", "junk", "")}
+    assert paid == {"True": 0, "False": 0, "junk": 0, "": 0} | {gold: 1}
 
 
 @pytest.mark.parametrize(

@@ -59,6 +59,8 @@ def played_alone(name, seed, moves, **options):
             break
     if isinstance(rewards[-1], str):  # the game gave its reward as the reason, and the reverse
         rewards[-1] = float(game.close()[1][0]["reason"].split()[-1])
+    if name == "Bandit-v0" and not game.close()[1][0]["invalid_move"]:  # it gave the regret
+        rewards[-1] = -rewards[-1] or 1
     return [text for sender, text in game.state.logs if sender == textarena.GAME_ID], rewards
 
 
@@ -84,6 +86,18 @@ def test_interleaved_games_equal_the_package_played_alone(name):
         assert rewards[seed] == expected
         assert "\n".join(filter(None, shown[seed])).startswith("\n".join(written))
         assert "".join(shown[seed]).count("I play") == "".join(written).count("I play")
+
+
+def test_the_bandits_best_button_earns_the_most():
+    rewards = {}
+    for button in MOVES["Bandit-v0"].split("|"):
+        env, is_over = TextArena(game="Bandit-v0"), False
+        env.reset(seed=0)
+        while not is_over:
+            _, rewards[button], is_over, _, _ = env.step(f"[{button}]")
+    chances = env._game.state.game_state["ground_truth"]
+    assert sorted(rewards, key=rewards.get) == sorted(chances, key=chances.get)
+    assert max(rewards.values()) == 1 and sorted(rewards.values())[-2] < 0
 
 
 DUELS = {
