@@ -179,10 +179,15 @@ def read_step(path: Path) -> list[Episode]:
 
 
 def read_table(path: Path, columns: list[str]) -> pa.Table:
-    """Without rows, if a run that is under way has pruned the file."""
+    """A column that the file's format lacks is null. Without rows, if the file has been pruned."""
+    asked = _SCHEMA.empty_table().select([name.partition(".")[0] for name in columns])
     with suppress(FileNotFoundError), _opened(path) as (file, _):
-        return file.read(columns, use_threads=False)
-    return _SCHEMA.empty_table().select([name.partition(".")[0] for name in columns])
+        table = file.read(columns, use_threads=False)
+        for field in asked.schema:
+            if field.name not in table.column_names:
+                table = table.append_column(field, pa.nulls(len(table), field.type))
+        return table
+    return asked
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from support import command, exported_weights, load_oracle, oracle_logprobs, rea
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import agentrl
+from agentrl.store.episode_files import read_table
 
 
 @pytest.fixture(
@@ -31,6 +32,12 @@ def test_its_episodes_read_whole(run):
         assert turn.logprobs == pytest.approx(expected, abs=1e-4)
         assert turn.reward == pytest.approx(turn.rewards["vowels"] + len(turn.action) / 100)
     assert json.loads(command("advantages", run, "--json"))["turns"] == 16
+
+
+def test_a_column_that_its_format_lacks_is_null(run):
+    file = run / "episodes/000001-train.parquet"
+    rows = [{"role": None, "reward": episode.reward} for episode in agentrl.read_episodes(file)]
+    assert read_table(file, ["role", "reward"]).to_pylist() == rows
 
 
 def test_its_checkpoint_holds_its_model(run):
