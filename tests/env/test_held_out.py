@@ -8,6 +8,7 @@ from support import PLUGINS, command, write_lines
 
 import agentrl
 from agentrl.config.loading import load_recipe
+from agentrl.env.tasks.held_out import is_held_out
 from agentrl.run.setup.run_setup import make_setup
 
 
@@ -130,6 +131,20 @@ def test_one_question_is_one_task_in_any_file_and_beside_any_column(set_up, tmp_
     assert prompts(training.eval_tasks).isdisjoint(prompts(training.tasks.peek(40)))
     (tmp_path / "e.csv").write_text("question,answer,solution\n0+1?,0,c\n")
     assert "0+1?" not in prompts(set_up(tasks={"train": "t.jsonl", "eval": "e.csv"}).tasks.peek(40))
+
+
+def test_rows_that_share_only_an_instruction_are_different_tasks(set_up, tmp_path):
+    rows = [{"prompt": "Is it even?", "number": n, "answer": n % 2 == 0} for n in range(40)]
+    tasks = {"train": write_lines(tmp_path / "t.jsonl", rows)}
+    training = set_up(tasks=tasks)
+    held = {task.row["number"] for task in training.eval_tasks}
+    trained = {task.row["number"] for task in training.tasks.peek(40)}
+    assert len(held) == 4 and trained == set(range(40)) - held
+    assert {r["number"] for r in rows if is_held_out(r, training.held_out[None])} == held
+
+    (tmp_path / "e.csv").write_text("id,prompt,number,answer\n7,Is it even?,0,True\n")
+    training = set_up(tasks=tasks | {"eval": "e.csv"})
+    assert {task.row["number"] for task in training.tasks.peek(40)} == set(range(1, 40))
 
 
 def test_messages_as_pandas_saves_them_are_messages(set_up, tmp_path):

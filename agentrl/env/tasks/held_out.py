@@ -1,6 +1,8 @@
 """Keeping evaluation tasks apart from training tasks."""
 
 import logging
+from collections import Counter
+from collections.abc import Callable
 from typing import NamedTuple
 
 from agentrl.env.tasks.files import TaskRow, TaskTable, identity
@@ -38,7 +40,7 @@ def held_apart(
     """
     if train is None or (given is None and not evaluates):
         return Splits(train, given)
-    found = train.keys(question_key)
+    found = train.keys(key := _task_key(train, given))
     if given is None:
         places = {each: place for place, each in enumerate(found)}
         held = set(sorted(places, key=derive_seed)[: min(_MOST_HELD_OUT, len(places) // _ONE_IN)])
@@ -50,15 +52,49 @@ def held_apart(
             _log.warning("tasks.train is too small to spare tasks for evaluation. Set tasks.eval.")
         given = train.subset(sorted(places[each] for each in held))
     else:
-        held = set(given.keys(question_key))
+        held = set(given.keys(key))
         if count := sum(each in held for each in found):
             _log.warning("%d rows of tasks.train are in tasks.eval, and are not trained on.", count)
     return Splits(train.subset([n for n, each in enumerate(found) if each not in held]), given)
 
 
-def question_key(row: TaskRow) -> int:
-    """Equal for one question in any file, whatever its other columns. In a CSV, 4 is "4"."""
-    named = {plain_name(name): value for name, value in row.items() if value not in (None, "")}
+def held_keys(splits: Splits) -> set[int]:
+    """Of the evaluation rows, for `is_held_out`, and for a later start's `before`."""
+    return set(splits.eval.keys(_task_key(*splits)) if splits.eval else ())
+
+
+def is_held_out(row: TaskRow, held: set[int]) -> bool:
+    return _question_key(row) in held or identity(_columns(row)) in held
+
+
+def _task_key(*tables: TaskTable | None) -> Callable[[TaskRow], int]:
+    """A question with several answers is only an instruction, and other columns hold its task."""
+    given = list(filter(None, tables))
+    prompts = Counter(_prompt_hash(row) for table in given for row in table.distinct())
+    rows = (row for table in given for row in table.distinct() if prompts[_prompt_hash(row)] > 1)
+    answers = Counter({_question_key(row): _question_key(row, False) for row in rows}.values())
+
+    def key(row: TaskRow) -> int:
+        is_instruction = prompts[_prompt_hash(row)] > 1 and answers[_question_key(row, False)] > 1
+        return identity(_columns(row)) if is_instruction else _question_key(row)
+
+    return key
+
+
+def _prompt_hash(row: TaskRow) -> int:
+    """Much cheaper than a key, and most prompts occur once."""
+    return hash(str(row.get("prompt")))
+
+
+def _question_key(row: TaskRow, with_answer: bool = True) -> int:
+    """Equal for one question in any file, whatever its other columns."""
+    named, wanted = _columns(row), (*QUESTION_COLUMNS, *["answer"] * with_answer)
     if {"prompt", "answer"} <= named.keys():
-        named = {name: named[name] for name in (*QUESTION_COLUMNS, "answer") if name in named}
-    return identity({k: v if isinstance(v, list | dict) else str(v) for k, v in named.items()})
+        named = {name: named[name] for name in wanted if name in named}
+    return identity(named)
+
+
+def _columns(row: TaskRow) -> TaskRow:
+    """As any format would give them. In a CSV, 4 is "4"."""
+    named = {plain_name(name): value for name, value in row.items() if value not in (None, "")}
+    return {k: v if isinstance(v, list | dict) else str(v) for k, v in named.items()}

@@ -6,7 +6,7 @@ from agentrl.config.schema import Recipe
 from agentrl.digests import digest_of
 from agentrl.env.tasks.curriculum import Curriculum
 from agentrl.env.tasks.files import TaskTable
-from agentrl.env.tasks.held_out import held_apart, question_key
+from agentrl.env.tasks.held_out import Splits, held_apart, held_keys
 from agentrl.env.tasks.source import Task, TaskStream, evaluation_tasks, first_evaluation_tasks
 from agentrl.errors import InputError
 from agentrl.run.setup.mixed_env import MixedEnv
@@ -24,7 +24,7 @@ class MemberTasks:
 
     @property
     def held_out(self) -> set[int]:
-        return set(self.eval_rows.keys(question_key) if self.eval_rows else ())
+        return held_keys(Splits(self.training_rows, self.eval_rows))
 
     def digests(self, section: str) -> dict[str, str]:
         """By the recipe key that names the rows."""

@@ -55,7 +55,7 @@ class RunSetup:
     chats: Chats | None
     training_rows: dict[str | None, TaskTable | None]
     held_out: dict[str | None, set[int]]
-    """The `question_key` of each row that is kept for evaluation."""
+    """The `held_keys` of the rows that are kept for evaluation."""
     row_digests: dict[str, str]
     """Of the rows that each of these recipe keys names."""
     tasks: TaskSource
