@@ -42,7 +42,7 @@ def plain_number(value: Any) -> Any:
     return value.tolist()
 
 
-def parse_json(text: str, place: str) -> Any:
+def strict_json(text: str, place: str) -> Any:
     """Refuses what `json` would misread or choke on. Bad syntax stays a JSONDecodeError."""
     try:
         return _DECODER.decode(text)
@@ -76,7 +76,7 @@ def read_json_lines(path: str | os.PathLike[str]) -> Iterator[tuple[int, dict[st
         if len(line) > MAX_ROW_CHARACTERS:
             raise InputError(f"{path}, line {number}: {TOO_LONG}.")
         try:
-            row = parse_json(line, f"{path}, line {number}")
+            row = strict_json(line, f"{path}, line {number}")
         except json.JSONDecodeError as error:
             raise InputError(
                 f"{path}, line {number}: {error.msg} at column {error.colno}. "

@@ -14,7 +14,7 @@ from agentrl.env.tasks.tables import read_table
 from agentrl.errors import AbsentError, InputError, describe
 from agentrl.objects import is_object_name, object_named
 from agentrl.parquet import row_batches
-from agentrl.textfiles import parse_json, read_json_lines, read_text
+from agentrl.textfiles import read_json_lines, read_text, strict_json
 
 Rows = Iterator[tuple[int, dict[str, Any]]]
 """Each row, with its line or its number."""
@@ -95,7 +95,7 @@ def _parquet(path: Path) -> Rows:
 def _json(path: Path) -> Rows:
     """Not through Arrow, which would force one type on each column."""
     try:
-        value = parse_json(read_text(path), str(path))
+        value = strict_json(read_text(path), str(path))
     except json.JSONDecodeError as error:
         if error.msg != "Extra data":
             raise InputError(f"{path}, line {error.lineno}: {error.msg}.") from error
