@@ -33,7 +33,7 @@ RECEIVED = {
 INTERNAL = {
     "CallFormat": "opening form markup other_ending results_need_calls __init__ read recovers "
     "with_types shown_id instructions malformed",
-    "Episode": "unsettled is_scored",
+    "Episode": "unsettled provoked is_scored",
     "Tokens": "engine_log_ratio sequence joined mapped",
     "Turn": "estimated_mean previous drawn_logprobs routing room charge forget_credit "
     "has_advantage new_inputs opens_row",

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from agentrl.advantages.trajectory import Floats
+from agentrl.episode import Ending
 from agentrl.errors import InputError
 from agentrl.metrics.statistics import counted_rewards, reward_floors, success_rate
 from agentrl.store.episode_files import read_table
@@ -19,13 +20,13 @@ Curve = dict[int, float]
 
 class _StoredOutcome(NamedTuple):
     member: str | None
-    error: str | None
+    ending: str
     success: bool | None
     reward: float
 
     @property
     def failed(self) -> bool:
-        return self.error is not None
+        return Ending(self.ending).failed
 
 
 def curves_of(run: SavedRun) -> dict[str, Curve]:

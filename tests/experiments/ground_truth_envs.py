@@ -26,6 +26,13 @@ class Stakes(agentrl.Env):
         return "Done.", self.stake * action.isascii() + self.bonus, True, False, {}
 
 
+class Picky(Stakes):
+    def step(self, action):
+        if self.stake is not None and not action.isascii():
+            raise agentrl.ActionError("That is not ASCII.")
+        return super().step(action)
+
+
 class Restless(agentrl.Agent):
     """Never opens the same way twice."""
 

@@ -137,3 +137,11 @@ def test_a_cut_costs_in_the_continuations_what_it_costs_in_training(recipe, tmp_
     command("ground-truth", tmp_path / "run", "--samples", 16)
     turns = measured(tmp_path / "run")["turns"]
     assert {(turn["before"], turn["after"]) for turn in turns} == {(-1, -1)}
+
+
+def test_forfeited_episodes_have_a_ground_truth(train):
+    run = train(**{"env.id": f"{ENVS}:Picky", "rollout.tasks_per_step": 1, "eval.tasks": 8})
+    endings = [(ep.split, ep.ending) for ep in agentrl.read_episodes(run)]
+    assert {("train", "forfeited"), ("eval", "forfeited")} <= set(endings)
+    command("ground-truth", run, "--turns", 8, "--samples", 12)
+    assert len(measured(run)["turns"]) == 8

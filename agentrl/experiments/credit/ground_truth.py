@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from agentrl.advantages.credit import Estimator
 from agentrl.config.schema import Recipe
-from agentrl.episode import Episode
+from agentrl.episode import Ending, Episode
 from agentrl.errors import InputError, RunError
 from agentrl.experiments.credit.comparison import compare
 from agentrl.experiments.credit.ground_truth_file import (
@@ -178,6 +178,8 @@ async def _value(
     setup: RunSetup, model: Model, saved: Episode, turns: int, samples: int, display: Display
 ) -> _Value:
     """The total reward to expect once the first `turns` turns are as saved."""
+    if turns == len(saved.turns) and saved.ending is Ending.FORFEITED:  # alone, it would fail
+        return _Value(saved.reward, 0.0)
     count = 1 if turns == len(saved.turns) else samples  # after the last turn nothing is open
     member = setup.members[saved.member]
     evaluated, limits = saved.split == "eval", member.recipe.rollout
@@ -188,14 +190,14 @@ async def _value(
     (played,) = await scheduler.play([task_of(saved)], saved.step)
     replay.check()
     display.advance()
+    if count > 1:
+        setup.charge_cuts(played)
     whole = [episode for episode in played if not episode.failed]
     if len(whole) < min(count, 2):
         raise RunError(f"The continuations of a turn failed:\n{failure_causes(played)}")
     if len(whole) < count:
         display.say(f"Some continuations failed:\n{failure_causes(played)}", "yellow")
-    if count > 1:
-        setup.charge_cuts(played)
-    elif whole[0].unsettled:  # it has no peers here, and had them in the run
+    if whole[0].unsettled:  # it has no peers here, and had them in the run
         whole[0].turns[-1].reward += saved.turns[-1].rewards.get("cut", 0)
     if not evaluated:
         member.estimator.shape(whole)
