@@ -6,7 +6,7 @@ import statistics
 import pytest
 import yaml
 from matplotlib.image import imread
-from support import command, read_metrics, same_weights
+from support import command, read_metrics, same_weights, write_lines
 
 import agentrl
 from agentrl import InputError, RunError
@@ -78,6 +78,17 @@ def test_named_arms_join_those_of_an_earlier_sweep(recipe_file, tmp_path):
     (folder / "sweep-arms.json").unlink()  # as in a folder from before there were CSV files
     with pytest.raises(InputError, match=r"sweep\.csv .* would overwrite it"):
         command("sweep", recipe_file, *shared, "--arm", tree)
+
+
+def test_no_run_joins_older_ones_that_were_evaluated_on_other_rows(recipe_file, tmp_path):
+    rows = write_lines(tmp_path / "t.jsonl", [{"prompt": str(n)} for n in range(10)])
+    arguments = ["sweep", recipe_file, f"tasks.train={rows}", "run.steps=1"]
+    run = tmp_path / "run-sweep/seed-0"
+    agentrl.train(recipe_file, tasks={"train": rows}, run={"dir": run, "steps": 1})
+    (run / "run.json").write_text('{"format": 1, "command": "train"}')
+    with pytest.raises(InputError, match="evaluated on other rows"):
+        command(*arguments, "run.seed=0,1")
+    assert "is finished" in command(*arguments)
 
 
 def test_a_run_that_fails_costs_no_other(recipe_file, tmp_path):

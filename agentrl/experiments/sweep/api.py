@@ -9,6 +9,7 @@ from typing import Any
 from filelock import FileLock
 
 from agentrl.config.loading import load_recipe
+from agentrl.config.schema import Recipe
 from agentrl.errors import InputError, RunError, suggest
 from agentrl.experiments.sweep.arms import ARMS_FILE, arms_in, name_of, record_arms, runs_by_seed
 from agentrl.experiments.sweep.grid import SEED, Trial, in_arm, plan
@@ -40,7 +41,7 @@ def sweep(
     display.say(f"Checking {len(trials)} runs")
     _refuse_foreign_files(root)
     _check_names(root, trials, options.baseline)
-    run_interruptibly(_check(source, trials))
+    run_interruptibly(_check(source, root, trials))
     root.mkdir(parents=True, exist_ok=True)
     with (lock := FileLock(root / ".sweep.lock")):  # another sweep may be under way in the folder
         record_arms(root, (trial.settings for trial in trials))
@@ -78,7 +79,7 @@ def _check_names(root: Path, trials: Sequence[Trial], baseline: str | None) -> N
         raise InputError(f"--baseline: no arm is called '{baseline}'. {suggest(baseline, names)}")
 
 
-async def _check(source: str, trials: Sequence[Trial]) -> None:
+async def _check(source: str, root: Path, trials: Sequence[Trial]) -> None:
     """So that a mistake in the last run shows now, and not after the others have trained."""
     from agentrl.trainer.losses import PolicyLoss  # torch is slow to import
 
@@ -91,6 +92,8 @@ async def _check(source: str, trials: Sequence[Trial]) -> None:
                 local_folder(setup.recipe.model.path)
                 # Runs that were tuned on their way could not be compared with new ones.
                 start = find_start(setup, RunFolder(setup.directory), may_tune=False)
+            if start.lineage.task_order != 1:
+                _refuse_other_evaluation_rows(root, recipe)
         except InputError as error:
             raise in_arm(trial.settings, error) from error
         if start.is_own:
@@ -99,6 +102,22 @@ async def _check(source: str, trials: Sequence[Trial]) -> None:
         own = kept.get(trial.folder.parent, next(iter(kept.values()), {}))
         if not RunFolder(trial.folder).checkpoints.steps():
             trial.overrides.update({key: own[key] for key in own if key not in trial.overrides})
+
+
+def _refuse_other_evaluation_rows(root: Path, recipe: Recipe) -> None:
+    """Runs with a `task_order` of 1 keep evaluating on a file's first rows, trained on or not."""
+    picks_rows = any(
+        (own.tasks.train or own.tasks.eval) and not (own.tasks.eval and own.eval.tasks is None)
+        for own in recipe.members().values()
+    )
+    if not picks_rows or recipe.eval.tasks == 0:
+        return
+    for folder in (run.folder for arm in arms_in(root) for run in arm.runs.values()):
+        if folder.lineage().task_order == 1 and folder.checkpoints.steps():
+            raise InputError(
+                f"{folder} is from an earlier version, and a new run would be evaluated on other "
+                "rows of the task files. Give the sweep a new run.dir."
+            )
 
 
 def _earlier_seeds(trials: Sequence[Trial]) -> list[Trial]:
