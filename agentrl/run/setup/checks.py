@@ -148,4 +148,7 @@ def _objections_to_task_files(command: str, recipe: Recipe) -> Iterator[str]:
             yield f"tasks: {env.id} makes its own tasks, and would ignore the files."
         plays = command == "train" or (command == "sft" and recipe.sft.chats is None)
         if takes == "both" and plays and tasks.train is None:
-            yield f"tasks.train is not set, so {env.id} would train on tasks unlike tasks.eval."
+            yield (
+                f"tasks.train is not set, so {env.id} would train on tasks unlike tasks.eval. "
+                "Set it, or set tasks.eval=null and give that file to `agentrl eval` afterwards."
+            )
