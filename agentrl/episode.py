@@ -372,7 +372,7 @@ def copies_of_turns(episodes: Sequence[Episode]) -> list[list[tuple[int, int]]]:
 class EpisodeError(Exception):
     """Ends one episode as failed, and no other."""
 
-    def __init__(self, ending: Ending, message: str, provoked: bool = False) -> None:
+    def __init__(self, ending: Ending, message: str, provoked: bool | None = None) -> None:
         super().__init__(shortened(redacted(valid_unicode(message))))
         self.ending = ending
-        self.provoked = provoked or bool(_MODELS_MISTAKE.search(message))
+        self.provoked = bool(_MODELS_MISTAKE.search(message)) if provoked is None else provoked

@@ -17,7 +17,10 @@ def raised(error: BaseException) -> str:
     while getattr(error, "exceptions", None):  # a task group's
         error = error.exceptions[0]  # type: ignore[attr-defined]
         frames += [(f.f_code.co_filename, n) for f, n in traceback.walk_tb(error.__traceback__)]
-    return f"raised {type(error).__name__}: {error}{users_place(frames)}"
+    name, *bases = (kind.__name__ for kind in type(error).__mro__)
+    if name != "ActionError" and "ActionError" in bases:  # only this text leaves a worker
+        name = f"ActionError: {name}"
+    return f"raised {name}: {error}{users_place(frames)}"
 
 
 def users_place(frames: list[tuple[str, int]]) -> str:

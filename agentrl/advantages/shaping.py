@@ -56,12 +56,12 @@ def charge_cuts(peers: Sequence[Episode], max_turns: int) -> None:
     # Only a peer that finished shows that the system works, and so that the replies were to blame.
     for episode in peers if finished else ():
         if episode.provoked and episode.failed and episode.acted_turns:
-            _forfeit(episode, played)
+            forfeit(episode, played)
 
 
-def _forfeit(episode: Episode, played: Sequence[Episode]) -> None:
-    owed = min(0.0, min(0.0, *(peer.reward for peer in played)) - episode.reward)
+def forfeit(episode: Episode, played: Sequence[Episode]) -> None:
+    owed = min(0.0, min([0.0, *(peer.reward for peer in played)]) - episode.reward)
     episode.turns[-1].add_reward(owed, {"forfeit": owed})
-    episode.ending = Ending.FORFEITED
+    episode.ending, episode.unsettled = Ending.FORFEITED, False
     if any(each.success is not None for each in (episode, *played)):
         episode.success = False

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from agentrl.episode import Episode, EpisodeError, Group, by_role, played
+from agentrl.advantages.shaping import forfeit
+from agentrl.episode import Ending, Episode, EpisodeError, Group, by_role, played
 from agentrl.errors import InputError, RunError
 from agentrl.metrics.statistics import failure_causes
 from agentrl.redaction import blanked_keys
@@ -79,7 +80,12 @@ async def _judge(judge: Judge, group: Group, room: asyncio.Semaphore) -> None:
         except EpisodeError as error:
             fail(episode, error.ending, str(error))
 
-    await all_of(asyncio.create_task(alone(episode)) for episode in group)
-    for peers in by_role(group):
+    judged = [episode for episode in group if episode.ending is not Ending.FORFEITED]
+    await all_of(asyncio.create_task(alone(episode)) for episode in judged)
+    for peers in by_role(judged):
         async with room:
             await judge.rank(peers)
+    for episode in (episode for episode in group if episode.ending is Ending.FORFEITED):
+        forfeit(episode, [peer for peer in played([judged]) if peer.role == episode.role])
+        for turn in episode.turns:
+            turn.forget_credit()

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import NotRequired, Protocol, TypedDict, TypeVar, cast
 
 from agentrl.env.tasks.files import identity
-from agentrl.episode import Episode
+from agentrl.episode import Ending, Episode
 from agentrl.store.saved_run import Metrics
 
 _Z_95 = 1.959964
@@ -202,9 +202,17 @@ def _step_metrics(episodes: Sequence[Episode]) -> Metrics:
 
 def failure_causes(episodes: Sequence[Episode]) -> str:
     """A line for each cause, with its count and its first message."""
-    failed = [episode for episode in episodes if episode.failed]
-    example = {episode.ending.value: episode.error for episode in reversed(failed)}
-    return "\n".join(f"  {n} {cause}: {example[cause]}" for cause, n in _endings(failed).items())
+    return _causes([episode for episode in episodes if episode.failed])
+
+
+def forfeit_causes(episodes: Sequence[Episode]) -> str:
+    """A bug in a grader looks the same as a reply that it cannot parse, so the user must see it."""
+    return _causes([episode for episode in episodes if episode.ending is Ending.FORFEITED])
+
+
+def _causes(episodes: Sequence[Episode]) -> str:
+    example = {episode.ending.value: episode.error for episode in reversed(episodes)}
+    return "\n".join(f"  {n} {cause}: {example[cause]}" for cause, n in _endings(episodes).items())
 
 
 def reward_floors(episodes: Iterable[Outcome]) -> Floors:

@@ -2,7 +2,8 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -115,8 +116,21 @@ async def _attempt(
             await game.finish(ending)
             if loop.judge is not None:
                 for episode in kept:
-                    await loop.judge.add_reward(episode)
+                    with _blaming_only(episode):
+                        await loop.judge.add_reward(episode)
     return kept
+
+
+@contextmanager
+def _blaming_only(episode: Episode | None) -> Iterator[None]:
+    """An error fails every role of the game, but only one can have provoked it."""
+    try:
+        yield
+    except EpisodeError as error:
+        if episode is not None:
+            episode.provoked = error.provoked
+        error.provoked = False
+        raise
 
 
 class _Game:
@@ -153,7 +167,8 @@ class _Game:
                     action = (await self._sides[role].reply(seen.by_role[role])).action
                 except ContextFullError:
                     return Ending.CONTEXT_FULL
-            seen = await self._step(role, action)
+            with _blaming_only(self._episodes.get(role)):
+                seen = await self._env.step(action)
 
     async def finish(self, ending: Ending) -> None:
         was_cut = is_cut(ending, self._env)
@@ -162,15 +177,6 @@ class _Game:
             episode.ending = ending
             if was_cut and episode.turns:
                 settle(episode, owed and owed.by_role[role])
-
-    async def _step(self, role: str, action: Action) -> Outcome:
-        try:
-            return await self._env.step(action)
-        except EpisodeError as error:  # only the role that moved can have provoked it
-            if role in self._episodes:
-                self._episodes[role].provoked = error.provoked
-            error.provoked = False
-            raise
 
     def _share(self, seen: Outcome) -> None:
         """A reward goes to its role's last turn, whoever moved. With none yet, to its first."""

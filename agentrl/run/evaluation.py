@@ -6,7 +6,7 @@ from agentrl.config.playing import RolloutConfig
 from agentrl.engines.endpoint import Endpoint
 from agentrl.episode import Episode
 from agentrl.errors import RunError
-from agentrl.metrics.statistics import failure_causes
+from agentrl.metrics.statistics import failure_causes, forfeit_causes
 from agentrl.metrics.terminal import Display
 from agentrl.rollout.conversations import Model, OpenConversation
 from agentrl.rollout.scheduler import Scheduler
@@ -46,6 +46,8 @@ async def play_evaluation(
             display.say(_AGAINST_ITSELF, "yellow")
     if causes := failure_causes(episodes):
         display.say(f"Some evaluation episodes failed:\n{causes}", "yellow")
+    if forfeits := forfeit_causes(episodes):
+        display.say(f"Some evaluation episodes got the lowest reward:\n{forfeits}", "yellow")
     return episodes
 
 

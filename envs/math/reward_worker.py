@@ -105,7 +105,8 @@ def _verl(name: str, call: Callable[..., Any], sample: Sample, is_batch: bool) -
 
 def _trl(name: str, call: Callable[..., Any], sample: Sample) -> Score:
     row, text = sample["row"], sample["response"]
-    if row.get("raw_answer"):  # TRL passes GSM8K's column whole, and functions split it at ####
+    # TRL passes GSM8K's column whole, and functions split it at ####
+    if str(row.get("raw_answer")).rstrip().endswith(f"\n#### {row.get('answer')}"):
         row = row | {"answer": row["raw_answer"]}
     found = Score(reward=None, parts={}, metrics={}, notes={})
     arguments = {key: [value] for key, value in row.items() if key not in _NOT_TRL_COLUMNS}

@@ -3,10 +3,11 @@
 import asyncio
 import runpy
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
-from agentrl_envs.math import Math
+from agentrl_envs.math import Math, reward_worker, rewards
 from support import write_lines
 
 import agentrl
@@ -179,7 +180,7 @@ def test_a_file_imports_its_neighbours_and_hands_its_functions_to_a_pool(tmp_pat
         paid(tmp_path / "mine.py", "pooled", reply="is 24", cut_off=True)
 
 
-def test_a_run_charges_a_reply_that_a_function_cannot_parse(recipe, tmp_path):
+def test_a_run_charges_a_reply_that_a_function_cannot_parse(recipe, tmp_path, caplog):
     (file := tmp_path / "parses.py").write_text(
         "def score(completion_ids, **kwargs):\n"
         "    kind = completion_ids[0][0] % 3\n"
@@ -195,6 +196,30 @@ def test_a_run_charges_a_reply_that_a_function_cannot_parse(recipe, tmp_path):
     forfeited = next(ep for ep in episodes if ep.ending == "forfeited")
     assert "ValueError" in forfeited.error and "(parses.py, line 3)" in forfeited.error
     assert forfeited.turns[0].advantage is not None
+    assert f"forfeited: {forfeited.error}" in caplog.text
+
+
+def test_an_evaluation_says_why_it_forfeits(endpoint, tmp_path, capsys):
+    (file := tmp_path / "bug.py").write_text("def score(completions, n, **kwargs): return [1/n[0]]")
+    rows = write_lines(tmp_path / "t.jsonl", [{"prompt": str(n), "n": n} for n in range(2)])
+    endpoint.answer = lambda body: "abc"
+    recipe = {
+        "model": {"path": "policy"},
+        "env": {"id": "math", "options": {"reward_function": f"{file}:score"}},
+        "tasks": {"eval": rows},
+        "eval": {"url": endpoint.url},
+        "run": {"dir": tmp_path / "run"},
+    }
+    assert agentrl.evaluate(recipe)["endings"] == {"terminated": 1, "forfeited": 1}
+    assert "ZeroDivisionError" in capsys.readouterr().out
+
+
+def test_a_function_that_takes_too_long_blames_the_reply(tmp_path, monkeypatch):
+    (file := tmp_path / "slow.py").write_text("def score(solution_str, **kwargs): return 9**9**9")
+    with closing(agentrl.WorkerPool(f"{reward_worker.__file__}:score", timeout=0.3)) as hasty:
+        monkeypatch.setattr(rewards, "pool", lambda name: hasty)
+        with pytest.raises(agentrl.ActionError, match="score gave no"):
+            paid(file, "score")
 
 
 @pytest.mark.parametrize(
@@ -203,9 +228,15 @@ def test_a_run_charges_a_reply_that_a_function_cannot_parse(recipe, tmp_path):
         ({"answer": "9 * 2\n#### 18"}, "9 * 2\n#### 18"),
         ({"answer": "9 * 2\n#### 18", "solution": "Double it."}, "9 * 2\n#### 18"),
         ({"answer": "18", "solution": "9 * 2\n#### 18"}, "18"),
+        ({"answer": "18", "raw_answer": "Eighteen dollars"}, "18"),
     ],
 )
 def test_a_trl_function_gets_the_answer_as_the_file_has_it(own, columns, expected):
     row = checked_row({"question": "Twice 9?", **columns}, {}, "here")
     assert row["answer"] == "18"
     assert paid(own, "tells", row)[1]["notes"] == {"answer": expected}
+
+
+def test_a_files_own_raw_answer_stays():
+    row = {"question": "Twice 9?", "answer": "9 * 2\n#### 18", "raw_answer": "Eighteen"}
+    assert checked_row(row, {}, "here")["raw_answer"] == "Eighteen"

@@ -10,6 +10,7 @@ import torch
 from agentrl_agents.tool_calling import ToolCallingAgent
 from langchain_anthropic import ChatAnthropic
 from langchain_openai import ChatOpenAI
+from langgraph.graph import MessagesState, StateGraph
 from rollout.test_gateway import client_at, run
 from support import (
     chat_format,
@@ -207,3 +208,26 @@ def test_it_trains_on_the_tokens_that_it_sampled(name, examples, model, taught, 
     last = won[0].turns[-1]
     after = oracle_logprobs(load_oracle(summary["model"]), last.context_ids, last.sampled_ids)
     assert after.sum() > sum(last.logprobs)
+
+
+@pytest.mark.parametrize(
+    ("reply", "error"),
+    [
+        (call("no_such_tool"), "ModelBehaviorError"),
+        (call("transfer_to_adder"), "MaxTurnsExceeded"),
+    ],
+)
+def test_the_sdks_errors_for_a_models_mistakes_can_forfeit(examples, model, reply, error):
+    episode = scripted(model, triage_by(examples["triage"].triage, max_turns=1), [reply])
+    assert episode.provoked and error in episode.error
+
+
+def test_a_graph_that_the_model_never_leaves_can_forfeit(model):
+    async def solve(task, base_url):
+        chat = ChatOpenAI(base_url=base_url, api_key="unused")
+        graph = StateGraph(MessagesState).add_node("ask", lambda _: {"messages": chat.invoke("?")})
+        graph.set_entry_point("ask").add_edge("ask", "ask")
+        await graph.compile().ainvoke({"messages": []}, {"recursion_limit": 2})
+
+    episode = scripted(model, solve, ["Again."] * 3)
+    assert episode.provoked and "GraphRecursionError" in episode.error

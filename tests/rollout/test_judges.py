@@ -145,3 +145,21 @@ def test_an_episode_too_long_for_the_judge_forfeits(judged, endpoint):
         ("forfeited", False),
         ("terminated", True),
     ]
+
+
+def test_a_verdict_that_speaks_of_a_context_window_is_no_overflow(judged, endpoint):
+    answers = iter(["It explains what a context window is."])
+    endpoint.answer = lambda body: next(answers, "Score: 1")
+    with agentrl.Session(judged, rollout={"concurrency": 1}) as session:
+        group = session.rollout()[0]
+    assert {episode.ending for episode in group} == {"terminated"}
+
+
+def test_a_forfeit_stays_the_worst_of_its_group_under_another_judge(judged, endpoint, tmp_path):
+    answers = iter([(400, "past the context length")])
+    endpoint.answer = lambda body: next(answers, "Score: 1")
+    agentrl.train(judged, rollout={"concurrency": 1})
+    command("judge", tmp_path / "run", "judge.weight=9", "--to", tmp_path / "again")
+    first, *others = agentrl.read_episodes(tmp_path / "again")
+    assert (first.ending, first.reward) == ("forfeited", pytest.approx(0))
+    assert others[0].reward >= 9

@@ -329,3 +329,18 @@ def test_a_reply_that_breaks_the_grader_forfeits_if_a_peer_finished(saying, othe
     junk, down, _ = group
     assert (junk.ending, junk.reward, down.ending) == (ending, reward, "env_error")
     assert junk.failed == (ending == "env_error") and "no grade" in junk.error and not junk.success
+
+
+class IllegalMoveError(agentrl.ActionError):
+    pass
+
+
+class Strict(PaysAtTheEnd):
+    def step(self, action):
+        raise IllegalMoveError("no such square")
+
+
+def test_a_subclass_of_action_error_forfeits_too(saying):
+    group = [saying("z9", Strict), saying("1", Picky)]
+    charge_cuts(group, max_turns=2)
+    assert group[0].ending == "forfeited" and "IllegalMoveError: no such square" in group[0].error

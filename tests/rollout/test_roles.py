@@ -318,3 +318,26 @@ def test_self_play_trains_by_role_and_resumes_exactly(duel, tmp_path):
     # a always succeeds and b never does, so every row that was played is flat.
     state = json.loads(next(run.glob("checkpoints/*2/checkpoint.json")).read_text())["progress"]
     assert max(state["tasks"]["curriculum"]["chances"].values()) == 0.25
+
+
+def test_a_fixed_players_own_mistake_is_not_the_policys(served):
+    errors = [agentrl.ActionError("no move")]
+
+    def errs_once(messages, info, rng):
+        if errors:
+            raise errors.pop()
+        return "x"
+
+    env = {"players": {"b": {"function": errs_once}}}
+    _, episodes = served(env=env, eval={"samples": 2}, rollout={"concurrency": 1})
+    assert [episode.ending for episode in episodes] == ["player_error", "terminated"]
+
+
+def test_only_the_role_that_overflows_the_judge_forfeits(served, endpoint):
+    verdicts = iter(["Score: 1", (400, "past the context length")])
+    endpoint.answer = lambda body: (
+        "abc" if body["model"] == "policy" else next(verdicts, "Score: 1")
+    )
+    judge = {"url": endpoint.url, "model": "j"}
+    _, episodes = served(judge=judge, eval={"samples": 2}, rollout={"concurrency": 1})
+    assert [episode.ending for episode in episodes[:2]] == ["judge_error", "forfeited"]

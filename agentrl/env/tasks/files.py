@@ -218,7 +218,7 @@ def _with_usual_names(row: TaskRow, columns: Mapping[str, str], place: str) -> T
     if isinstance(answer, str) and (last_line := _GSM8K_ENDING.search(answer)):
         added["answer"] = last_line[1]
         added["solution"] = row.get("solution", answer)
-        if answer == row.get("answer"):
+        if answer == row.get("answer") and row.get("raw_answer") is None:
             added["raw_answer"] = answer  # for code that was written for the file as it is
     return row | added
 

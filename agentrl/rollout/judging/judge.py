@@ -19,7 +19,7 @@ from agentrl.redaction import for_the_model
 from agentrl.rollout.formats.reply_format import strip_reasoning
 from agentrl.rollout.groups import all_of
 from agentrl.rollout.judging.asking import AskedOnce
-from agentrl.rollout.judging.verdicts import ranking_in, score_in
+from agentrl.rollout.judging.verdicts import VerdictError, ranking_in, score_in
 from agentrl.rollout.prompts import Prompt
 from agentrl.rollout.served import PAST_THE_WINDOW
 from agentrl.watchdog.alarm import Overdue
@@ -114,7 +114,7 @@ class Judge:
             choice = await self._endpoint.chat(messages, temperature=0)
             verdict = strip_reasoning(str(choice["message"].get("content") or ""))
             if choice.get("finish_reason") not in _FINISHED:
-                raise EndpointError(f"its verdict was cut off at {verdict[-200:]!r}")
+                raise VerdictError(f"its verdict was cut off at {verdict[-200:]!r}")
             return read(verdict), for_the_model(verdict)[-_MAX_VERDICT:]
 
         return await self._once.answer(question, ask)
@@ -125,7 +125,9 @@ def _failing_the_episode() -> Iterator[None]:
     try:
         yield
     except (EndpointError, InputError) as error:
-        is_too_long = bool(PAST_THE_WINDOW.search(str(error)))
+        is_too_long = not isinstance(error, VerdictError) and bool(
+            PAST_THE_WINDOW.search(str(error))
+        )
         raise EpisodeError(Ending.JUDGE_ERROR, f"The judge: {error}", is_too_long) from error
 
 

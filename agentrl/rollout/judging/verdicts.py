@@ -22,6 +22,10 @@ _AFTER_A_SCORE = re.compile(r"[*_`\"'$\]]*(?:[.,;}]?(?:\s|\Z)|[,}]\"|\()")
 _LIST_ITEM = re.compile(r"[.)] +\S")
 
 
+class VerdictError(EndpointError):
+    """The judge answered, but with no verdict that can be used."""
+
+
 def score_in(verdict: str) -> float:
     """The lowest that it states. One that may be a quotation can lower a score, but give none."""
     stated, readable = [], []
@@ -42,7 +46,7 @@ def score_in(verdict: str) -> float:
             readable.append(is_readable)
     # Nothing is below 0, so it needs no more proof. An error would let the reply escape training.
     if 0 not in stated and not (readable and all(readable)):
-        raise EndpointError(f"no score from 0 to 1 in {verdict[-200:]!r}")
+        raise VerdictError(f"no score from 0 to 1 in {verdict[-200:]!r}")
     return min(stated)
 
 
@@ -53,5 +57,5 @@ def ranking_in(verdict: str, count: int) -> list[int]:
     ranks = {name: rank for rank, tier in enumerate(tiers) for name in tier}
     names = [str(number + 1) for number in range(count)]
     if ranks.keys() != set(names) or sum(map(len, tiers)) != count or len(lines) != 1:
-        raise EndpointError(f"no single ranking of 1 to {count} in {verdict[-200:]!r}")
+        raise VerdictError(f"no single ranking of 1 to {count} in {verdict[-200:]!r}")
     return [ranks[name] for name in names]

@@ -11,7 +11,7 @@ from agentrl.env.tasks.source import Task
 from agentrl.episode import Group, by_role, played
 from agentrl.errors import InputError, RunError
 from agentrl.metrics.failures import FailureWatch
-from agentrl.metrics.statistics import failure_causes
+from agentrl.metrics.statistics import failure_causes, forfeit_causes
 from agentrl.rollout.branching import branched
 from agentrl.rollout.conversations import Model
 from agentrl.rollout.groups import Play, PlayEpisode, PlayGroup, independently
@@ -168,6 +168,8 @@ class Rollouts:
             raise RunError("\n".join(filter(None, [heading, causes, hint if whole else ""])))
         if causes:
             _log.warning("Episodes failed in step %d:\n%s", step, causes)
+        if forfeits := forfeit_causes(episodes):
+            _log.warning("Episodes got their group's lowest reward in step %d:\n%s", step, forfeits)
         if self._is_rl and not self.has_begun:  # once a step
             self._failures.check(step, episodes)
 
