@@ -147,6 +147,14 @@ def test_rows_that_share_only_an_instruction_are_different_tasks(set_up, tmp_pat
     assert {task.row["number"] for task in training.tasks.peek(40)} == set(range(1, 40))
 
 
+@pytest.mark.parametrize("side", [{"data_source": "test"}, {"level": 1}])
+def test_a_side_column_hides_no_copy_of_a_task_with_an_instruction(set_up, tmp_path, side):
+    rows = [{"prompt": "Even?", "n": n, "answer": n % 2, "data_source": "a"} for n in range(4)]
+    tasks = {"train": write_lines(tmp_path / "t.jsonl", rows)}
+    tasks["eval"] = write_lines(tmp_path / "e.jsonl", [rows[0] | side])
+    assert {task.row["n"] for task in set_up(tasks=tasks).tasks.peek(4)} == {1, 2, 3}
+
+
 def test_messages_as_pandas_saves_them_are_messages(set_up, tmp_path):
     (tmp_path / "t.csv").write_text("""prompt\n"[{'role': 'user', 'content': '2+2?'}]"\n""")
     (task,) = set_up(tasks={"train": "t.csv"}).tasks.peek(1)

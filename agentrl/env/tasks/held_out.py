@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import NamedTuple
 
 from agentrl.env.tasks.files import TaskRow, TaskTable, identity
@@ -40,7 +40,8 @@ def held_apart(
     """
     if train is None or (given is None and not evaluates):
         return Splits(train, given)
-    found = train.keys(key := _task_key(train, given))
+    ignored = () if given is None else _side_columns(train, given)
+    found = train.keys(key := _task_key(train, given, ignored=ignored))
     if given is None:
         places = {each: place for place, each in enumerate(found)}
         held = set(sorted(places, key=derive_seed)[: min(_MOST_HELD_OUT, len(places) // _ONE_IN)])
@@ -67,7 +68,7 @@ def is_held_out(row: TaskRow, held: set[int]) -> bool:
     return _question_key(row) in held or identity(_columns(row)) in held
 
 
-def _task_key(*tables: TaskTable | None) -> Callable[[TaskRow], int]:
+def _task_key(*tables: TaskTable | None, ignored: Container[str] = ()) -> Callable[[TaskRow], int]:
     """A question with several answers is only an instruction, and other columns hold its task."""
     given = list(filter(None, tables))
     prompts = Counter(_prompt_hash(row) for table in given for row in table.distinct())
@@ -76,9 +77,17 @@ def _task_key(*tables: TaskTable | None) -> Callable[[TaskRow], int]:
 
     def key(row: TaskRow) -> int:
         is_instruction = prompts[_prompt_hash(row)] > 1 and answers[_question_key(row, False)] > 1
-        return identity(_columns(row)) if is_instruction else _question_key(row)
+        if not is_instruction:
+            return _question_key(row)
+        return identity({name: of for name, of in _columns(row).items() if name not in ignored})
 
     return key
+
+
+def _side_columns(*tables: TaskTable) -> set[str]:
+    """What only one of two files has cannot hold the task, and must not hide a copy of it."""
+    first, second = ({name for row in table.distinct() for name in row} for table in tables)
+    return {*map(plain_name, first)} ^ {*map(plain_name, second)} | {"data_source"}
 
 
 def _prompt_hash(row: TaskRow) -> int:
