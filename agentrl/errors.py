@@ -19,10 +19,10 @@ class RunError(RuntimeError):
 
 
 class ActionError(Exception):
-    """Raise it when an environment or a gateway function cannot grade or play the model's reply.
+    """Raise it when a grader breaks on a reply, and you cannot tell which of the two is at fault.
 
     The episode is forfeited: it earns no more than the worst of its group. If no episode of the
-    group finishes, the fault may be your code's, so they all fail instead.
+    group finishes, they all fail instead. For a reply that you know is bad, pay a low reward.
     """
 
 

@@ -202,7 +202,12 @@ def _step_metrics(episodes: Sequence[Episode]) -> Metrics:
 
 def failure_causes(episodes: Sequence[Episode]) -> str:
     """A line for each cause, with its count and its first message."""
-    return _causes([episode for episode in episodes if episode.failed])
+    failed = [episode for episode in episodes if episode.failed]
+    hint = (
+        "\nA reply that breaks its grader is forfeited only if another episode of its group "
+        "finishes. If the replies are to blame, catch the error and pay a low reward."
+    )
+    return _causes(failed) + (hint if any(episode.provoked for episode in failed) else "")
 
 
 def forfeit_causes(episodes: Sequence[Episode]) -> str:

@@ -25,6 +25,8 @@ class SavedRun:
     @classmethod
     def at(cls, path: str | os.PathLike[str]) -> Self:
         folder = RunFolder(Path(path).expanduser())
+        if not folder.path.exists():
+            raise InputError(f"{path} is not a run folder. It does not exist.")
         if not folder.marker.is_file():
             inside = runs_under(folder.path)
             hint = f"Did you mean {inside[0]}?" if inside else "It has no run.json."

@@ -6,6 +6,7 @@ import inspect
 import math
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypedDict
@@ -154,9 +155,14 @@ def _is_finite(value: Any) -> bool:
 
 
 def _called(function: Any, options: dict[str, Any], /, *given: Any, **named: Any) -> Any:
-    try:
+    def call() -> Any:
         result = function(*given, **named | options)
         return _loop().run_until_complete(result) if inspect.isawaitable(result) else result
+
+    with suppress(*_PARSING):  # a service's bad answer raises these too, but need not repeat
+        return call()
+    try:
+        return call()
     except _PARSING as error:
         problem = ActionError(f"{type(error).__name__}: {error}")
         raise problem.with_traceback(error.__traceback__) from error

@@ -199,6 +199,14 @@ def test_a_run_charges_a_reply_that_a_function_cannot_parse(recipe, tmp_path, ca
     assert f"forfeited: {forfeited.error}" in caplog.text
 
 
+def test_an_error_that_does_not_repeat_is_not_the_replys(tmp_path):
+    (file := tmp_path / "flaky.py").write_text(
+        "answers = [{'score': 3}, {'error': 'busy'}]\n"
+        "def score(solution_str, **kwargs): return answers.pop()['score']\n"
+    )
+    assert paid(file, "score")[0] == 3
+
+
 def test_an_evaluation_says_why_it_forfeits(endpoint, tmp_path, capsys):
     (file := tmp_path / "bug.py").write_text("def score(completions, n, **kwargs): return [1/n[0]]")
     rows = write_lines(tmp_path / "t.jsonl", [{"prompt": str(n), "n": n} for n in range(2)])
@@ -212,6 +220,8 @@ def test_an_evaluation_says_why_it_forfeits(endpoint, tmp_path, capsys):
     }
     assert agentrl.evaluate(recipe)["endings"] == {"terminated": 1, "forfeited": 1}
     assert "ZeroDivisionError" in capsys.readouterr().out
+    with pytest.raises(agentrl.RunError, match=r"(?s)ZeroDivisionError.*pay a low reward"):
+        agentrl.evaluate(recipe, tasks={"eval": [{"prompt": "0", "n": 0}]})
 
 
 def test_a_function_that_takes_too_long_blames_the_reply(tmp_path, monkeypatch):

@@ -139,7 +139,7 @@ def test_mistakes_get_a_message_and_leave_the_session_usable(recipe):
         groups = session.rollout()
         with pytest.raises(InputError, match="Call score first"):
             session.credit(groups)
-        with pytest.raises(InputError, match="group 0, episode 0, turn 1 has no advantage"):
+        with pytest.raises(InputError, match=r"turns\[0\] .*group=0 and index=0 has no advantage"):
             session.update(groups)
         for wrong in (groups[0], iter(groups), None):
             with pytest.raises(InputError, match="a list of groups"):
@@ -147,7 +147,7 @@ def test_mistakes_get_a_message_and_leave_the_session_usable(recipe):
         session.score(groups)
         session.credit(groups)
         for spoil, message in [
-            (lambda ep: setattr(ep.turns[1], "advantage", np.nan), "turn 2 has the advantage nan"),
+            (lambda ep: setattr(ep.turns[1], "advantage", np.nan), r"s\[1\] .* advantage nan"),
             (lambda ep: ep.turns[0].rewards.update(mine=None), "reward part 'mine'"),
             (lambda ep: ep.turns[0].columns.update(weight=[1] * 99), "one a token"),
             (lambda ep: ep.turns.pop(0), "lost the turn before it"),

@@ -95,8 +95,8 @@ def checked_groups(call: str, given: Any) -> list[Group]:
 
 
 def place_of(episode: Episode, turn: Turn | None = None) -> str:
-    numbers = (f", turn {n}" for n, each in enumerate(episode.turns, start=1) if each is turn)
-    return f"group {episode.group}, episode {episode.index}{next(numbers, '')}"
+    places = (f"turns[{n}] of " for n, each in enumerate(episode.turns) if each is turn)
+    return f"{next(places, '')}the episode with group={episode.group} and index={episode.index}"
 
 
 def _problems(turn: Turn, before: Turn | None) -> Iterator[str]:
