@@ -151,6 +151,8 @@ def spare_the_cores(vllm: Path) -> None:
     # A process that waits for another spins for a second first, on a core that the other needs.
     queue = vllm / "distributed/device_communicators/shm_broadcast.py"
     edit(queue, r"busy_loop_s: float = 1,", "busy_loop_s: float = 0.001,")
+    # It then sleeps until a ping, which is dropped if it follows another too closely.
+    edit(queue, r"poll\(timeout=timeout_ms\)", "poll(timeout=min(timeout_ms or 50, 50))")
 
 
 def main() -> None:
