@@ -188,7 +188,9 @@ def test_each_rank_writes_its_share(four, folders, family_folder, tmp_path, mode
     assert all(written) and max(map(len, written)) - min(map(len, written)) <= 1
     alone = make_rank(folder, trainer | {"parallel": {}}, None)
     exported = dict(read_tensors(tmp_path, stored_shapes(tmp_path)))
-    expected = dict(alone.model.whole_tensors(torch.bfloat16))
+    tower = read_tensors(folder, list(alone.model.carried(torch.bfloat16)))
+    expected = {name: tensor.bfloat16() for name, tensor in tower}
+    expected |= alone.model.whole_tensors(torch.bfloat16)
     torch.testing.assert_close(exported, expected, rtol=0, atol=0)
 
     state = {name: torch.full_like(t, math.nan) for name, t in alone._state().items()}

@@ -149,9 +149,10 @@ def test_from_a_real_runs_curves_to_its_tokens(view, recipe, tiny_model, tmp_pat
 def test_colours_tell_signs_masks_and_probabilities_apart(view, tmp_path):
     group = written_group([[0], [1], [0]])
     group[2].turns[0].rewards = {"correct": 2.5, "penalty": -0.5}
+    for episode, advantage in zip(group, (-1.0, 0.0, 1.0), strict=True):
+        episode.turns[0].advantage = advantage
     add_step(start_run(tmp_path), group)
-    page = view(tmp_path, "--estimators", "grpo(normalize=false)")
-    page.goto("./group?step=1&group=0")
+    page = view(tmp_path, at=GROUP)
     expect(page.locator(".advantage")).to_have_text(["-1.00", "+0.00", "+1.00"])
     expect(page.locator(".part")).to_have_text(["correct +2.5", "penalty -0.5"])
     assert len(set(backgrounds(page.locator(".advantage")))) == 3
@@ -269,6 +270,8 @@ def test_each_token_shows_its_credit_and_each_turn_its_notes(view, tiny_model, t
 def test_a_branch_hangs_from_its_parent_and_a_shared_turn_is_shown_once(view, tmp_path):
     group = written_group([[0] * 6, [0] * 5 + [1], [0] * 6, [0] * 4 + [1]])
     group[2].parent, group[3].parent = Parent(0, 2), Parent(0, 4)
+    for turn in (turn for episode in group for turn in episode.turns):
+        turn.advantage = 0.5
     add_step(start_run(tmp_path), group)
     page = view(tmp_path, "--estimators", "tree", at=GROUP)
     expect(page.locator("#glance .labels a")).to_have_text([f"episode {n}" for n in (0, 3, 2, 1)])

@@ -280,7 +280,9 @@ def less_the_steps_mean(groups):
     return [[episode.rewards - mean for episode in group] for group in groups]
 
 
-@pytest.mark.parametrize("name", [*ESTIMATORS.keys() - {"igpo"}, f"{HERE}:less_the_steps_mean"])
+@pytest.mark.parametrize(
+    "name", [*sorted(ESTIMATORS.keys() - {"igpo"}), f"{HERE}:less_the_steps_mean"]
+)
 def test_every_estimator_credits_a_role_as_if_the_others_were_not_there(name):
     def step(roles):
         earned = np.random.default_rng(0).normal(size=(2, 6, 2)) + np.tile([[0], [50]], (3, 1))
