@@ -54,9 +54,8 @@ class Checker:
         elif tokenizer is None:
             self._skip("it needs --tokenizer", Check.BUDGET, Check.ROWS)
         else:
-            from agentrl.authoring.check_env.token_checks import (
-                TokenChecks,  # transformers is slow to import
-            )
+            # transformers is slow to import.
+            from agentrl.authoring.check_env.token_checks import TokenChecks
 
             self._tokens = TokenChecks(tokenizer, setup.recipe)
 
