@@ -234,8 +234,8 @@ def _updated_lineage(
         )
     is_new = entry.versions != last or entry.changes or entry.dropped_steps
     held_out = {
-        member or "": sorted(keys)
-        for member, keys in setup.held_out.items()
+        member or "": sorted(held.keys)
+        for member, held in setup.held_out.items()
         if setup.training_rows[member] and setup.members[member].recipe.tasks.eval is None
     }
     model = {key: digest for key, digest in stored.inputs.items() if key == "model.path"}

@@ -8,7 +8,6 @@ from support import PLUGINS, command, write_lines
 
 import agentrl
 from agentrl.config.loading import load_recipe
-from agentrl.env.tasks.held_out import is_held_out
 from agentrl.run.setup.run_setup import make_setup
 
 
@@ -140,7 +139,7 @@ def test_rows_that_share_only_an_instruction_are_different_tasks(set_up, tmp_pat
     held = {task.row["number"] for task in training.eval_tasks}
     trained = {task.row["number"] for task in training.tasks.peek(40)}
     assert len(held) == 4 and trained == set(range(40)) - held
-    assert {r["number"] for r in rows if is_held_out(r, training.held_out[None])} == held
+    assert {r["number"] for r in rows if r in training.held_out[None]} == held
 
     (tmp_path / "e.csv").write_text("id,prompt,number,answer\n7,Is it even?,0,True\n")
     training = set_up(tasks=tasks | {"eval": "e.csv"})
@@ -152,7 +151,32 @@ def test_a_side_column_hides_no_copy_of_a_task_with_an_instruction(set_up, tmp_p
     rows = [{"prompt": "Even?", "n": n, "answer": n % 2, "data_source": "a"} for n in range(4)]
     tasks = {"train": write_lines(tmp_path / "t.jsonl", rows)}
     tasks["eval"] = write_lines(tmp_path / "e.jsonl", [rows[0] | side])
-    assert {task.row["n"] for task in set_up(tasks=tasks).tasks.peek(4)} == {1, 2, 3}
+    training = set_up(tasks=tasks)
+    assert {task.row["n"] for task in training.tasks.peek(4)} == {1, 2, 3}
+    assert [row["n"] for row in rows if row in training.held_out[None]] == [0]
+
+
+def test_two_spellings_of_an_answer_are_one_task(set_up, tmp_path):
+    def spelt(numbers, form, source):
+        row = {"data_source": source, "solution": f"As {source} has it."}
+        return [{"prompt": f"{n}/2?", "answer": form.format(n, n / 2), **row} for n in numbers]
+
+    both = spelt(range(40), "{1}", "a") + spelt(range(40), r"\frac{{{0}}}{{2}}", "b")
+    training = set_up(tasks={"train": write_lines(tmp_path / "both.jsonl", both)})
+    held, trained = prompts(training.eval_tasks), prompts(training.tasks.peek(80))
+    assert (len(held), len(trained)) == (4, 36) and not held & trained
+
+    tasks = {"train": write_lines(tmp_path / "t.jsonl", both[:3])}
+    tasks["eval"] = write_lines(tmp_path / "e.jsonl", both[40:41])
+    assert prompts(set_up(tasks=tasks).tasks.peek(3)) == {"1/2?", "2/2?"}
+
+
+@pytest.mark.parametrize(("games", "words"), [(["word"], "ab"), (["word", "fruit"], "abcd")])
+def test_secrets_under_one_prompt_are_different_tasks(set_up, tmp_path, games, words):
+    rows = [{"prompt": f"Guess my {game}.", "answer": word} for game in games for word in words]
+    tasks = {"train": write_lines(tmp_path / "t.jsonl", rows)}
+    tasks["eval"] = write_lines(tmp_path / "e.jsonl", rows[:1])
+    assert list(set_up(tasks=tasks).training_rows[None]) == rows[1:]
 
 
 def test_messages_as_pandas_saves_them_are_messages(set_up, tmp_path):

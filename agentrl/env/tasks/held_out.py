@@ -2,7 +2,8 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from agentrl.env.tasks.files import TaskRow, TaskTable, identity
@@ -20,12 +21,34 @@ QUESTION_COLUMNS = (
     "options",
 )
 _MOST_HELD_OUT, _ONE_IN = 64, 10
+_MOST_SPELLINGS = 3
 _log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """The evaluation's tasks. A row is `in` it if it is a copy of one of them."""
+
+    keys: set[int]
+    """A run stores these, for a later start's `before`."""
+    key: Callable[[TaskRow], int]
+
+    def __contains__(self, row: TaskRow) -> bool:
+        return self.key(row) in self.keys
 
 
 class Splits(NamedTuple):
     train: TaskTable | None
     eval: TaskTable | None
+    held_out: HeldOut
+
+
+def as_given(train: TaskTable | None, given: TaskTable | None) -> Splits:
+    """No row leaves either table."""
+    if given is None:
+        return Splits(train, None, HeldOut(set(), _question_key))
+    key = _task_key(*filter(None, (train, given)))
+    return Splits(train, given, HeldOut(set(given.keys(key)), key))
 
 
 def held_apart(
@@ -39,9 +62,8 @@ def held_apart(
     A run keeps the sample that it had `before`, since it has trained on the others.
     """
     if train is None or (given is None and not evaluates):
-        return Splits(train, given)
-    ignored = () if given is None else _side_columns(train, given)
-    found = train.keys(key := _task_key(train, given, ignored=ignored))
+        return as_given(train, given)
+    found = train.keys(key := _task_key(*filter(None, (train, given))))
     if given is None:
         places = {each: place for place, each in enumerate(found)}
         held = set(sorted(places, key=derive_seed)[: min(_MOST_HELD_OUT, len(places) // _ONE_IN)])
@@ -56,30 +78,37 @@ def held_apart(
         held = set(given.keys(key))
         if count := sum(each in held for each in found):
             _log.warning("%d rows of tasks.train are in tasks.eval, and are not trained on.", count)
-    return Splits(train.subset([n for n, each in enumerate(found) if each not in held]), given)
+    trained = train.subset([n for n, each in enumerate(found) if each not in held])
+    return Splits(trained, given, HeldOut(held, key))
 
 
-def held_keys(splits: Splits) -> set[int]:
-    """Of the evaluation rows, for `is_held_out`, and for a later start's `before`."""
-    return set(splits.eval.keys(_task_key(*splits)) if splits.eval else ())
-
-
-def is_held_out(row: TaskRow, held: set[int]) -> bool:
-    return _question_key(row) in held or identity(_columns(row)) in held
-
-
-def _task_key(*tables: TaskTable | None, ignored: Container[str] = ()) -> Callable[[TaskRow], int]:
+def _task_key(*tables: TaskTable) -> Callable[[TaskRow], int]:
     """A question with several answers is only an instruction, and other columns hold its task."""
-    given = list(filter(None, tables))
-    prompts = Counter(_prompt_hash(row) for table in given for row in table.distinct())
-    rows = (row for table in given for row in table.distinct() if prompts[_prompt_hash(row)] > 1)
-    answers = Counter({_question_key(row): _question_key(row, False) for row in rows}.values())
+    prompts = Counter(_prompt_hash(row) for table in tables for row in table.distinct())
+    ignored: Container[str] = _side_columns(*tables) if len(tables) > 1 else ()
+
+    def repeated() -> Iterator[TaskRow]:
+        return (r for table in tables for r in table.distinct() if prompts[_prompt_hash(r)] > 1)
+
+    def whole(row: TaskRow, **blanks: str) -> int:
+        return identity({k: v for k, v in _columns(row).items() if k not in ignored} | blanks)
+
+    def unanswered(row: TaskRow) -> int:
+        return whole(row, answer="", solution="", data_source="")
+
+    answers = Counter({_question_key(r): _question_key(r, False) for r in repeated()}.values())
+    # With many answers, or with no other question, the answer may be the task: a word to guess.
+    spelt = {asked for asked, count in answers.items() if 1 < count <= _MOST_SPELLINGS}
+    one_spelling = dict[int, int]()
+    for row in repeated() if spelt and len(prompts) > 1 else ():
+        if _question_key(row, False) in spelt:
+            task, own = unanswered(row), whole(row)
+            one_spelling[task] = min(own, one_spelling.get(task, own))
 
     def key(row: TaskRow) -> int:
-        is_instruction = prompts[_prompt_hash(row)] > 1 and answers[_question_key(row, False)] > 1
-        if not is_instruction:
-            return _question_key(row)
-        return identity({name: of for name, of in _columns(row).items() if name not in ignored})
+        if prompts[_prompt_hash(row)] > 1 and answers[_question_key(row, False)] > 1:
+            return one_spelling.get(unanswered(row), whole(row))
+        return _question_key(row)
 
     return key
 

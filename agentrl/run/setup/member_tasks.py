@@ -6,7 +6,7 @@ from agentrl.config.schema import Recipe
 from agentrl.digests import digest_of
 from agentrl.env.tasks.curriculum import Curriculum
 from agentrl.env.tasks.files import TaskTable
-from agentrl.env.tasks.held_out import Splits, held_apart, held_keys
+from agentrl.env.tasks.held_out import HeldOut, as_given, held_apart
 from agentrl.env.tasks.source import Task, TaskStream, evaluation_tasks, first_evaluation_tasks
 from agentrl.errors import InputError
 from agentrl.run.setup.mixed_env import MixedEnv
@@ -20,11 +20,8 @@ class MemberTasks:
     training_rows: TaskTable | None
     """None if the tasks are seeds."""
     eval_rows: TaskTable | None
+    held_out: HeldOut
     eval_tasks: list[Task]
-
-    @property
-    def held_out(self) -> set[int]:
-        return held_keys(Splits(self.training_rows, self.eval_rows))
 
     def digests(self, section: str) -> dict[str, str]:
         """By the recipe key that names the rows."""
@@ -59,18 +56,18 @@ def member_tasks(
         raise InputError(f"env: {member.env.id} has tasks only for evaluation.")
     needs_training_rows = command != "eval" or recipe.tasks.eval is None
     rows = member.rows("train", first_order) if needs_training_rows else None
-    held_out, count = member.rows("eval", first_order), recipe.eval.tasks
-    for table in filter(None, (rows, held_out)):
+    eval_rows, count = member.rows("eval", first_order), recipe.eval.tasks
+    for table in filter(None, (rows, eval_rows)):
         if is_new and table.objections:
             raise InputError(table.objections[0])
     if count is None:
-        count = len(held_out) if held_out else _DEFAULT_EVAL_TASKS
+        count = len(eval_rows) if eval_rows else _DEFAULT_EVAL_TASKS
     if first_order:
-        evaluated = first_evaluation_tasks(held_out or rows, recipe.run.seed, count)
-        return MemberTasks(recipe, rows, held_out, evaluated)
-    rows, held_out = held_apart(rows, held_out, count > 0, before)
+        evaluated = first_evaluation_tasks(eval_rows or rows, recipe.run.seed, count)
+        return MemberTasks(recipe, *as_given(rows, eval_rows), evaluated)
+    rows, eval_rows, held_out = held_apart(rows, eval_rows, count > 0, before)
     if rows is not None and not rows:
         raise InputError("Every row of tasks.train is in tasks.eval, so none is left to train on.")
-    if command == "eval" and held_out is not None and not held_out:
+    if command == "eval" and eval_rows is not None and not eval_rows:
         raise InputError("tasks.train has no rows that training leaves alone. Set tasks.eval.")
-    return MemberTasks(recipe, rows, held_out, evaluation_tasks(held_out, count))
+    return MemberTasks(recipe, rows, eval_rows, held_out, evaluation_tasks(eval_rows, count))

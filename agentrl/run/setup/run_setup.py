@@ -12,6 +12,7 @@ from agentrl.advantages.shaping import charge_cuts
 from agentrl.config.playing import EnvConfig
 from agentrl.config.schema import Recipe
 from agentrl.env.tasks.files import TaskTable
+from agentrl.env.tasks.held_out import HeldOut
 from agentrl.env.tasks.source import (
     MixedStream,
     Task,
@@ -54,8 +55,7 @@ class RunSetup:
     """The recipe's own, which decides how a file's chats are shown."""
     chats: Chats | None
     training_rows: dict[str | None, TaskTable | None]
-    held_out: dict[str | None, set[int]]
-    """The `held_keys` of the rows that are kept for evaluation."""
+    held_out: dict[str | None, HeldOut]
     row_digests: dict[str, str]
     """Of the rows that each of these recipe keys names."""
     tasks: TaskSource
@@ -149,7 +149,7 @@ async def make_setup(
     chats = read_chats(recipe.sft, recipe.model, is_new) if reads_chats else None
     digests = {} if chats is None else {"sft.chats": chats.digest}
     members, streams = dict[str | None, MixedEnv](), dict[str | None, TaskStream]()
-    training_rows, held_out = dict[str | None, TaskTable | None](), dict[str | None, set[int]]()
+    training_rows, held_out = dict[str | None, TaskTable | None](), dict[str | None, HeldOut]()
     eval_tasks = list[Task]()
     has_env = recipe.env is not None or recipe.mix
     for member, alone in (recipe.members() if has_env or chats is None else {}).items():

@@ -11,7 +11,6 @@ import numpy as np
 
 from agentrl.config.plain_data import json_rows
 from agentrl.env.tasks.files import checked_row
-from agentrl.env.tasks.held_out import is_held_out
 from agentrl.env.tasks.source import Task, task_seed
 from agentrl.episode import Episode, Group, Turn
 from agentrl.errors import InputError, suggest
@@ -63,7 +62,7 @@ def _task(setup: RunSetup, given: object, member: Any, number: int, place: str) 
     (row,) = json_rows([given], place)
     columns = setup.members[member].recipe.tasks.columns
     row = checked_row(row, {name: of for name, of in columns.items() if name not in row}, place)
-    if is_held_out(row, setup.held_out[member]):
+    if row in setup.held_out[member]:
         raise InputError(f"{place} is kept for evaluation. Choose among session.tasks.")
     seed = task_seed(setup.recipe.run.seed, "train", number)
     return Task("train", number, seed, row, row.get("data_source"), member)
