@@ -156,27 +156,47 @@ def test_a_side_column_hides_no_copy_of_a_task_with_an_instruction(set_up, tmp_p
     assert [row["n"] for row in rows if row in training.held_out[None]] == [0]
 
 
-def test_two_spellings_of_an_answer_are_one_task(set_up, tmp_path):
-    def spelt(numbers, form, source):
-        row = {"data_source": source, "solution": f"As {source} has it."}
-        return [{"prompt": f"{n}/2?", "answer": form.format(n, n / 2), **row} for n in numbers]
-
-    both = spelt(range(40), "{1}", "a") + spelt(range(40), r"\frac{{{0}}}{{2}}", "b")
-    training = set_up(tasks={"train": write_lines(tmp_path / "both.jsonl", both)})
+@pytest.mark.parametrize(
+    "spellings",
+    [
+        ({"answer": 0.5}, {"answer": r"$\frac{1}{2}$", "level": 3}),
+        ({"answer": "#### 1,000"}, {"answer": "#### 1000"}),
+        ({"gold_answer": "Paris.", "source": "a"}, {"gold_answer": "paris", "source": "b"}),
+        ({"reward_model": {"ground_truth": "4.0"}}, {"reward_model": {"ground_truth": "4"}}),
+    ],
+)
+def test_two_spellings_of_an_answer_are_one_task(set_up, tmp_path, spellings):
+    first, second = ([{"prompt": f"Q{n}", **answer} for n in range(40)] for answer in spellings)
+    training = set_up(tasks={"train": write_lines(tmp_path / "both.jsonl", first + second)})
     held, trained = prompts(training.eval_tasks), prompts(training.tasks.peek(80))
     assert (len(held), len(trained)) == (4, 36) and not held & trained
 
-    tasks = {"train": write_lines(tmp_path / "t.jsonl", both[:3])}
-    tasks["eval"] = write_lines(tmp_path / "e.jsonl", both[40:41])
-    assert prompts(set_up(tasks=tasks).tasks.peek(3)) == {"1/2?", "2/2?"}
+    tasks = {"train": write_lines(tmp_path / "t.jsonl", first[:3])}
+    tasks["eval"] = write_lines(tmp_path / "e.jsonl", second[:1])
+    assert prompts(set_up(tasks=tasks).tasks.peek(3)) == {"Q1", "Q2"}
 
 
-@pytest.mark.parametrize(("games", "words"), [(["word"], "ab"), (["word", "fruit"], "abcd")])
-def test_secrets_under_one_prompt_are_different_tasks(set_up, tmp_path, games, words):
-    rows = [{"prompt": f"Guess my {game}.", "answer": word} for game in games for word in words]
+def test_secrets_under_one_prompt_are_different_tasks(set_up, tmp_path):
+    rows = [{"prompt": f"Guess my {game}.", "answer": word} for game in "xy" for word in "ab"]
     tasks = {"train": write_lines(tmp_path / "t.jsonl", rows)}
     tasks["eval"] = write_lines(tmp_path / "e.jsonl", rows[:1])
     assert list(set_up(tasks=tasks).training_rows[None]) == rows[1:]
+
+
+@pytest.mark.parametrize("forms", [("{}", "{}.0"), ("{}", "not {}"), ("{}", "{}.0", "not {}")])
+def test_held_out_rows_stay_so_when_their_questions_gain_answers(set_up, tmp_path, forms):
+    rows = [{"prompt": f"Q{n}", "answer": form.format(n)} for form in forms for n in range(40)]
+    tasks = {"train": write_lines(tmp_path / "t.jsonl", rows[:-40])}
+    first = set_up(tasks=tasks)
+    stored = {"format": 1, "command": "train", "task_order": 2}
+    stored["held_out"] = {"": sorted(first.held_out[None].keys)}
+    (tmp_path / "old/checkpoints/000002").mkdir(parents=True)
+    (tmp_path / "old/run.json").write_text(json.dumps(stored))
+    write_lines(tmp_path / "t.jsonl", rows)
+    resumed = set_up(tasks=tasks, run={"dir": "old"})
+    assert prompts(resumed.eval_tasks) == prompts(first.eval_tasks)
+    for task in first.eval_tasks:
+        assert task.row not in list(resumed.training_rows[None])
 
 
 def test_messages_as_pandas_saves_them_are_messages(set_up, tmp_path):

@@ -1,8 +1,9 @@
 """Keeping evaluation tasks apart from training tasks."""
 
 import logging
-from collections import Counter
-from collections.abc import Callable, Container, Iterator
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,7 +22,8 @@ QUESTION_COLUMNS = (
     "options",
 )
 _MOST_HELD_OUT, _ONE_IN = 64, 10
-_MOST_SPELLINGS = 3
+_FRACTION = re.compile(r"\\[dt]?frac\{([^{}]*)\}\{([^{}]*)\}")
+_MARKUP = re.compile(r"\\(boxed|text|left|right)|[\s${}]|(?<=\d),(?=\d{3})")
 _log = logging.getLogger(__name__)
 
 
@@ -66,14 +68,15 @@ def held_apart(
     found = train.keys(key := _task_key(*filter(None, (train, given))))
     if given is None:
         places = {each: place for place, each in enumerate(found)}
-        held = set(sorted(places, key=derive_seed)[: min(_MOST_HELD_OUT, len(places) // _ONE_IN)])
-        if before is not None and (not before or places.keys() & before):
-            held = places.keys() & before
+        sample = sorted(places, key=derive_seed)[: min(_MOST_HELD_OUT, len(places) // _ONE_IN)]
+        kept = _kept_before(train, found, set(before or ()))
+        places = kept if kept or before == [] else {each: places[each] for each in sample}
+        held = set(places)
         if held:
             _log.warning("%d tasks of tasks.train are kept for evaluation alone.", len(held))
         else:
             _log.warning("tasks.train is too small to spare tasks for evaluation. Set tasks.eval.")
-        given = train.subset(sorted(places[each] for each in held))
+        given = train.subset(sorted(places.values()))
     else:
         held = set(given.keys(key))
         if count := sum(each in held for each in found):
@@ -82,35 +85,43 @@ def held_apart(
     return Splits(trained, given, HeldOut(held, key))
 
 
+def _kept_before(train: TaskTable, found: list[int], before: set[int]) -> dict[int, int]:
+    """Those tasks' places, by their keys now. A key changes as its question gains other answers."""
+    kept = {each: place for place, each in enumerate(found) if each in before}
+    if missing := before - kept.keys():
+        for place, row in enumerate(train):
+            if missing & {_question_key(row), _question_key(row, False), identity(_columns(row))}:
+                kept[found[place]] = place
+    return kept
+
+
 def _task_key(*tables: TaskTable) -> Callable[[TaskRow], int]:
     """A question with several answers is only an instruction, and other columns hold its task."""
     prompts = Counter(_prompt_hash(row) for table in tables for row in table.distinct())
-    ignored: Container[str] = _side_columns(*tables) if len(tables) > 1 else ()
-
-    def repeated() -> Iterator[TaskRow]:
-        return (r for table in tables for r in table.distinct() if prompts[_prompt_hash(r)] > 1)
-
-    def whole(row: TaskRow, **blanks: str) -> int:
-        return identity({k: v for k, v in _columns(row).items() if k not in ignored} | blanks)
-
-    def unanswered(row: TaskRow) -> int:
-        return whole(row, answer="", solution="", data_source="")
-
-    answers = Counter({_question_key(r): _question_key(r, False) for r in repeated()}.values())
-    # With many answers, or with no other question, the answer may be the task: a word to guess.
-    spelt = {asked for asked, count in answers.items() if 1 < count <= _MOST_SPELLINGS}
-    one_spelling = dict[int, int]()
-    for row in repeated() if spelt and len(prompts) > 1 else ():
-        if _question_key(row, False) in spelt:
-            task, own = unanswered(row), whole(row)
-            one_spelling[task] = min(own, one_spelling.get(task, own))
+    ignored = _side_columns(*tables) if len(tables) > 1 else set()
+    spellings = defaultdict[int, set[str]](set)
+    for row in (r for table in tables for r in table.distinct() if prompts[_prompt_hash(r)] > 1):
+        spellings[_question_key(row, False)].add(str(_columns(row).get("answer")))
+    answers = {asked: len({*map(_meaning, of)}) for asked, of in spellings.items() if len(of) > 1}
 
     def key(row: TaskRow) -> int:
-        if prompts[_prompt_hash(row)] > 1 and answers[_question_key(row, False)] > 1:
-            return one_spelling.get(unanswered(row), whole(row))
-        return _question_key(row)
+        if prompts[_prompt_hash(row)] < 2 or (asked := _question_key(row, False)) not in answers:
+            return _question_key(row)
+        if answers[asked] == 1:
+            return asked
+        return identity({name: of for name, of in _columns(row).items() if name not in ignored})
 
     return key
+
+
+def _meaning(answer: str) -> str:
+    """Equal for the usual spellings of one answer, such as 0.5 and $\\frac{1}{2}$."""
+    text = _MARKUP.sub("", _FRACTION.sub(r"\1/\2", answer.casefold())).rstrip(".")
+    numerator, _, denominator = text.partition("/")
+    try:
+        return str(float(numerator) / float(denominator or 1))
+    except (ValueError, ZeroDivisionError):
+        return text
 
 
 def _side_columns(*tables: TaskTable) -> set[str]:
